@@ -1,0 +1,5 @@
+import sys
+
+from ddplaunch.cli.main import main
+
+sys.exit(main())

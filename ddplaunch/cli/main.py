@@ -1,0 +1,24 @@
+"""Pick the command, and turn our errors into one line and a status."""
+
+import os
+import sys
+from importlib import import_module
+
+from ddplaunch.errors import LaunchError, say
+
+COMMANDS = ("sbatch", "doctor", "stacks")
+
+
+def main() -> int:
+    command, arguments = "run", sys.argv[1:]
+    if arguments and arguments[0] in COMMANDS:
+        command, *arguments = arguments
+    try:
+        # Only the chosen command is imported: start-up time is a feature.
+        status: int = import_module(f"ddplaunch.cli.{command}").main(arguments, dict(os.environ))
+    except LaunchError as error:
+        say(f"error: {error}")
+        return error.status
+    except KeyboardInterrupt:
+        return 130
+    return status

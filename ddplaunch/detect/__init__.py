@@ -1,0 +1,1 @@
+"""Read: options, variables, GPUs, interfaces and the script become frozen facts."""

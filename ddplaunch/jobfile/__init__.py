@@ -1,0 +1,1 @@
+"""Job files: schema, rendering, submission."""

@@ -1,0 +1,1 @@
+"""Facts in, plan out: the roll call and the links. No torch."""

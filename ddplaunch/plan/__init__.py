@@ -1,0 +1,1 @@
+"""Decide: pure functions from facts to ranks, devices, backend, network and variables."""

@@ -1,0 +1,82 @@
+import contextlib
+import os
+import uuid
+
+import pytest
+from hypothesis import settings
+
+from support.cluster import NODES, Cluster, why_unavailable
+from support.network import Network
+from support.processes import Running
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+CLUSTER_FIXTURES = {"cluster", "newer_cluster", "hosts"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if CLUSTER_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slurm)
+
+
+def require_cluster(release=None):
+    if reason := why_unavailable(release):
+        (pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip)(reason)
+
+
+@contextlib.contextmanager
+def running(network):
+    try:
+        network.up()
+        yield network
+    finally:
+        network.down()
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_processes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    while Running.started:
+        Running.started.pop().kill()
+
+
+@pytest.fixture(scope="session")
+def clusters():
+    """Start each release's cluster on first use, once for each pytest worker."""
+    started = {}
+    with contextlib.ExitStack() as stack:
+
+        def get(release):
+            require_cluster(release)
+            if release not in started:
+                started[release] = stack.enter_context(running(Cluster(release)))
+            return started[release]
+
+        yield get
+
+
+@pytest.fixture
+def cluster(clusters):
+    """This machine's Slurm, or that of the Debian release named by SLURM_RELEASE."""
+    cluster = clusters(os.environ.get("SLURM_RELEASE"))
+    yield cluster
+    cluster.reset()
+
+
+@pytest.fixture
+def newer_cluster(clusters):
+    """Slurm 24.11."""
+    cluster = clusters("trixie")
+    yield cluster
+    cluster.reset()
+
+
+@pytest.fixture
+def hosts():
+    """Four fresh hosts with no Slurm, which a test may rewire as it likes."""
+    require_cluster()
+    with running(Network(f"t{uuid.uuid4().hex[:8]}", NODES)) as network:
+        yield network

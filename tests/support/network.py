@@ -1,0 +1,106 @@
+"""Hosts made of network and UTS namespaces, with no route out.
+
+Every node has eth0 (10.77.0.N, the default route, what names resolve to), ib0 (10.78.0.N),
+and two decoys: docker0 (172.17.0.1 on every node) and veth9 (link-local only).
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+from support.processes import Running
+
+
+def _ip(namespace, commands):
+    subprocess.run(["ip", "-n", namespace, "-batch", "-"], input=commands, text=True, check=True)
+
+
+class Network:
+    """A host called `head`, which holds the switches, and the given nodes."""
+
+    def __init__(self, name, nodes):
+        self.name, self.nodes = name, list(nodes)
+        self.number = {host: n for n, host in enumerate(["head", *nodes], start=1)}
+
+    def namespace(self, host):
+        return f"{self.name}-{host}"
+
+    def up(self):
+        for host in self.number:
+            subprocess.run(["ip", "netns", "add", self.namespace(host)], check=True)
+            self._etc(host).mkdir(parents=True)
+            (self._etc(host) / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+            self.write_hosts(host)
+        self.ip(
+            "head",
+            "link set lo up",
+            "link add sw-eth0 up type bridge",
+            "link add sw-ib0 up type bridge",
+            "addr add 10.77.0.1/24 dev sw-eth0",
+        )
+        for node in self.nodes:
+            self._wire(node)
+
+    def _wire(self, node):
+        for device in ("eth0", "ib0"):
+            self.ip(
+                "head",
+                f"link add {node}-{device} up master sw-{device} type veth"
+                f" peer name {device} netns {self.namespace(node)}",
+            )
+        self.ip(
+            node,
+            "link set lo up",
+            "link add docker0 up type bridge",
+            "addr add 172.17.0.1/16 dev docker0",
+            "link add veth9 up master docker0 type veth peer name veth8",
+            "link set veth8 up",
+            f"addr add 10.77.0.{self.number[node]}/24 dev eth0",
+            f"addr add 10.78.0.{self.number[node]}/24 dev ib0",
+            "link set eth0 up",
+            "link set ib0 up",
+            "route add default via 10.77.0.1",
+        )
+
+    def down(self):
+        for host in self.number:
+            namespace = self.namespace(host)
+            pids = subprocess.run(["ip", "netns", "pids", namespace], capture_output=True).stdout
+            for pid in pids.split():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+            subprocess.run(["ip", "netns", "delete", namespace], capture_output=True)
+            shutil.rmtree(self._etc(host), ignore_errors=True)
+
+    def _etc(self, host):
+        return Path("/etc/netns", self.namespace(host))
+
+    def write_hosts(self, host, **changed):
+        """Write `host`'s hosts file. `gpu08="127.0.1.1"` changes an entry, and None drops it."""
+        addresses = {name: f"10.77.0.{n}" for name, n in self.number.items()} | changed
+        lines = [f"{address} {name}\n" for name, address in addresses.items() if address]
+        (self._etc(host) / "hosts").write_text("127.0.0.1 localhost\n" + "".join(lines))
+
+    def ip(self, host, *commands):
+        _ip(self.namespace(host), "\n".join(commands))
+
+    def filter(self, host, *rules):
+        """Replace the nftables rules for packets that enter `host`."""
+        chain = "; ".join(["type filter hook input priority 0", *rules])
+        ruleset = f"flush ruleset\ntable inet test {{\nchain in {{ {chain}; }}\n}}\n"
+        command = ["ip", "netns", "exec", self.namespace(host), "nft", "-f", "-"]
+        subprocess.run(command, input=ruleset, text=True, check=True)
+
+    def on(self, host, *command):
+        """`command`, wrapped so that it runs on `host`."""
+        rename = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', host]
+        return ["ip", "netns", "exec", self.namespace(host), *rename, *map(str, command)]
+
+    def start(self, host, *command, **how):
+        return Running(self.on(host, *command), **how)
+
+    def run(self, host, *command, **how):
+        return self.start(host, *command, **how).finish()
