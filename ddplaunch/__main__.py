@@ -1,5 +1,9 @@
 import sys
 
-from ddplaunch.cli.main import main
+from ddplaunch.detect.entry import drop_working_directory
+
+drop_working_directory()
+
+from ddplaunch.cli.main import main  # noqa: E402
 
 sys.exit(main())

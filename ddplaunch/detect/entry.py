@@ -1,0 +1,80 @@
+"""What the ranks run: a script, a function in one, a module or a program."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec
+from typing import NamedTuple
+
+from ddplaunch.errors import UsageError
+
+
+class Entry(NamedTuple):
+    kind: str  # script, module or program
+    target: str
+    function: str | None = None
+    arguments: Sequence[str] = ()
+
+    @property
+    def first_path(self) -> str:
+        """What `python` would put at the front of sys.path."""
+        if self.kind != "script":
+            return os.getcwd()
+        path = os.path.realpath(self.target)
+        return path if os.path.isdir(path) else os.path.dirname(path)
+
+
+def read_entry(words: Sequence[str], module: bool = False, program: bool = False) -> Entry:
+    if not words:
+        raise UsageError("no script was given. Run `ddplaunch train.py`, or see --help.")
+    target, *arguments = words
+    if program:
+        return Entry("program", target, None, arguments)
+    kind = "module" if module else "script"
+    path, _, function = target.rpartition(":")
+    if path and function.isidentifier() and not os.path.exists(target):
+        return Entry(kind, path, function, arguments)
+    return Entry(kind, target, None, arguments)
+
+
+def drop_working_directory() -> None:
+    """Undo what `python -m` adds to sys.path, lest a user's file replace a module that we need."""
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]
+
+
+def find_module(name: str, search_path: Sequence[str]) -> list[ModuleSpec]:
+    """The specs along a dotted name, as far as they exist, without importing anything."""
+    from importlib.machinery import PathFinder
+
+    specs: list[ModuleSpec] = []
+    for part in name.split("."):
+        spec = PathFinder.find_spec(part, search_path)
+        if spec is None and not specs:  # editable installs bring finders of their own
+            spec = next(filter(None, (f.find_spec(part, None) for f in sys.meta_path)), None)
+        if spec is None:
+            break
+        specs.append(spec)
+        search_path = list(spec.submodule_search_locations or ())
+    return specs
+
+
+def check_exists(entry: Entry, env: Mapping[str, str]) -> None:
+    target = entry.target
+    if entry.kind == "module":
+        if len(find_module(target, [os.getcwd(), *sys.path])) <= target.count("."):
+            raise UsageError(
+                f"{sys.executable} finds no module {target!r} from {os.getcwd()}. "
+                "Check the name, or install its package."
+            )
+        return
+    if entry.kind == "script" and os.path.exists(target):
+        return
+    from shutil import which
+
+    is_program = which(target, path=env.get("PATH"))
+    if entry.kind == "script":
+        fix = "For a program, add --no-python." if is_program else "Check the path."
+        raise UsageError(f"there is no script {target!r} in {os.getcwd()}. {fix}")
+    if not is_program:
+        raise UsageError(f"{target!r} is no program on PATH. Give the path of an executable file.")

@@ -1,0 +1,99 @@
+"""Read this machine's interfaces, routes and NCCL settings."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Interface(NamedTuple):
+    name: str
+    addresses: Sequence[str]
+    prefix_length: int = 32  # of the first address
+    speed_mbps: int = 0
+    infiniband: bool = False
+
+    @property
+    def address(self) -> str:
+        """Given an interface's name, Gloo and NCCL both take its first address."""
+        return self.addresses[0]
+
+
+class Setting(NamedTuple):
+    source: str
+    value: str
+
+
+def read_interfaces() -> list[Interface]:
+    import psutil
+
+    stats = psutil.net_if_stats()
+    interfaces = []
+    for name, entries in psutil.net_if_addrs().items():
+        entries = [e for e in entries if e.family in (socket.AF_INET, socket.AF_INET6)]
+        link = stats.get(name.partition(":")[0])
+        if entries and link and link.isup:
+            addresses = [entry.address.partition("%")[0] for entry in entries]
+            prefix = int(ipaddress.ip_address(entries[0].netmask or "0.0.0.0")).bit_count()
+            interfaces.append(Interface(name, addresses, prefix, link.speed, _is_infiniband(name)))
+    # The order of getifaddrs, in which NCCL looks: IPv4 first, then by index.
+    order = {name: index for index, name in socket.if_nameindex()}
+    return sorted(interfaces, key=lambda each: (":" in each.address, order.get(each.name, 0)))
+
+
+def _is_infiniband(name: str) -> bool:
+    return name.startswith("ib") or os.path.exists(f"/sys/class/net/{name}/pkey")
+
+
+def network_stack_id() -> str:
+    """Equal for two processes exactly when loopback joins them."""
+    try:
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot_id}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return socket.gethostname()
+
+
+def default_route_interface() -> str | None:
+    import logging
+
+    # Only a hint, so whatever ifcfg makes of a missing `ip` or an odd route must not matter.
+    logging.getLogger("ifcfg").disabled = True
+    with contextlib.suppress(Exception):
+        import ifcfg
+
+        return str(ifcfg.default_interface()["device"])
+    return None
+
+
+def source_address(target: str) -> str | None:
+    """The address from which the kernel would reach `target`. No packet is sent."""
+    family = socket.AF_INET6 if ":" in target else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((target, 9))
+        return str(probe.getsockname()[0])
+    return None
+
+
+def resolve(host: str) -> list[str]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+def nccl_interface_setting(env: Mapping[str, str]) -> Setting | None:
+    """NCCL_SOCKET_IFNAME as NCCL finds it: the environment, the user's file, the site's."""
+    if env.get("NCCL_SOCKET_IFNAME"):
+        return Setting("NCCL_SOCKET_IFNAME", env["NCCL_SOCKET_IFNAME"])
+    for path in (env.get("NCCL_CONF_FILE") or f"{env.get('HOME')}/.nccl.conf", "/etc/nccl.conf"):
+        with contextlib.suppress(OSError):
+            text = Path(path).read_text(errors="replace")
+            if match := re.search(r"^NCCL_SOCKET_IFNAME=(\S+)", text, re.MULTILINE):
+                return Setting(f"{path}: NCCL_SOCKET_IFNAME", match[1])
+    return None

@@ -1,0 +1,177 @@
+"""One bounded scan of the script's syntax tree, and of the project's modules. Nothing is run."""
+
+import ast
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import NamedTuple
+
+from ddplaunch.detect.entry import Entry, find_module
+from ddplaunch.detect.torch_facts import FRAMEWORKS, read_at_import
+
+# In bytes and not in seconds, so that every node reaches the same answer.
+_BUDGET_BYTES = 1_500_000
+_MAX_IMPORT_DEPTH = 20
+
+_STARTS_GROUP = {"init_process_group", "init_device_mesh", "ddplaunch.init"}
+_STARTS_GROUP |= {f"transformers.{name}" for name in ("Trainer", "Seq2SeqTrainer")}
+_STARTS_GROUP |= {f"transformers.{name}TrainingArguments" for name in ("", "Seq2Seq")}
+_NEEDS_DYNAMO = {"optim", "DistributedDataParallel", "torch.compile", "fsdp"}
+_SPAWNS_RANKS = {"torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"}
+_READS_RANK = {"RANK", "LOCAL_RANK", "SLURM_PROCID"}
+
+
+class Script(NamedTuple):
+    """Each answer is its evidence, such as `init_process_group at train.py:12`."""
+
+    starts_group: str | None = None
+    sets_variables: str | None = None
+    needs_dynamo: str | None = None
+    spawns_ranks: str | None = None
+    reads_rank: str | None = None
+
+
+def scan(entry: Entry) -> Script:
+    if entry.kind == "program":
+        return Script()
+    scanner = _Scanner([entry.first_path, *sys.path])
+    if entry.kind == "module":
+        scanner.follow(f"{entry.target}.__main__", 0, even_installed=True)
+    elif os.path.isdir(entry.target):
+        scanner.read(os.path.join(entry.target, "__main__.py"), "", 0)
+    else:
+        scanner.read(entry.target, "", 0)
+    return Script(**scanner.found)
+
+
+def _in_source_order(tree: ast.AST) -> Iterator[ast.AST]:
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        yield node
+        pending += reversed(list(ast.iter_child_nodes(node)))
+
+
+def _dotted(node: ast.AST, aliases: dict[str, str]) -> str:
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    root = aliases.get(node.id, node.id) if isinstance(node, ast.Name) else "?"
+    return ".".join([root, *reversed(parts)])
+
+
+def _variables_set(node: ast.AST, aliases: dict[str, str]) -> list[str] | None:
+    """None unless `node` sets variables; else those of their names that are written out."""
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        sets, named = _dotted(node.value, aliases) == "os.environ", [node.slice]
+    elif isinstance(node, ast.Call):
+        called = _dotted(node.func, aliases)
+        sets = called in ("os.environ.setdefault", "os.environ.update", "os.putenv")
+        sets, named = sets or called.endswith("load_dotenv"), node.args[:1]
+    else:
+        return None
+    if not sets:
+        return None
+    names = [keyword.arg for keyword in getattr(node, "keywords", ()) if keyword.arg]
+    parts = (part for tree in named for part in ast.walk(tree))
+    return names + [str(part.value) for part in parts if isinstance(part, ast.Constant)]
+
+
+def _is_installed(spec: ModuleSpec) -> bool:
+    return "-packages/" in (spec.origin or "") or spec.name in sys.stdlib_module_names
+
+
+class _Scanner:
+    def __init__(self, search_path: list[str]) -> None:
+        self.found: dict[str, str] = {}
+        self._search_path = search_path
+        self._seen: set[str] = set()
+        self._budget_bytes = _BUDGET_BYTES
+        self._torch_imported = False
+
+    def follow(self, module: str, depth: int, even_installed: bool = False) -> None:
+        root = module.partition(".")[0]
+        if module in self._seen or root in ("torch", "", "__main__") or depth > _MAX_IMPORT_DEPTH:
+            return
+        self._seen.add(module)
+        if root == "ddplaunch" and not even_installed:
+            return
+        package: list[str] = []
+        for spec in find_module(module, self._search_path):
+            if not package and _is_installed(spec) and not even_installed:
+                return
+            if spec.submodule_search_locations is not None:
+                package.append(spec.name)
+            if spec.origin and spec.origin.endswith(".py"):
+                self.read(spec.origin, ".".join(package), depth + 1)
+
+    def read(self, path: str, package: str, depth: int) -> None:
+        if path in self._seen or not os.path.isfile(path):
+            return
+        self._seen.add(path)
+        size = os.path.getsize(path)
+        if size > self._budget_bytes:
+            return
+        self._budget_bytes -= size
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                tree = ast.parse(Path(path).read_bytes())
+        except (OSError, SyntaxError, ValueError, RecursionError):
+            return  # Python says so in its own words when the script runs
+        aliases: dict[str, str] = {}
+        for node in _in_source_order(tree):
+            where = f"{os.path.basename(path)}:{getattr(node, 'lineno', 0)}"
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for name in self._imported(node, package, aliases):
+                    self._note_import(name, where)
+                    self.follow(name, depth)
+            elif isinstance(node, ast.Name | ast.Attribute):
+                self._note_name(_dotted(node, aliases), where)
+            elif isinstance(node, ast.Constant) and node.value in _READS_RANK:
+                self._note("reads_rank", str(node.value), where)
+            elif (names := _variables_set(node, aliases)) is not None:
+                too_late = (
+                    names if not self._torch_imported else list(filter(read_at_import, names))
+                )
+                if too_late or not self._torch_imported:
+                    self._note("sets_variables", next(iter(too_late), "a variable"), where)
+
+    @staticmethod
+    def _imported(
+        node: ast.Import | ast.ImportFrom, package: str, aliases: dict[str, str]
+    ) -> Iterator[str]:
+        base = []
+        if isinstance(node, ast.ImportFrom):
+            parents = package.split(".")
+            base = parents[: len(parents) - node.level + 1] if node.level else []
+            base += [node.module] if node.module else []
+        for alias in node.names:
+            name = ".".join([*base, alias.name])
+            if alias.asname or base:
+                aliases[alias.asname or alias.name] = name
+            yield name
+
+    def _note_import(self, name: str, where: str) -> None:
+        root = name.partition(".")[0]
+        self._torch_imported |= root == "torch" or root in FRAMEWORKS
+        if root in FRAMEWORKS:
+            self._note("starts_group", root, where)
+        if root in FRAMEWORKS or _NEEDS_DYNAMO & set(name.split(".")):
+            self._note("needs_dynamo", name, where)
+
+    def _note_name(self, name: str, where: str) -> None:
+        last = name.rpartition(".")[2]
+        if {name, last} & _STARTS_GROUP:
+            self._note("starts_group", last if last in _STARTS_GROUP else name, where)
+        if {name, last} & _NEEDS_DYNAMO or (last == "wrap" and name != "textwrap.wrap"):
+            self._note("needs_dynamo", last, where)
+        if name in _SPAWNS_RANKS:
+            self._note("spawns_ranks", f"mp.{last}", where)
+
+    def _note(self, question: str, what: str, where: str) -> None:
+        self.found.setdefault(question, f"{what} at {where}")

@@ -1,0 +1,33 @@
+"""What is known of torch and its frameworks without importing them."""
+
+# These start a process group themselves, and skip their set-up if one exists.
+FRAMEWORKS = {
+    *("accelerate", "colossalai", "composer", "deepspeed", "detectron2", "fairseq", "ignite"),
+    *("lightning", "lightning_fabric", "megatron", "mmengine", "nemo", "pytorch_lightning"),
+    *("torchtitan", "torchtune", "trl"),
+}
+
+_READ_AT_IMPORT = (
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "TMPDIR", "TRITON_", "PYTORCH_"),
+    *("TORCH_LOGS", "TORCH_TRACE", "TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG"),
+    *("TORCH_COMPILE_", "TORCHINDUCTOR_", "TORCHDYNAMO_"),
+)
+
+
+def read_at_import(variable: str) -> bool:
+    """Whether setting this variable comes too late once torch is imported."""
+    return variable.startswith(_READ_AT_IMPORT)
+
+
+def torch_version() -> str:
+    """The release, without the build: a CPU node's 2.13.0+cpu works with 2.13.0+cu130."""
+    import os
+    import re
+    from importlib.util import find_spec
+    from pathlib import Path
+
+    spec = find_spec("torch")
+    path = Path(os.path.dirname(spec.origin or ""), "version.py") if spec else None
+    text = path.read_text() if path and path.is_file() else ""
+    match = re.search(r"""^__version__ = ['"]([^'"+]+)""", text, re.MULTILINE)
+    return match[1] if match else "none"

@@ -1,0 +1,148 @@
+"""Turn typed text into values. A parser's ValueError says what it expected."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
+
+from ddplaunch.errors import UsageError
+
+T = TypeVar("T")
+
+_DURATION_UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600}
+_STREAMS = {"0": (), "1": (1,), "2": (2,), "3": (1, 2)}
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int | None
+
+
+def checked(source: str, text: str, parse: Callable[[str], T]) -> T:
+    """Parse `text`, which came from the flag or variable `source`."""
+    try:
+        return parse(text.strip())
+    except ValueError as expected:
+        shown = text if len(text) <= 60 else text[:57] + "..."
+        fix = "Use" if source.startswith("-") else "Unset it, or use"
+        raise UsageError(f"{source}={shown!r} is not valid. {fix} {expected}.") from None
+
+
+def variable(env: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T | None:
+    return checked(name, env[name], parse) if name in env else None
+
+
+def whole(low: int, high: int = 10**9) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if re.fullmatch(r"-?[0-9]{1,18}", text) and low <= int(text) <= high:
+            return int(text)
+        raise ValueError(f"a whole number from {low}" + (f" to {high}" if high < 10**9 else ""))
+
+    return parse
+
+
+index, count, port = whole(0), whole(1), whole(1, 65535)
+
+
+def one_of(*choices: str, advice: str = "") -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(" or ".join(choices) + advice)
+        return text.lower()
+
+    return parse
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("1 or 0")
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+def nonempty(text: str) -> str:
+    if not text:
+        raise ValueError("a value that is not empty")
+    return text
+
+
+def host(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+|\[?[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*\]?", text):
+        raise ValueError("one host name or address, with no port")
+    return text.strip("[]")
+
+
+def seconds(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]*)?|\.[0-9]+) ?([smh]?)", text)
+    if not match or float(match[1]) == 0:
+        raise ValueError("a number of seconds above 0, such as 90, 10m or 2h")
+    return float(match[1]) * _DURATION_UNITS_S[match[2]]
+
+
+def words(text: str) -> tuple[str, ...]:
+    import shlex
+
+    try:
+        return tuple(shlex.split(text))
+    except ValueError:
+        raise ValueError("words as a shell splits them, with every quote closed") from None
+
+
+def several(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
+    return lambda text: tuple(parse(part.strip()) for part in text.split(","))
+
+
+def process_count(text: str) -> int | str:
+    if text.lower() in ("gpu", "cpu", "auto"):
+        return text.lower()
+    try:
+        return whole(1, 4096)(text)
+    except ValueError as expected:
+        raise ValueError(f"gpu, cpu, auto or {expected}") from None
+
+
+def node_count(text: str) -> int:
+    low, colon, high = text.partition(":")
+    if colon and low != high:
+        raise ValueError(
+            "one number: the node count cannot be elastic. To change it during a run, use "
+            "`torchrun --nnodes MIN:MAX -m ddplaunch train.py`"
+        )
+    return count(low)
+
+
+def device(text: str) -> int | None:
+    """A GPU's index, or None for the CPU."""
+    match = re.fullmatch(r"cpu|(?:cuda:)?([0-9]{1,4})", text.lower())
+    if not match:
+        raise ValueError("a GPU index or cpu for each local rank, such as 0,0,1,cpu")
+    return int(match[1]) if match[1] else None
+
+
+def port_range(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,5}) ?[-:] ?([0-9]{1,5})", text)
+    if not match or not 1 <= int(match[1]) < int(match[2]) <= 65535:
+        raise ValueError("LO-HI with at least two ports, such as 50000-50100")
+    return range(int(match[1]), int(match[2]) + 1)
+
+
+def endpoint(text: str) -> Endpoint:
+    match = re.fullmatch(r"(\[[^\]]+\]|[^:]+)(?::([0-9]+))?", text)
+    if not match:
+        raise ValueError("HOST or HOST:PORT, with an IPv6 address in brackets")
+    # Port 0 is torchrun's way to say "any".
+    return Endpoint(host(match[1]), whole(0, 65535)(match[2] or "0") or None)
+
+
+def streams(text: str) -> dict[int | None, tuple[int, ...]]:
+    """torchrun's `3` or `0:1,1:2`, as descriptors by local rank. None stands for every rank."""
+    if not re.fullmatch(r"[0-3]|[0-9]+:[0-3](,[0-9]+:[0-3])*", text):
+        raise ValueError("0, 1 (stdout), 2 (stderr) or 3 (both), or pairs such as 0:3,1:2")
+    pairs = (part.rpartition(":") for part in text.split(","))
+    return {int(rank) if rank else None: _STREAMS[code] for rank, _, code in pairs}
+
+
+def rendezvous_timeout(text: str) -> float:
+    """The settings of torchrun's --rdzv-conf that have a meaning here all bound the roll call."""
+    pairs = [part.partition("=") for part in re.split("[,;]", text)]
+    if any(key.strip() not in ("timeout", "join_timeout", "read_timeout") for key, _, _ in pairs):
+        raise ValueError("only timeout, join_timeout or read_timeout, such as join_timeout=900")
+    return max(seconds(value.strip()) for _, _, value in pairs)

@@ -1,0 +1,22 @@
+"""Decide the variables that all of a node's ranks share, and that torch reads on import."""
+
+from collections.abc import Mapping
+
+from ddplaunch.detect.options import Options
+from ddplaunch.plan.share import Share
+
+SECRET_VARIABLE = "DDPLAUNCH_SECRET"
+DEBUG_VARIABLES = {
+    "TORCH_DISTRIBUTED_DEBUG": "DETAIL",
+    "TORCH_CPP_LOG_LEVEL": "INFO",
+    "GLOO_LOG_LEVEL": "DEBUG",
+    "NCCL_DEBUG": "INFO",
+}
+
+
+def node_environment(env: Mapping[str, str], share: Share, options: Options) -> dict[str, str]:
+    dropped: tuple[str, ...] = (SECRET_VARIABLE, "DDPLAUNCH_INTERNAL_")
+    if len(share.slots) > 1:  # they describe one task; MPI would take each rank for that task
+        dropped += ("PMI_", "PMIX_")
+    defaults = {"OMP_NUM_THREADS": str(share.threads), **(DEBUG_VARIABLES if options.debug else {})}
+    return defaults | {name: value for name, value in env.items() if not name.startswith(dropped)}

@@ -1,0 +1,233 @@
+"""Decide which networks to test, and which of those that passed to use."""
+
+import ipaddress
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ddplaunch.detect.network import Interface
+from ddplaunch.errors import LaunchError
+from ddplaunch.plan.roll import Member
+
+
+class Network(NamedTuple):
+    """One interface of the lead, and the interface with which each member faces it."""
+
+    lead: Interface
+    facing: Mapping[str, Interface]  # by member's token
+    problem: str | None = None
+
+
+class Wiring(NamedTuple):
+    """What one member is told."""
+
+    interface: str
+    variables: Mapping[str, str]
+
+
+class Choice(NamedTuple):
+    address: str  # the store's
+    wirings: Sequence[Wiring]
+    warning: str | None = None
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def is_routable(address: str) -> bool:
+    return not is_loopback(address) and not ipaddress.ip_address(address).is_link_local
+
+
+def on_one_machine(members: Sequence[Member]) -> bool:
+    return len({member.stack for member in members}) == 1
+
+
+def candidates(members: Sequence[Member], default_route: str | None) -> list[Network]:
+    """The lead's networks, best first. Those that need no test to fail have their problem set."""
+    owners: dict[str, set[str]] = {}
+    for member in members:
+        for interface in member.interfaces:
+            for address in interface.addresses:
+                owners.setdefault(address, set()).add(member.stack)
+    networks = [
+        _network(interface, members, owners)
+        for interface in members[0].interfaces
+        if is_routable(interface.address)
+    ]
+    return sorted(networks, key=lambda n: (*_kind(n), n.lead.name == default_route), reverse=True)
+
+
+def _kind(network: Network) -> tuple[bool, int]:
+    """A network is as fast as its slowest node."""
+    ends = network.facing.values() or [network.lead]
+    return all(end.infiniband for end in ends), min(end.speed_mbps for end in ends)
+
+
+def _network(lead: Interface, members: Sequence[Member], owners: dict[str, set[str]]) -> Network:
+    facing = {}
+    for member in members:
+        interface = _facing(member, lead)
+        if interface is None or not is_routable(interface.address):
+            return Network(lead, {}, f"{member.host} has no route to {lead.address}")
+        if len(owners[interface.address]) > 1:
+            return Network(lead, {}, f"several nodes have the address {interface.address}")
+        facing[member.token] = interface
+    return Network(lead, facing)
+
+
+def _facing(member: Member, lead: Interface) -> Interface | None:
+    # Where two cards share a subnet, the kernel's route names the same card for both.
+    subnet = ipaddress.ip_interface(f"{lead.address}/{lead.prefix_length}").network
+    for interface in member.interfaces:
+        if interface.name == lead.name and ipaddress.ip_address(interface.address) in subnet:
+            return interface
+    source = member.routes.get(lead.address)
+    return next((each for each in member.interfaces if source in each.addresses), None)
+
+
+def describe(networks: Sequence[Network]) -> str:
+    return "; ".join(
+        f"{network.lead.name} ({network.lead.address}): {network.problem or 'works'}"
+        for network in networks
+    )
+
+
+def choose_on_one_machine(members: Sequence[Member]) -> Choice:
+    wirings = []
+    for member in members:
+        wanted = _wanted(member)
+        loopback = next(each.name for each in member.interfaces if is_loopback(each.address))
+        name = wanted[0] if wanted else loopback
+        wirings.append(_wiring(member, name, nccl=[name] if wanted else [loopback]))
+    warning = _check_nccl(members, lambda member: [each.name for each in member.interfaces])
+    return Choice("127.0.0.1", wirings, warning)
+
+
+def choose(members: Sequence[Member], networks: Sequence[Network], strict_address: bool) -> Choice:
+    """Pick among tested networks. With `strict_address`, MASTER_ADDR must be the lead's own."""
+    passed = [network for network in networks if not network.problem]
+    if not passed:
+        found = (
+            describe(networks) or f"{members[0].host} has only loopback and link-local addresses"
+        )
+        raise LaunchError(
+            f"no network joins all nodes. {found}. "
+            "Repair one, or if a firewall is the cause, give its open ports with --port-range."
+        )
+
+    def good(member: Member) -> list[str]:
+        return list(dict.fromkeys(network.facing[member.token].name for network in passed))
+
+    allowed = passed
+    for member in members:
+        if member.interface_choice and (wanted := _wanted(member)):
+            allowed = [each for each in allowed if each.facing[member.token].name == wanted[0]]
+            if not allowed or not set(wanted) <= set(good(member)):
+                raise LaunchError(
+                    f"{'='.join(member.interface_choice)} does not join {member.host} to all "
+                    f"nodes. {describe(networks)}. Use {' or '.join(good(member))}, or drop it."
+                )
+    network = allowed[0]
+    best = [each for each in passed if _kind(each) == _kind(passed[0])]
+    wirings = []
+    for member in members:
+        name, nccl = network.facing[member.token].name, []
+        if not set(nccl_takes(None, member.interfaces)) <= set(good(member)):
+            nccl = list(dict.fromkeys(each.facing[member.token].name for each in best))
+        wirings.append(_wiring(member, name, nccl))
+    address = _chosen_address(members, passed, networks, strict_address) or network.lead.address
+    return Choice(address, wirings, _check_nccl(members, good))
+
+
+def _wanted(member: Member) -> list[str]:
+    """The interfaces that the user named. Gloo uses every name in its variable; we take one."""
+    if not member.interface_choice:
+        return []
+    source, value = member.interface_choice
+    names = value.split(",")
+    present = [
+        interface.name
+        for name in names
+        for interface in member.interfaces
+        if name == interface.name
+        or (source != "GLOO_SOCKET_IFNAME" and name in interface.addresses)
+    ]
+    if not present or (source == "GLOO_SOCKET_IFNAME" and len(present) < len(names)):
+        usable = [each.name for each in member.interfaces if is_routable(each.address)]
+        raise LaunchError(
+            f"{source}={value} names no interface that is up on {member.host}. Give an exact "
+            f"name ({', '.join(usable) or 'lo'}), or drop it and the best one that works is used."
+        )
+    return present if source == "GLOO_SOCKET_IFNAME" else present[:1]
+
+
+def _wiring(member: Member, name: str, nccl: Sequence[str]) -> Wiring:
+    source = member.interface_choice.source if member.interface_choice else None
+    variables = {}
+    if source != "GLOO_SOCKET_IFNAME":
+        variables["GLOO_SOCKET_IFNAME"] = name
+    if _names_nccl_interface(member):
+        variables["NCCL_SOCKET_IFNAME"] = f"={name}"
+    elif nccl and not member.nccl_choice:
+        variables["NCCL_SOCKET_IFNAME"] = "=" + ",".join(nccl)
+    return Wiring(name, variables)
+
+
+def _names_nccl_interface(member: Member) -> bool:
+    """--interface is meant for both backends, and beats their variables."""
+    return bool(member.interface_choice and member.interface_choice.source != "GLOO_SOCKET_IFNAME")
+
+
+def nccl_takes(setting: str | None, interfaces: Sequence[Interface]) -> list[str]:
+    """The interfaces that NCCL would use, in its order."""
+    if setting is None:
+        defaults = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
+        return next(filter(None, (nccl_takes(each, interfaces) for each in defaults)), [])
+    exclude, setting = setting.startswith("^"), setting.removeprefix("^")
+    names = tuple(name.partition(":")[0] for name in setting.removeprefix("=").split(",") if name)
+    return [
+        interface.name
+        for interface in interfaces
+        if exclude
+        != (interface.name in names if setting[:1] == "=" else interface.name.startswith(names))
+    ]
+
+
+def _check_nccl(members: Sequence[Member], good: Callable[[Member], list[str]]) -> str | None:
+    """A setting that cannot work is an error for GPU ranks, and only a warning for the others."""
+    warning = None
+    for member in members:
+        if not member.nccl_choice or _names_nccl_interface(member):
+            continue
+        taken = nccl_takes(member.nccl_choice.value, member.interfaces)
+        if not taken or taken[0] not in good(member):  # NCCL's ranks meet on the first
+            found = f"{taken[0]}, which does not reach all nodes" if taken else "no interface"
+            warning = (
+                f"{'='.join(member.nccl_choice)} gives NCCL {found} on {member.host}. "
+                f"Set it to ={','.join(good(member))}, or drop it."
+            )
+            if any(member.gpus):
+                raise LaunchError(warning)
+    return warning
+
+
+def _chosen_address(
+    members: Sequence[Member], passed: Sequence[Network], networks: Sequence[Network], strict: bool
+) -> str | None:
+    """The lead's address that the user named. The lead itself may resolve its name to loopback."""
+    choice = members[0].address_choice
+    if choice is None:
+        return None
+    resolved = {address for member in members for address in member.address_resolved}
+    for network in passed:
+        for address in network.lead.addresses:
+            if address in resolved and is_routable(address):
+                return address
+    if not strict:  # the nodes did meet there, as through a forwarded port
+        return None
+    found = f"resolves to {', '.join(sorted(resolved))}" if resolved else "does not resolve"
+    raise LaunchError(
+        f"{'='.join(choice)} {found}, and is not an address at which all nodes reach the lead, "
+        f"{members[0].host}. {describe(networks)}. "
+        f"Use {' or '.join(network.lead.address for network in passed)}, or drop it."
+    )

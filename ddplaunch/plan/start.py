@@ -1,0 +1,69 @@
+"""Decide how ranks start, and who starts the process group."""
+
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ddplaunch.detect.entry import Entry
+from ddplaunch.detect.options import Options
+from ddplaunch.detect.script import Script
+from ddplaunch.errors import UsageError
+
+# Each of these starts CUDA, or hooks it, as the process begins.
+_PROFILER_VARIABLES = (
+    *("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH", "NV_COMPUTE_PROFILER_PERFWORKS_DIR"),
+    *("ROCP_TOOL_LIBRARIES", "HSA_TOOLS_LIB"),
+)
+
+
+class Start(NamedTuple):
+    method: str  # fork or spawn
+    method_reason: str
+    group: str  # ours; script; or none, where the script runs ranks and a store of its own
+    group_reason: str
+    preload: tuple[str, ...]
+    preload_reason: str
+
+
+def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str, str]) -> Start:
+    method, method_reason = _method(options, entry, script, env)
+    group, group_reason = _group(options, entry, script)
+    preload: tuple[str, ...] = ()
+    if method == "fork":
+        preload = ("torch", "torch._dynamo") if script.needs_dynamo else ("torch",)
+    reason = script.needs_dynamo if len(preload) > 1 else None
+    return Start(method, method_reason, group, group_reason, preload, reason or "")
+
+
+def _method(
+    options: Options, entry: Entry, script: Script, env: Mapping[str, str]
+) -> tuple[str, str]:
+    if entry.kind == "program":
+        return "spawn", "--no-python"
+    if options.start != "auto":
+        return options.start, options.sources["start"]
+    if sys.platform != "linux":
+        return "spawn", "fork is safe on Linux only"
+    if profiler := next((name for name in _PROFILER_VARIABLES if name in env), None):
+        return "spawn", f"a profiler set {profiler}"
+    if script.sets_variables:
+        return "spawn", f"sets {script.sets_variables}"
+    return "fork", "torch is imported once"
+
+
+def _group(options: Options, entry: Entry, script: Script) -> tuple[str, str]:
+    if script.spawns_ranks and options.init == "never":
+        return "none", script.spawns_ranks
+    if options.init != "auto":
+        return "ours" if options.init == "always" else "script", f"--init {options.init}"
+    if script.spawns_ranks and script.starts_group and not script.reads_rank:
+        raise UsageError(
+            f"{entry.target} starts ranks of its own ({script.spawns_ranks}), and each of ours "
+            "would start them again. Call its function directly, or launch it with "
+            "--nproc-per-node 1 --init never."
+        )
+    if entry.kind == "program":
+        return "script", "--no-python"
+    if script.starts_group:
+        return "script", script.starts_group
+    return "ours", "the script starts none"
