@@ -1,0 +1,118 @@
+"""`ddplaunch sbatch`: write a job file, and submit it if asked."""
+
+import gc
+import os
+import sys
+from collections.abc import Mapping
+
+from ddplaunch.errors import LaunchError, UsageError, say
+from ddplaunch.jobfile.flags import read_flags
+from ddplaunch.jobfile.job import Job, build
+from ddplaunch.jobfile.settings import combine, read_files
+
+HELP = """\
+usage: ddplaunch sbatch [options] [script [args]]
+
+Print a Slurm job file that runs the script on every GPU of the job:
+
+  ddplaunch sbatch --nodes 2 --gpus-per-node 4 --time 12h train.py --lr 3e-4
+
+what to do with it:
+  -o, --write FILE     write it to FILE; with --force, over a different file too
+  --check              ask Slurm whether it would accept the job
+  --submit             submit it, and keep a copy beside the log
+  --follow             submit it, stream the log, and exit with the job's status
+
+the job:
+  --config FILE        read settings from a YAML file; flags beat it
+  -N, --nodes N        --gpus-per-node N    --cpus-per-gpu N    --mem 64G
+  -t, --time 1h30m     -p, --partition P    -A, --account A     -J, --job-name NAME
+  -a, --array 0-7      --output LOG         and sbatch's other long options
+  --sbatch NAME[=V]    any other #SBATCH line, such as one that your site adds
+  --drop NAME          leave a #SBATCH line out, such as signal or requeue
+  --sweep KEY=A,B      one array task for each combination; adds --KEY A to the script's arguments
+  --setup LINE         a line of shell to run first, such as 'module load cuda'
+  --env NAME=VALUE     a variable for the job
+  --python PATH        the job's Python (default: this one)
+  --template FILE      your own Jinja template
+  --device cpu         and the launcher's other options (see ddplaunch --help)
+
+Defaults for your site go in ~/.config/ddplaunch/site.yaml, which takes the keys of --config.
+"""
+
+
+def main(arguments: list[str], env: Mapping[str, str]) -> int:
+    actions, flags = read_flags(arguments)
+    if "help" in actions:
+        print(HELP, end="")
+        return 0
+    text = _render(build(combine([*read_files(actions.get("config"), env), flags])))
+    data = text.encode(errors="surrogateescape")
+    target = actions.get("write")
+    if target is not None and "force" not in actions:
+        _require_no_other_file(target, data)
+
+    if "check" in actions:
+        from ddplaunch.jobfile.submit import check
+
+        check(text, env)
+        say("Slurm would accept this job.")
+    if target is not None:
+        _write(target, data)
+    if "submit" in actions or "follow" in actions:
+        return _submit(text, env, "follow" in actions)
+    if target is None and "check" not in actions:
+        sys.stdout.buffer.write(data)
+    return 0
+
+
+def _render(job: Job) -> str:
+    # Importing Jinja is most of this command's time, and a fifth of that would go on collecting
+    # garbage among objects that all stay, both now and at exit.
+    gc.disable()
+    from ddplaunch.jobfile.render import render
+
+    gc.freeze()
+    gc.enable()
+    return render(job)
+
+
+def _require_no_other_file(path: str, data: bytes) -> None:
+    if not os.path.isfile(path):
+        return
+    try:
+        with open(path, "rb") as file:
+            same = file.read(len(data) + 1) == data
+    except OSError:
+        same = False
+    if not same:
+        raise UsageError(f"{path} exists, with other contents. Add --force to replace it.")
+
+
+def _write(path: str, data: bytes) -> None:
+    try:
+        with open(path, "wb") as file:
+            file.write(data)
+    except OSError as error:
+        raise LaunchError(f"cannot write {path}: {error.strerror}. Give -o another path.") from None
+
+
+def _submit(text: str, env: Mapping[str, str], following: bool) -> int:
+    from ddplaunch.jobfile.follow import follow
+    from ddplaunch.jobfile.submit import submit
+
+    job = submit(text, env)
+    lines = [f"Submitted batch job {job.job_id}"]
+    lines += [f"Log: {log.path(job.placeholders)}" for log in job.logs]
+    lines += [f"Job file: {job.kept_file}"] if job.kept_file else []
+    try:
+        # While following, standard output is the log alone.
+        out = sys.stderr if following else sys.stdout
+        out.buffer.write(os.fsencode("\n".join(lines) + "\n"))
+        out.flush()
+        return follow(job, env) if following else 0
+    except (KeyboardInterrupt, BrokenPipeError) as reason:
+        # Python flushes standard output again at exit, which a closed pipe would fail.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        say(f"detached; job {job.job_id} goes on. To cancel it: scancel {job.job_id}")
+        return 130 if isinstance(reason, KeyboardInterrupt) else 141

@@ -1,0 +1,136 @@
+"""Watch a submitted job: its state on standard error, its log on standard output."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Mapping
+
+from ddplaunch import slurm
+from ddplaunch.errors import LaunchError, say
+from ddplaunch.jobfile.submit import Submission
+
+_ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+}
+_READ_INTERVAL_S = 0.25
+# The controller is shared, so a job that stays as it is gets asked about less and less often.
+_LONGEST_ASK_INTERVAL_S = 10
+
+Record = dict[str, str]
+
+
+def follow(job: Submission, env: Mapping[str, str]) -> int:
+    """Return the job's status; for an array, that of the first task that failed."""
+    if job.cluster:
+        env = {**env, "SLURM_CLUSTERS": job.cluster}
+    tasks: dict[str, Record] = {}  # kept here, as Slurm soon forgets those that have ended
+    tails: dict[str, _Tail] = {}
+    changed_at = time.monotonic()
+    while True:
+        records = _ask(job.job_id, env)
+        for record in records:
+            before, tasks[record["JobId"]] = tasks.get(record["JobId"]), record
+            if before and _describe(before) == _describe(record):
+                continue
+            for path in _log_paths(job, record):
+                tail = tails.setdefault(path, _Tail(path, record.get("ArrayTaskId")))
+                tail.ended = record["JobState"] in _ENDED
+                tail.copy()
+            say(_describe(record))
+            changed_at = time.monotonic()
+        if records and all(record["JobState"] in _ENDED for record in records):
+            in_order = sorted(tasks.values(), key=_task_number)
+            return next(filter(None, map(_status, in_order)), 0)
+        interval_s = min((time.monotonic() - changed_at) / 5, _LONGEST_ASK_INTERVAL_S)
+        for _ in range(2 + int(interval_s / _READ_INTERVAL_S)):
+            time.sleep(_READ_INTERVAL_S)
+            for tail in tails.values():
+                if not tail.ended:
+                    tail.copy()
+
+
+def _ask(job_id: str, env: Mapping[str, str]) -> list[Record]:
+    """The job's records, one for each array task; none while the controller is away."""
+    # Free text, such as a comment of several lines, can look like a record of its own.
+    records = slurm.show("job", job_id, env)
+    if records := [record for record in records if {"JobId", "JobState"} <= set(record)]:
+        return records
+    try:  # again, for the reason
+        slurm.call(["scontrol", "show", "job", job_id], env)
+    except LaunchError as error:
+        if "Invalid job id" in str(error):
+            raise LaunchError(
+                f"Slurm no longer knows job {job_id}. See how it ended with `sacct -j {job_id}`."
+            ) from None
+        say(f"still waiting for Slurm: {error}")
+    return []
+
+
+def _log_paths(job: Submission, record: Record) -> list[str]:
+    if "BatchHost" not in record:
+        return []  # it has not started
+    own = {
+        **dict.fromkeys("Jj", record["JobId"]),
+        "a": record.get("ArrayTaskId", "4294967294"),
+        "N": record["BatchHost"].partition(".")[0],
+    }
+    return [log.path(job.placeholders | own) for log in job.logs]
+
+
+def _describe(record: Record) -> str:
+    name, state = record["JobId"], record["JobState"]
+    if "ArrayTaskId" in record:
+        name = f"{record['ArrayJobId']}_{record['ArrayTaskId']}"
+    detail = ""
+    if state == "PENDING" and record["Reason"] != "None":
+        detail = f" ({record['Reason']})"
+    elif state == "RUNNING":
+        detail = f" on {record['NodeList']}"
+    elif state in _ENDED and _status(record):
+        detail = f" with status {_status(record)}"
+    requeues = f", after requeue {record['Restarts']}" if record["Restarts"] != "0" else ""
+    return f"job {name}: {state.lower().replace('_', ' ')}{detail}{requeues}"
+
+
+def _task_number(record: Record) -> int:
+    number = record.get("ArrayTaskId", "")
+    return int(number) if number.isdecimal() else sys.maxsize
+
+
+def _status(record: Record) -> int:
+    code, signal = map(int, record["ExitCode"].split(":"))
+    if 0 < signal < 65:  # Slurm marks a job that ran out of memory as "signal" 125
+        return 128 + signal
+    return code or int(record["JobState"] != "COMPLETED")
+
+
+class _Tail:
+    """Copies what is new in a log. An array task's lines are kept whole, and tagged."""
+
+    def __init__(self, path: str, task: str | None) -> None:
+        self._path, self._offset, self._unfinished = path, 0, b""
+        self._tag = f"[{task}] ".encode() if task else b""
+        self.ended = False
+
+    def copy(self) -> None:
+        while chunk := self._read():
+            if self._tag:
+                *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
+                chunk = b"".join(self._tag + line + b"\n" for line in lines)
+            sys.stdout.buffer.write(chunk)
+        if self.ended and self._unfinished:
+            sys.stdout.buffer.write(self._tag + self._unfinished + b"\n")
+            self._unfinished = b""
+        sys.stdout.buffer.flush()
+
+    def _read(self) -> bytes:
+        # Opened afresh each time, which is what makes NFS show another host's writes.
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
+            if file.seek(0, 2) < self._offset:  # a requeue has truncated it
+                self._offset = 0
+            file.seek(self._offset)
+            chunk = file.read(1 << 20)
+            self._offset += len(chunk)
+            return chunk
+        return b""

@@ -1,0 +1,55 @@
+"""Where Slurm will write a job's output."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ddplaunch.errors import UsageError
+
+_PLACEHOLDER = r"%([0-9]*)([%AaJjNnstux])"
+
+
+class Log(NamedTuple):
+    """One of sbatch's file name patterns, and the folder that it is relative to."""
+
+    working_folder: str
+    pattern: str
+
+    def path(self, known: Mapping[str, str]) -> str:
+        """Fill in the placeholders whose letters are `known`, and leave the others."""
+
+        def fill(match: re.Match[str]) -> str:
+            value = {"%": "%", "s": "batch", "n": "0", "t": "0", **known}.get(match[2], match[0])
+            return value.zfill(min(int(match[1] or 0), 10)) if value.isdecimal() else value
+
+        return os.path.join(self.working_folder, re.sub(_PLACEHOLDER, fill, self.pattern))
+
+    def fixed_folder(self, known: Mapping[str, str]) -> str:
+        """The deepest folder of the path that does not depend on what is still unknown."""
+        unknown = dict.fromkeys("AaJjNux", "\0")
+        return os.path.dirname(self.path({**unknown, **known}).partition("\0")[0])
+
+
+def file_stem(job_name: str) -> str:
+    return re.sub(r"[^\w.]+", "-", job_name)[:50].strip("-.") or "job"
+
+
+def guard(pattern: str, working_folder: str) -> str:
+    """Slurm puts the working folder before a pattern first, and then reads both as one."""
+    folder = os.path.abspath(working_folder)
+    whole = os.path.join(folder.replace("%", "%%"), pattern)
+    if re.search(r"[\\\n\r]", whole):
+        raise UsageError(
+            f"Slurm cannot write a log to {whole!r}, as it holds a backslash or a line break. "
+            "Give --output another, absolute path."
+        )
+    return whole if "%" in folder else pattern
+
+
+def logs_of(directives: Mapping[str, str]) -> list[Log]:
+    """Standard output's log, then standard error's if it has its own."""
+    folder = os.path.abspath(directives.get("chdir", "."))
+    default = "slurm-%A_%a.out" if "array" in directives else "slurm-%j.out"
+    patterns = [directives.get("output", default), directives.get("error")]
+    return [Log(folder, pattern) for pattern in patterns if pattern]

@@ -1,0 +1,102 @@
+"""Turn a job into the text of its job file."""
+
+import os
+import re
+from collections.abc import Iterable
+
+import jinja2
+
+from ddplaunch import __version__
+from ddplaunch.errors import UsageError
+from ddplaunch.jobfile import directives
+from ddplaunch.jobfile.job import Job
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# A wheel holds the templates inside the package; a checkout holds them beside it.
+_TEMPLATE_FOLDERS = [
+    os.path.join(top, "templates") for top in (_PACKAGE, os.path.dirname(_PACKAGE))
+]
+_SUFFIX = ".sbatch.j2"
+_WIDTH = 100
+
+
+def render(job: Job) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATE_FOLDERS),
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+        trim_blocks=True,
+    )
+    environment.filters["quote"] = quote
+    variables = {
+        "version": __version__,
+        "sbatch": job.directives,
+        "directives": [directives.spell(*pair) for pair in job.directives.items()],
+        "setup": job.setup,
+        "exports": [f"{name}={quote(value)}" for name, value in job.env.items()],
+        "sweep": [" ".join(map(quote, arguments)) for arguments in job.sweep],
+        "command": _fold([*map(quote, job.command), *(['"$@"'] if job.sweep else [])]),
+    }
+    if job.template:
+        return _render_own(job.template, environment, variables)
+    return environment.get_template(_shape(job.directives) + _SUFFIX).render(variables)
+
+
+def quote(text: str) -> str:
+    """One bash word on one line: sbatch obeys a `#PBS` line even inside a quoted string."""
+    if re.fullmatch(r"[\w%@+=:,./-]+", text, re.ASCII):
+        return text
+    # Plain quotes would do for the punctuation, but shellcheck takes it there for a mistake.
+    if text.isprintable() and not re.search(r"['$`\\\u2018\u2019]|^~", text):
+        return f"'{text}'"
+    return "$'" + "".join(map(_escape, text)) + "'"
+
+
+def _escape(character: str) -> str:
+    if named := {"\\": r"\\", "'": r"\'", "\n": r"\n", "\t": r"\t"}.get(character):
+        return named
+    if character.isprintable():
+        return character
+    return "".join(f"\\x{byte:02x}" for byte in character.encode(errors="surrogateescape"))
+
+
+def _fold(words: Iterable[str]) -> str:
+    """Join words into one command, with a long one broken before an option."""
+    lines = [""]
+    for phrase in re.split("\n(?=-)", "\n".join(words)):
+        if lines[-1] and len(lines[-1]) + len(phrase) > _WIDTH - len("exec  \\"):
+            lines.append("")
+        lines[-1] += phrase.replace("\n", " ") + " "
+    return "\\\n  ".join(lines).rstrip(" ")
+
+
+def _shape(sbatch: directives.Directives) -> str:
+    one_node = sbatch.get("nodes", "1") == "1"
+    gpus = str(sbatch.get("gpus-per-node", "0")).rpartition(":")[2]
+    if one_node and int(gpus) > 1:
+        return "one-node-many-gpus"
+    if not one_node and gpus == "1":
+        return "many-nodes-one-gpu"
+    return "base"
+
+
+def _render_own(path: str, environment: jinja2.Environment, variables: dict[str, object]) -> str:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = environment.from_string(file.read()).render(variables)
+        directives.found_in(text)
+    except jinja2.TemplateNotFound as error:
+        raise UsageError(
+            f"template {path}: there is no built-in template {error.name}. Use base{_SUFFIX}."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    except Exception as error:  # a template's expressions can raise anything
+        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise UsageError(
+            f"template {path}{line}: {str(error).rstrip('.')}. "
+            f"Correct it; its variables are {', '.join(variables)}."
+        ) from None
+    if not text.startswith("#!"):
+        raise UsageError(f"template {path}: sbatch needs `#!` first. Start it with #!/bin/bash.")
+    return text

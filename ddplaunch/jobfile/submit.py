@@ -1,0 +1,88 @@
+"""Hand a job file to sbatch."""
+
+import contextlib
+import getpass
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ddplaunch import slurm
+from ddplaunch.detect.torchrun_env import without_rank_variables
+from ddplaunch.errors import LaunchError, say
+from ddplaunch.jobfile.directives import found_in, rivals_of
+from ddplaunch.jobfile.logs import Log, file_stem, logs_of
+
+_ODD_VARIABLES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMIT"}
+
+
+class Submission(NamedTuple):
+    job_id: str
+    cluster: str  # empty for the local one
+    logs: list[Log]
+    placeholders: dict[str, str]  # those that all of the job's tasks share
+    kept_file: Path | None
+
+
+def check(text: str, env: Mapping[str, str]) -> None:
+    slurm.call(["sbatch", "--test-only"], _sbatch_env(found_in(text), env), text)
+
+
+def submit(text: str, env: Mapping[str, str]) -> Submission:
+    directives = found_in(text)
+    logs = logs_of(directives)
+    known = {"u": getpass.getuser(), "x": directives.get("job-name", "sbatch")}
+    with contextlib.ExitStack() as stack:
+        for log in logs:
+            stack.enter_context(_log_folder(log, known))
+        answer = slurm.call(["sbatch", "--parsable"], _sbatch_env(directives, env), text)
+    # A site's wrapper may print more, before the id.
+    job_id, _, cluster = answer.strip().rpartition("\n")[2].partition(";")
+    if not job_id.isdecimal():
+        raise LaunchError(f"sbatch gave no job id, but {answer!r}. Look for the job with squeue.")
+    known |= dict.fromkeys("A" if "array" in directives else "AJj", job_id)
+    return Submission(job_id, cluster, logs, known, _keep(text, logs[0], known))
+
+
+def _sbatch_env(directives: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
+    """sbatch lets its variables beat the file, so those for lines of the file are left out."""
+    names = {"wait", *directives, *rivals_of(directives.keys())}
+    stale = {f"SBATCH_{_ODD_VARIABLES.get(n) or n.upper().replace('-', '_')}" for n in names}
+    return {name: value for name, value in without_rank_variables(env).items() if name not in stale}
+
+
+@contextlib.contextmanager
+def _log_folder(log: Log, known: Mapping[str, str]) -> Iterator[None]:
+    """Make the folder before the job can start, and take it back if the job is refused."""
+    folder = Path(log.fixed_folder(known))
+    missing = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
+    try:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise LaunchError(
+                f"cannot make the log folder {folder}: {error.strerror}. "
+                "Choose another with --output."
+            ) from None
+        if not os.access(folder, os.W_OK) and log.pattern != os.devnull:
+            raise LaunchError(f"cannot write a log in {folder}. Choose a folder with --output.")
+        yield
+    except LaunchError:
+        for path in missing:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        raise
+    if folder != Path(log.path(known)).parent:
+        say(f"warning: the folder of {log.pattern} is left to Slurm, which makes it from 23.02.")
+
+
+def _keep(text: str, log: Log, known: Mapping[str, str]) -> Path | None:
+    folder = log.working_folder if log.pattern == os.devnull else log.fixed_folder(known)
+    path = Path(folder, f"{file_stem(known['x'])}-{known['A']}.sbatch")
+    try:
+        path.write_bytes(text.encode(errors="surrogateescape"))
+    except OSError as error:
+        # The job is queued by now, and the user still needs its id.
+        say(f"warning: could not keep the job file as {path}: {error.strerror}.")
+        return None
+    return path
