@@ -4,7 +4,6 @@ import uuid
 
 import pytest
 from hypothesis import settings
-
 from support.cluster import NODES, Cluster, why_unavailable
 from support.network import Network
 from support.processes import Running
@@ -12,7 +11,7 @@ from support.processes import Running
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-CLUSTER_FIXTURES = {"cluster", "newer_cluster", "hosts"}
+CLUSTER_FIXTURES = {"cluster", "newer_cluster", "slurm", "hosts"}
 
 
 def pytest_collection_modifyitems(items):

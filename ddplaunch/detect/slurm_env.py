@@ -39,6 +39,7 @@ class Job(NamedTuple):
     restart_count: int
     task: Task | None
     terminal_nodes: int  # in an `srun --pty` shell, the nodes of its step; else 0
+    terminal_tasks: int  # and its tasks, if there are several
 
 
 def _required(env: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T:
@@ -64,13 +65,14 @@ def read_job(env: Mapping[str, str]) -> Job | None:
     if "SLURM_ARRAY_JOB_ID" in env and "SLURM_ARRAY_TASK_ID" in env:
         job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
     step_id = values.variable(env, "SLURM_STEP_ID", values.whole(-16, 2**32))
-    task, terminal_nodes = None, 0
+    task, terminal = None, (0, 0)
     if step_id is not None and 0 <= step_id < _FIRST_RESERVED_STEP:
         task = _read_task(env, step_id)
         if "SLURM_PTY_PORT" in env:  # its peers will not run what is typed here
-            task, terminal_nodes = None, len(task.hosts)
+            tasks = sum(task.tasks_per_node)
+            terminal, task = (len(task.hosts), tasks if tasks > 1 else 0), None
     restarts = values.variable(env, "SLURM_RESTART_COUNT", values.index) or 0
-    return Job(env.get("SLURM_CLUSTER_NAME", ""), job_id, restarts, task, terminal_nodes)
+    return Job(env.get("SLURM_CLUSTER_NAME", ""), job_id, restarts, task, *terminal)
 
 
 def _read_task(env: Mapping[str, str], step_id: int) -> Task:

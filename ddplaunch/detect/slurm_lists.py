@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 MAX_NODES = 100_000
 _HOSTS_EXPECTED = f"a node list such as gpu[08-11], of at most {MAX_NODES:,} names"
@@ -39,6 +39,10 @@ def compress_numbers(numbers: Iterable[int]) -> str:
     runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
     spans = ([number for _, number in run] for _, run in runs)
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def ranks_named(ranks: Collection[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {compress_numbers(ranks)}"
 
 
 def expand_counts(text: str) -> tuple[int, ...]:

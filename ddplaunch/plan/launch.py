@@ -39,6 +39,7 @@ class Launch(NamedTuple):
     local_rank: int | None = None
     local_world_size: int | None = None
     whole_node: bool = True  # else this process is exactly one rank
+    job_tasks: int = 0  # that the job asked for on this node, where Slurm started none of them
     world_size: int | None = None  # as the user's variables state it
 
     @property
@@ -63,7 +64,7 @@ def plan_launch(options: Options, env: Mapping[str, str], as_rank: bool = False)
         given = read_given_rank(env, in_slurm="SLURM_JOB_ID" in env)
     job = read_job(env)
     task = job.task if job and not options.standalone else None
-    if given and (launched or not task or _differs(given, task)):
+    if given and (launched or not job or (as_rank and _was_started_inside(task, given))):
         return _as_given(given, job, options)
     if job and task and (as_rank or not _spans_steps(task, options)):
         return _as_task(job, task, options, env, as_rank)
@@ -82,13 +83,21 @@ def plan_launch(options: Options, env: Mapping[str, str], as_rank: bool = False)
             "what you type. Get the shell with `salloc`, or add --standalone to use this node."
         )
     if job.terminal_nodes:
-        return Launch("local", "an `srun --pty` shell on one node", job)
+        return Launch(
+            "local", "an `srun --pty` shell on one node", job, job_tasks=job.terminal_tasks
+        )
     return Launch("shell", f"a shell of Slurm job {job.id}", job)
 
 
-def _differs(given: GivenRank, task: Task) -> bool:
-    """Job scripts often copy Slurm's numbers into torchrun's variables; that changes nothing."""
-    return (given.rank, given.world_size) != (task.rank, sum(task.tasks_per_node))
+def _was_started_inside(task: Task | None, given: GivenRank) -> bool:
+    """Whether some launcher stands between Slurm and this rank.
+
+    Job scripts often just copy Slurm's numbers into torchrun's variables, which changes nothing.
+    """
+    if task is None:
+        return True
+    same = (given.rank, given.world_size) == (task.rank, sum(task.tasks_per_node))
+    return not same and max(task.tasks_per_node) == 1
 
 
 def _spans_steps(task: Task, options: Options) -> bool:
@@ -144,6 +153,7 @@ def _as_task(
         local_rank=None if whole_node else task.local_rank,
         local_world_size=None if whole_node else task.tasks_per_node[task.node_rank],
         whole_node=whole_node,
+        job_tasks=task.job_tasks,
         world_size=None if overwritten else values.variable(env, "WORLD_SIZE", values.count),
     )
 

@@ -57,6 +57,12 @@ def candidates(members: Sequence[Member], default_route: str | None) -> list[Net
     return sorted(networks, key=lambda n: (*_kind(n), n.lead.name == default_route), reverse=True)
 
 
+def is_tied(networks: Sequence[Network]) -> bool:
+    """Whether the default route could matter. Finding it starts programs, so it is asked last."""
+    kinds = [_kind(network) for network in networks if not network.problem]
+    return len(set(kinds)) < len(kinds)
+
+
 def _kind(network: Network) -> tuple[bool, int]:
     """A network is as fast as its slowest node."""
     ends = network.facing.values() or [network.lead]

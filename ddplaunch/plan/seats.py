@@ -23,10 +23,28 @@ class Placement(NamedTuple):
     variables: Mapping[str, str]
     run_id: str
     networks: Sequence[Sequence[Any]] = ()  # the lead's interface, its address, the problem or None
+    lead: str = ""  # its ranks and host, for when it is lost
+    deputy: bool = False  # whether this member then speaks for it
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Placement":
         return cls(Layout(*fields[0]), *fields[1:])
+
+    def summary(self, on_gpus: bool) -> str:
+        layout = self.layout
+        ranks = f"{layout.world_size} rank{'s' * (layout.world_size > 1)}"
+        nodes = f"{layout.num_nodes} node{'s' * (layout.num_nodes > 1)}"
+        why = f" ({layout.no_nccl})" if layout.no_nccl and on_gpus else ""
+        address = f"[{self.address}]" if ":" in self.address else self.address
+        failed = "".join(
+            f"; {name} failed its test ({problem})"
+            for name, _, problem in self.networks
+            if problem and problem.startswith("from ")
+        )
+        return (
+            f"{ranks} on {nodes}, backend {layout.backend}{why}, interface {self.interface}, "
+            f"store {address}:{self.port}{failed}"
+        )
 
 
 class Seat(NamedTuple):

@@ -80,7 +80,7 @@ def _has_own_gpus(launch: Launch, machine: Machine) -> bool:
 def _rank_count(
     launch: Launch, options: Options, gpus: int, cpus: int, host: str
 ) -> tuple[int, str]:
-    asked, task = options.nproc_per_node, launch.task
+    asked = options.nproc_per_node
     if options.devices:
         return len(options.devices), options.sources["devices"]
     if asked == "gpu" and not gpus:
@@ -88,8 +88,8 @@ def _rank_count(
     if asked is not None:
         count = asked if isinstance(asked, int) else cpus if asked == "cpu" else gpus or cpus
         return count, f"{options.sources['nproc_per_node']}={asked}"
-    if task and task.job_tasks:
-        return task.job_tasks, "the job's tasks on this node"
+    if launch.job_tasks:
+        return launch.job_tasks, "the job's tasks on this node"
     return (gpus, "one for each GPU") if gpus else (1, "no GPU, and no count was asked for")
 
 

@@ -23,6 +23,7 @@ class Start(NamedTuple):
     group_reason: str
     preload: tuple[str, ...]
     preload_reason: str
+    group_expected: str | None  # why the script should start one, if we left it to it unasked
 
 
 def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str, str]) -> Start:
@@ -32,7 +33,8 @@ def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str,
     if method == "fork":
         preload = ("torch", "torch._dynamo") if script.needs_dynamo else ("torch",)
     reason = script.needs_dynamo if len(preload) > 1 else None
-    return Start(method, method_reason, group, group_reason, preload, reason or "")
+    expected = script.starts_group if options.init == "auto" else None
+    return Start(method, method_reason, group, group_reason, preload, reason or "", expected)
 
 
 def _method(

@@ -112,7 +112,10 @@ class Cluster(Network):
             "AuthType": "auth/munge",
             # A requeued job waits cred_expire seconds before it may start again.
             "AuthInfo": f"socket={folder}/munge.socket,cred_expire=10",
-            "PluginDir": self.root / "usr/lib" / sysconfig.get_config_var("MULTIARCH") / "slurm-wlm",
+            "PluginDir": self.root
+            / "usr/lib"
+            / sysconfig.get_config_var("MULTIARCH")
+            / "slurm-wlm",
             "StateSaveLocation": folder / "state",
             "SlurmdSpoolDir": folder / "spool-%n",
             "SlurmctldPidFile": folder / "head.pid",
@@ -174,7 +177,7 @@ class Cluster(Network):
     def submit(self, options, body, cwd, env=None):
         """Submit the shell text `body`. In `options`, ` : ` separates heterogeneous components."""
         mark = uuid.uuid4().hex
-        log = Path(cwd, f"{mark}.log")
+        log = Path(cwd, f"{mark}.log").absolute()
         header = [f"#SBATCH --output={log} --open-mode=append"]
         header += ["\n#SBATCH hetjob\n".join(f"#SBATCH {part}" for part in options.split(" : "))]
         script = "\n".join(["#!/bin/bash", *header, body, ""])

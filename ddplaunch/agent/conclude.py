@@ -1,0 +1,20 @@
+"""The job's last word: its report, and a requeue if the script asked for one."""
+
+from collections.abc import Mapping
+
+from ddplaunch.agent.console import Console
+from ddplaunch.agent.outcome import Outcome
+from ddplaunch.detect.options import Options
+from ddplaunch.detect.slurm_env import Job
+
+
+def conclude(
+    outcome: Outcome, console: Console, job: Job | None, options: Options, env: Mapping[str, str]
+) -> int:
+    if outcome.report:
+        console.print(outcome.report)
+    if not outcome.requeue:
+        return outcome.status
+    from ddplaunch.requeue import requeue
+
+    return requeue(job, options.max_requeues, env, console.say)

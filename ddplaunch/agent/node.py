@@ -1,0 +1,180 @@
+"""One agent, from the roll call to the job's end. It obeys the lead, which may be itself."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Mapping
+
+from ddplaunch.agent import frames
+from ddplaunch.agent.conclude import conclude
+from ddplaunch.agent.console import Console
+from ddplaunch.agent.crew import KILL_GRACE_S, Crew
+from ddplaunch.agent.ending import signal_name
+from ddplaunch.agent.judge import Judge
+from ddplaunch.agent.outcome import Outcome
+from ddplaunch.agent.peephole import open_peephole
+from ddplaunch.agent.preloader import Preloader
+from ddplaunch.agent.run_report import write_run_report
+from ddplaunch.agent.setup import Setup
+from ddplaunch.detect.options import Options
+from ddplaunch.errors import LaunchError
+from ddplaunch.meet.facts import describe_member
+from ddplaunch.meet.lead import Lead
+from ddplaunch.meet.link import SILENCE_S, Link, LinkLost
+from ddplaunch.meet.roll_call import Meeting, allow_many_files, attend
+from ddplaunch.plan.launch import Launch
+from ddplaunch.processes import RELAYED_SIGNALS, WARNING_SIGNALS
+
+_SLURM_SIGNAL_S = 0.3  # for Slurm's own copy of a signal to arrive, so that ranks get just one
+
+
+def run_agent(setup: Setup, preloader: Preloader) -> int:
+    allow_many_files()  # the preloader has started, so the ranks keep the original limit
+    return asyncio.run(_Agent(setup).run(preloader))
+
+
+def spread_error(
+    error: LaunchError, launch: Launch, options: Options, env: Mapping[str, str], host: str
+) -> int:
+    """This member cannot run. Tell the others, so that they do not wait for it."""
+    console = _console(launch, env)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
+    if launch.shape == "hosts":  # somebody is watching this host's own terminal
+        console.say(f"error: {error}")
+    me = describe_member(launch, options, env, host, str(error))
+    try:
+        asyncio.run(attend(launch, options, env, me, console.say))
+    except LaunchError as shared:
+        if launch.shape != "hosts":
+            _end_with(
+                Outcome(error.status, Outcome.of_error(shared).report),
+                console,
+                launch,
+                options,
+                env,
+            )
+    return error.status
+
+
+def _console(launch: Launch, env: Mapping[str, str]) -> Console:
+    mark, task = env.get(frames.FRAMES_VARIABLE), launch.task
+    return Console(frames.make_tag(mark, task.rank) if mark and task else None)
+
+
+def _end_with(
+    outcome: Outcome, console: Console, launch: Launch, options: Options, env: Mapping[str, str]
+) -> int:
+    if console.hand_over(outcome):
+        return outcome.status
+    return conclude(outcome, console, launch.job, options, env)
+
+
+class _Agent:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._console = _console(setup.launch, setup.env)
+        self._link: Link | None = None
+        self._signals: list[int] = []
+        self._tasks: list[asyncio.Future[None]] = []
+
+    async def run(self, preloader: Preloader) -> int:
+        setup, loop = self._setup, asyncio.get_running_loop()
+        self._crew = Crew(setup, preloader, self._console)
+        try:
+            me = describe_member(setup.launch, setup.options, setup.env, setup.host, setup.share)
+            attending = attend(setup.launch, setup.options, setup.env, me, self._console.say)
+            self._attending = asyncio.ensure_future(attending)
+            for number in RELAYED_SIGNALS:
+                loop.add_signal_handler(number, self._on_signal, number)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
+            try:
+                meeting = await self._attending
+            except LaunchError as error:
+                return self._end_with(Outcome.of_error(error))
+            except asyncio.CancelledError:
+                last = self._signals[-1]
+                text = f"ddplaunch: {signal_name(last)} ended the roll call on {setup.host}"
+                return self._end_with(Outcome(128 + last, text))
+            self._link = meeting.link
+            if meeting.lead:
+                return await self._lead(meeting, meeting.lead)
+            return await self._follow(meeting)
+        finally:
+            self._crew.dismiss()
+            for number in RELAYED_SIGNALS:  # a late signal must not replace the job's status
+                loop.remove_signal_handler(number)
+                signal.signal(number, signal.SIG_IGN)
+
+    def _end_with(self, outcome: Outcome) -> int:
+        setup = self._setup
+        return _end_with(outcome, self._console, setup.launch, setup.options, setup.env)
+
+    def _on_signal(self, number: int) -> None:
+        again = number in self._signals
+        self._signals.append(number)
+        if number in WARNING_SIGNALS:
+            self._crew.warned = number
+        elif not self._link:
+            self._attending.cancel()
+        if self._link:
+            self._link.send("signalled", number=number, again=again)
+
+    async def _lead(self, meeting: Meeting, lead: Lead) -> int:
+        setup, job = self._setup, self._setup.launch.job
+        self._console.announce()
+        if not setup.options.quiet:
+            self._console.say(setup.summary(meeting.placement))
+            if setup.share.warning:
+                self._console.say(f"warning: {setup.share.warning}")
+        judge = Judge(lead, setup.options, job is not None, self._console, self._crew.drop_store)
+        if job:
+            await open_peephole(job.id, judge.describe_stacks)
+        obeying = asyncio.ensure_future(self._obey(meeting))
+        outcome = await judge.run()
+        if folder := setup.log_folder(meeting.placement):
+            with contextlib.suppress(OSError):  # the ranks' files have warned of it already
+                write_run_report(folder, outcome, judge.hosts, judge.reports)
+        # The report comes before any agent exits, which could make srun kill the others.
+        status = self._end_with(outcome)
+        judge.tell_all("end", outcome=outcome._replace(status=status, requeue=False))
+        await obeying
+        return status
+
+    async def _follow(self, meeting: Meeting) -> int:
+        launch = self._setup.launch
+        try:
+            outcome, speaks = await self._obey(meeting), launch.shape == "hosts"
+        except LinkLost as lost:
+            self._crew.stop()
+            await asyncio.wait([self._crew.attempt], timeout=5 * KILL_GRACE_S)
+            how = (
+                f"no answer to {self._setup.host} for {SILENCE_S} s"
+                if lost.silent
+                else "its agent died"
+            )
+            text = f"ddplaunch: failed: the lead, with {meeting.placement.lead}, was lost: {how}"
+            # Where all share one log, one node speaks for the lead.
+            outcome, speaks = Outcome(1, text), launch.shape == "hosts" or meeting.placement.deputy
+        return self._end_with(outcome) if speaks else outcome.status
+
+    async def _obey(self, meeting: Meeting) -> Outcome:
+        link, crew = meeting.link, self._crew
+        store = meeting.lead.store_socket if meeting.lead else None
+        while True:
+            order = await link.receive()
+            if order["kind"] == "start":
+                crew.begin(link, meeting.placement, store, order["attempt"])
+            elif order["kind"] == "stop":
+                crew.stop(order["grace_s"])
+            elif order["kind"] == "stacks":
+                self._tasks.append(asyncio.ensure_future(self._send_stacks(link)))
+            elif order["kind"] == "signal":
+                delay_s = _SLURM_SIGNAL_S if self._setup.launch.job else 0
+                asyncio.get_running_loop().call_later(delay_s, crew.relay, order["number"])
+            elif order["kind"] == "end":
+                return Outcome(*order["outcome"])
+
+    async def _send_stacks(self, link: Link) -> None:
+        running = [rank for rank in self._crew.ranks.values() if rank.ending is None]
+        stacks = await asyncio.gather(*(rank.stack() for rank in running))
+        link.send("stacks", stacks=[(r.number, s) for r, s in zip(running, stacks, strict=True)])

@@ -1,0 +1,15 @@
+"""How a job ended."""
+
+from typing import NamedTuple
+
+from ddplaunch.errors import LaunchError
+
+
+class Outcome(NamedTuple):
+    status: int = 0
+    report: str = ""
+    requeue: bool = False
+
+    @classmethod
+    def of_error(cls, error: LaunchError) -> "Outcome":
+        return cls(error.status, f"ddplaunch: error: {error}")

@@ -1,0 +1,50 @@
+"""Start the preloader and give it orders. This comes first, so it imports little."""
+
+import json
+import os
+import signal
+import socket
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ddplaunch.detect.entry import Entry
+from ddplaunch.processes import HEADER_BYTES, RELAYED_SIGNALS, worker_command
+
+
+class Preloader(NamedTuple):
+    pid: int
+    channel: socket.socket
+    output: int  # the reading end of its own stdout and stderr
+
+    def order(self, kind: str, descriptors: Sequence[int] = (), **fields: object) -> None:
+        body = json.dumps({"kind": kind, **fields}).encode()
+        try:
+            header = len(body).to_bytes(HEADER_BYTES, "big")
+            socket.send_fds(self.channel, [header], descriptors)
+            self.channel.sendall(body)
+        except OSError:
+            pass  # its death is noticed where its answers are read
+
+    def kill(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+        os.waitpid(self.pid, 0)
+
+
+def start_preloader(entry: Entry, env: Mapping[str, str], import_torch: bool) -> Preloader:
+    ours, theirs = socket.socketpair()
+    reader, writer = os.pipe()
+    theirs.set_inheritable(True)
+    # The entry is there for `ps`, where every forked rank shows this command line.
+    command = worker_command("preload", str(theirs.fileno()))
+    command += ["torch" if import_torch else "-", entry.first_path, entry.target]
+    pid = os.posix_spawn(
+        command[0],
+        command,
+        env,
+        file_actions=[(os.POSIX_SPAWN_DUP2, writer, 1), (os.POSIX_SPAWN_DUP2, writer, 2)],
+        setsid=True,  # the terminal's signals reach the agent alone, which decides
+        setsigmask=RELAYED_SIGNALS,
+    )
+    theirs.close()
+    os.close(writer)
+    return Preloader(pid, ours, reader)

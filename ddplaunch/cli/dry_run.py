@@ -1,0 +1,102 @@
+"""`--dry-run`: the plan that a real run would follow, with the reason for each value."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+from ddplaunch.agent.allocation import find_step, without_srun
+from ddplaunch.detect.entry import Entry, check_exists
+from ddplaunch.detect.machine import read_machine
+from ddplaunch.detect.options import Options
+from ddplaunch.detect.script import scan
+from ddplaunch.detect.slurm_lists import compress_counts
+from ddplaunch.meet.facts import describe_member
+from ddplaunch.plan.environment import node_environment
+from ddplaunch.plan.launch import Launch, plan_launch
+from ddplaunch.plan.network import choose_on_one_machine
+from ddplaunch.plan.ranks import plan_ranks
+from ddplaunch.plan.share import plan_share
+from ddplaunch.plan.start import plan_start
+
+Row = tuple[str, object, str]  # name, value and reason; None is what only the roll call can know
+_LATER = "the roll call decides"
+
+
+def print_plan(
+    options: Options, entry: Entry, arguments: Sequence[str], env: Mapping[str, str]
+) -> None:
+    check_exists(entry, env)
+    launch = plan_launch(options, env)
+    if launch.shape == "shell":
+        launch = without_srun(launch, env) or launch
+    start = plan_start(options, entry, scan(entry), env)
+    real_arguments = [
+        word for word in arguments if word not in ("--dry-run", "--dry_run", "--json")
+    ]
+    own = (
+        _step(launch, options, real_arguments, env)
+        if launch.shape == "shell"
+        else _node(launch, options, env)
+    )
+    rows: list[Row] = [
+        ("shape", launch.shape, launch.reason),
+        *own,
+        ("start", start.method, start.method_reason),
+        ("preload", list(start.preload), start.preload_reason),
+        ("group", start.group, start.group_reason),
+    ]
+    if options.json:
+        print(json.dumps({name: {"value": value, "reason": why} for name, value, why in rows}))
+        return
+    for name, value, why in rows:
+        text = shlex.join(value) if isinstance(value, list) else "?" if value is None else value
+        print(f"{name:<17}{text!s:<24}  {why}".rstrip())
+
+
+def _step(
+    launch: Launch, options: Options, arguments: Sequence[str], env: Mapping[str, str]
+) -> Iterator[Row]:
+    assert launch.job is not None
+    step = find_step(launch.job, options, arguments, env)
+    yield "srun", step.srun, ""
+    yield "nodes", len(step.tasks_per_node), "the job's"
+    yield "gpus", step.gpus, "the job's, on all nodes"
+    if options.devices or options.nproc_per_node:
+        field = "devices" if options.devices else "nproc_per_node"
+        count = len(options.devices) if options.devices else options.nproc_per_node
+        yield "ranks_per_node", count, options.sources[field]
+    elif all(step.tasks_per_node):
+        yield "ranks_per_node", compress_counts(step.tasks_per_node), "the job's tasks"
+    else:
+        yield "ranks_per_node", None, "each node runs one rank for each of its GPUs, or one"
+    for name in ("world_size", "backend", "interface", "master_addr"):
+        yield name, None, _LATER
+
+
+def _node(launch: Launch, options: Options, env: Mapping[str, str]) -> Iterator[Row]:
+    machine = read_machine(env)
+    share = plan_share(launch, options, machine)
+    devices = ["cpu" if slot.gpu is None else f"cuda:{slot.gpu}" for slot in share.slots]
+    threads = node_environment(env, share, options)["OMP_NUM_THREADS"]
+    yield "ranks_here", len(share.slots), share.count_reason
+    yield "devices", devices, share.device_reason
+    own_threads = "1 for GPU ranks, an equal share for CPU ranks"
+    yield "threads", threads, "OMP_NUM_THREADS" if "OMP_NUM_THREADS" in env else own_threads
+    if launch.size > 1 or launch.given:
+        later = "the launcher that set RANK decides" if launch.shape == "given" else _LATER
+        ports = ",".join(map(str, launch.ports[:3])) + ",..." * (len(launch.ports) > 3)
+        yield "lead", launch.lead_host, "the step's first node" if launch.task else "the endpoint"
+        yield "ports", ports, launch.port_source or "derived from cluster, job, step and restart"
+        known = None if launch.whole_node else launch.size
+        yield "world_size", known, later if known is None else launch.reason
+        for name in ("backend", "interface", "master_addr"):
+            yield name, None, later
+        return
+    me = describe_member(launch, options, env, machine.host, share)
+    (layout,), choice = plan_ranks([me]), choose_on_one_machine([me])
+    yield "world_size", layout.world_size, "one node"
+    why = options.sources.get("backend") or layout.no_nccl or "each rank has its own GPU"
+    yield "backend", layout.backend, why
+    why = me.interface_choice.source if me.interface_choice else "one node"
+    yield "interface", choice.wirings[0].interface, why
+    yield "master_addr", choice.address, "one node listens on loopback only"

@@ -1,0 +1,51 @@
+"""`ddplaunch train.py`"""
+
+import argparse
+from collections.abc import Mapping, Sequence
+
+from ddplaunch import __version__
+from ddplaunch.cli import flags
+from ddplaunch.detect.entry import read_entry
+from ddplaunch.detect.options import read_options
+
+_USAGE = """\
+ddplaunch [options] train.py [args]     also train.py:main, -m MODULE, --no-python PROGRAM
+       ddplaunch sbatch [options] train.py     write a job file; --submit sends it
+       ddplaunch doctor [options]              check an allocation before training in it
+       ddplaunch stacks JOBID                  where every rank of a running job stands"""
+_DESCRIPTION = (
+    "Start a PyTorch distributed job: on this machine, in a Slurm job, or on several hosts."
+)
+_EXAMPLES = """\
+Every option has a variable, such as DDPLAUNCH_DEVICE=cpu. A flag beats a variable.
+
+examples:
+  ddplaunch train.py --lr 3e-4                       one rank for each GPU, here or in the job
+  ddplaunch --nproc-per-node 4 --device cpu train.py
+  ddplaunch --max-restarts 3 --timeout 10m --log-dir logs train.py
+  ddplaunch --nnodes 2 --rdzv-endpoint hostA:29400 train.py        on each of two hosts
+  ddplaunch --dry-run train.py                       what would happen, and why"""
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = flags.build_parser("ddplaunch", _USAGE, _DESCRIPTION, _EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"ddplaunch {__version__}")
+    return parser
+
+
+def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
+    given, words = flags.parse(build_parser(), arguments)
+    options = read_options(given, env)
+    entry = read_entry(words, options.module, options.no_python)
+    if options.dry_run:
+        from ddplaunch.cli.dry_run import print_plan
+
+        print_plan(options, entry, arguments, env)
+        return 0
+    if options.json:
+        from ddplaunch.errors import UsageError
+
+        raise UsageError("--json goes with --dry-run. For a run's record, use --log-dir.")
+    from ddplaunch.agent.launch import launch
+
+    return launch(options, given, entry, arguments, env)

@@ -1,0 +1,47 @@
+"""Gather what this member will tell the roll call."""
+
+import os
+from collections.abc import Mapping
+
+from ddplaunch.detect import network
+from ddplaunch.detect.network import Setting
+from ddplaunch.detect.options import Options
+from ddplaunch.detect.torch_facts import torch_version
+from ddplaunch.plan.launch import Launch
+from ddplaunch.plan.roll import Member
+from ddplaunch.plan.share import Share
+
+
+def describe_member(
+    launch: Launch, options: Options, env: Mapping[str, str], host: str, share: Share | str
+) -> Member:
+    """`share` is the error's text if this member cannot run."""
+    interface = None
+    if options.interface:
+        interface = Setting(options.sources["interface"], ",".join(options.interface))
+    elif options.local_addr:
+        address = next(iter(network.resolve(options.local_addr)), options.local_addr)
+        interface = Setting(options.sources["local_addr"], address)
+    elif env.get("GLOO_SOCKET_IFNAME"):
+        interface = Setting("GLOO_SOCKET_IFNAME", env["GLOO_SOCKET_IFNAME"])
+    master = options.master_addr
+    return Member(
+        host=host,
+        stack=network.network_stack_id(),
+        token=os.urandom(16).hex(),
+        size=launch.size,
+        gpus=[] if isinstance(share, str) else [slot.gpu_id for slot in share.slots],
+        whole_node=launch.whole_node,
+        node_rank=launch.node_rank,
+        rank=launch.rank,
+        local_rank=launch.local_rank,
+        world_size=launch.world_size,
+        torch=torch_version(),
+        backend=options.backend,
+        may_share_gpus=bool(options.devices),
+        problem=share if isinstance(share, str) else None,
+        interfaces=network.read_interfaces(),
+        interface_choice=interface,
+        nccl_choice=network.nccl_interface_setting(env),
+        address_choice=Setting(options.sources["master_addr"], master) if master else None,
+    )

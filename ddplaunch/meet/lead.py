@@ -1,0 +1,235 @@
+"""The lead's side of the roll call: gather the members, test the networks, send out the plan."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ddplaunch import __version__
+from ddplaunch.detect.network import default_route_interface
+from ddplaunch.detect.options import Options
+from ddplaunch.detect.slurm_lists import ranks_named
+from ddplaunch.errors import LaunchError
+from ddplaunch.meet import door, note
+from ddplaunch.meet.link import Link, LinkLost, Message, in_thread
+from ddplaunch.plan import network
+from ddplaunch.plan.environment import SECRET_VARIABLE
+from ddplaunch.plan.launch import Launch
+from ddplaunch.plan.ranks import plan_ranks
+from ddplaunch.plan.roll import Member, Roll
+from ddplaunch.plan.seats import Placement
+
+NOTICE_S = 30
+_LINGER_S = 5  # after an error, so that late members hear it too
+_PROBE_S = (1.25, 5)  # the first outlasts one lost SYN; the second is for when nothing else works
+
+
+class Peer(NamedTuple):
+    member: Member
+    link: Link
+
+
+class Lead:
+    """After `run`, `inbox` goes on filling with what the members send."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        options: Options,
+        env: Mapping[str, str],
+        me: Member,
+        say: Callable[[str], None],
+    ) -> None:
+        self.peers: list[Peer] = []
+        self.inbox: asyncio.Queue[tuple[Peer, Message]] = asyncio.Queue()
+        self.ranks: dict[str, Sequence[int]] = {}  # by member's token
+        self.store_socket: socket.socket | None = None
+        self._launch, self._options, self._env, self._me, self._say = launch, options, env, me, say
+        self._secret = env.get(SECRET_VARIABLE, "")
+        self._addresses = [i.address for i in me.interfaces if network.is_routable(i.address)]
+        self._roll = Roll(launch)
+        self._error: LaunchError | None = None
+        self._own_reader: asyncio.Future[None] | None = None
+
+    async def run(self, listener: socket.socket | None, own_link: Link) -> None:
+        """Ends with a plan or an error sent to every member; `own_link` leads to the lead's own."""
+        self._own_reader = asyncio.ensure_future(self._listen(Peer(self._me, own_link)))
+        with contextlib.ExitStack() as cleanup:
+            if listener:
+                cleanup.callback((await door.open_door(listener, self._admit)).close)
+                cleanup.callback(asyncio.ensure_future(self._give_notice()).cancel)
+                if self._launch.task and len(self._launch.task.hosts) > 1:
+                    cleanup.callback(asyncio.ensure_future(self._leave_note(listener)).cancel)
+            try:
+                while len(self.peers) < self._launch.size:
+                    await self._next()
+                await self._place()
+            except LaunchError as error:
+                self._error = error
+                for peer in self.peers[1:]:
+                    self._tell_error(peer.link)
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._tell_latecomers(), _LINGER_S)
+        if self._error:
+            self._tell_error(own_link)
+
+    def _tell_error(self, link: Link) -> None:
+        assert self._error is not None
+        link.send("error", text=str(self._error), status=self._error.status)
+
+    async def _tell_latecomers(self) -> None:
+        while len(self.peers) < self._launch.size and not isinstance(self._error, _NobodyComes):
+            peer, message = await self.inbox.get()
+            if message["kind"] == "arrived":
+                self.peers.append(peer)
+                self._tell_error(peer.link)
+            elif message["kind"] == "give_up":
+                return
+
+    async def _admit(self, link: Link) -> None:
+        nonce = os.urandom(16).hex()
+        link.send(
+            "greeting",
+            launch=self._launch.identity,
+            token=self._me.token,
+            version=__version__,
+            addresses=self._addresses,
+            nonce=nonce,
+        )
+        hello = await asyncio.wait_for(link.receive(), door.ANSWER_S)
+        if not door.is_proved(hello, self._secret, nonce):
+            link.send("denied")
+            return
+        try:
+            member = Member.from_json(hello["member"])
+        except (KeyError, TypeError):
+            return
+        link.send("welcome", proof=door.proof(self._secret, hello.get("nonce")))
+        await self._listen(Peer(member, link))
+
+    async def _listen(self, peer: Peer) -> None:
+        self.inbox.put_nowait((peer, {"kind": "arrived"}))
+        try:
+            while True:
+                self.inbox.put_nowait((peer, await peer.link.receive()))
+        except LinkLost as lost:
+            self.inbox.put_nowait((peer, {"kind": "lost", "silent": lost.silent}))
+
+    async def _next(self) -> Message:
+        peer, message = await self.inbox.get()
+        host, size = peer.member.host, self._launch.size
+        if message["kind"] == "arrived":
+            self.peers.append(peer)
+            self._roll.add(peer.member)
+            if len(self.peers) > size:
+                raise LaunchError(
+                    f"{host} came to a launch that already has its {size} members. "
+                    "Check --nnodes, and give each launch its own --rdzv-id."
+                )
+        elif message["kind"] == "lost":
+            raise LaunchError(f"{host} left during the roll call. See its log, then start again.")
+        elif message["kind"] == "unreachable":
+            raise _NobodyComes(message["text"])
+        elif message["kind"] == "give_up":
+            waiting = self._roll.missing() if len(self.peers) < size else "the network test"
+            raise _NobodyComes(
+                f"the roll call ended after {message['after_s']:g} s, still waiting for {waiting}. "
+                f"Check that they started and can reach {self._me.host}, or raise --join-timeout."
+            )
+        return message
+
+    async def _give_notice(self) -> None:
+        pause_s = NOTICE_S
+        while True:
+            await asyncio.sleep(pause_s)
+            if len(self.peers) < self._launch.size:
+                self._say(f"{self._me.host} is still waiting for {self._roll.missing()}")
+            pause_s *= 2
+
+    async def _leave_note(self, listener: socket.socket) -> None:
+        await asyncio.sleep(note.DELAY_S)
+        if len(self.peers) == self._launch.size:
+            return
+        lead_note = note.Note(self._launch.identity, self._env)
+        try:
+            lead_note.write({"port": listener.getsockname()[1], "addresses": self._addresses})
+            while "error" not in (content := await in_thread(lead_note.read)):
+                await asyncio.sleep(note.DELAY_S)
+            self.inbox.put_nowait(
+                (self.peers[0], {"kind": "unreachable", "text": content["error"]})
+            )
+        finally:
+            lead_note.remove()
+
+    async def _place(self) -> None:
+        members = self._roll.members
+        layouts = plan_ranks(members)
+        networks: list[network.Network] = []
+        if network.on_one_machine(members):
+            choice = network.choose_on_one_machine(members)
+        else:
+            choice, networks = await self._choose_network(members)
+        if choice.warning:
+            self._say(f"warning: {choice.warning}")
+        # Held from now on: a port that was only found free could go to another job.
+        allowed = self._options.port_range
+        self.store_socket = door.listen_anywhere(choice.address, allowed, self._me.host)
+        verdicts = [(each.lead.name, each.lead.address, each.problem) for each in networks]
+        named = "rdzv_id" in self._options.sources
+        run_id = self._options.rdzv_id if named else self._me.token[:12]
+        lead = f"{ranks_named(layouts[0].ranks)} on {self._me.host}"
+        deputy = next((m for m in members if m.stack != self._me.stack), members[-1])
+        for peer, layout, wiring in zip(self.peers, layouts, choice.wirings, strict=True):
+            self.ranks[peer.member.token] = layout.ranks
+            placement = Placement(
+                layout=layout,
+                address=choice.address,
+                port=self.store_socket.getsockname()[1],
+                interface=wiring.interface,
+                variables=wiring.variables,
+                run_id=run_id,
+                networks=verdicts,
+                lead=lead,
+                deputy=peer.member is deputy,
+            )
+            peer.link.send("plan", placement=placement)
+
+    async def _choose_network(
+        self, members: Sequence[Member]
+    ) -> tuple[network.Choice, list[network.Network]]:
+        networks = network.candidates(members, None)
+        if network.is_tied(networks):
+            networks = network.candidates(members, await in_thread(default_route_interface))
+        strict = self._launch.task is not None
+        tested = await self._test(networks, _PROBE_S[0])
+        with contextlib.suppress(LaunchError):
+            return network.choose(members, tested, strict), tested
+        if any("dropped" in (each.problem or "") for each in tested):
+            tested = await self._test(networks, _PROBE_S[1])
+        return network.choose(members, tested, strict), tested
+
+    async def _test(
+        self, networks: Sequence[network.Network], patience_s: float
+    ) -> list[network.Network]:
+        """Each node dials the lead and its next neighbour on every network."""
+        ring = [peer for peer in self.peers if peer.member.port]
+        for position, peer in enumerate(ring):
+            neighbour = ring[(position + 1) % len(ring)].member
+            others = {m.token: m for m in (self._me, neighbour) if m.token != peer.member.token}
+            targets = [
+                (index, other.host, each.facing[token].address, other.port, token)
+                for index, each in enumerate(networks)
+                for token, other in others.items()
+                if not each.problem
+            ]
+            peer.link.send("probe", targets=targets, patience_s=patience_s)
+        problems: dict[int, str] = {}
+        for _ in ring:
+            problems = dict((await self._next()).get("failures", ())) | problems
+        return [n._replace(problem=n.problem or problems.get(i)) for i, n in enumerate(networks)]
+
+
+class _NobodyComes(LaunchError):
+    """An error after which there is no use in waiting for late members."""

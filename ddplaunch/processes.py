@@ -1,0 +1,55 @@
+"""What the agent and the processes under it must agree on, and how trees of them are ended."""
+
+import contextlib
+import signal
+import sys
+import time
+from collections.abc import Collection
+
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+INTERRUPT_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+RELAYED_SIGNALS = (signal.SIGTERM, *INTERRUPT_SIGNALS, *WARNING_SIGNALS)
+STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless to a rank that is not yet set up
+HEADER_BYTES = 4  # an order to the preloader is its length, with any descriptors, then JSON
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_UNKILLABLE_S = 5
+
+
+def worker_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-u", "-m", "ddplaunch.worker", *arguments]
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def die_with_parent(number: int = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    """Keep even daemonised grandchildren in this process's tree."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def end_descendants(root: int, spare: Collection[int | None] = (), grace_s: float = 0) -> None:
+    """Kill all below `root` that outlive `grace_s`, and wait until they are gone."""
+    import psutil
+
+    kill_at = time.monotonic() + grace_s
+    while time.monotonic() < kill_at + _UNKILLABLE_S:
+        alive = False
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(root).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    if process.pid not in spare and process.status() != psutil.STATUS_ZOMBIE:
+                        alive = True
+                        if time.monotonic() >= kill_at:
+                            process.kill()
+        if not alive:
+            return
+        time.sleep(0.01)

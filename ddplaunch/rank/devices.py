@@ -1,0 +1,45 @@
+"""The only place where we touch CUDA."""
+
+import os
+
+import torch
+
+from ddplaunch.errors import LaunchError
+from ddplaunch.plan.seats import Seat
+
+
+class CudaError(LaunchError):
+    """A fresh process may succeed where a forked one met this."""
+
+
+def check(seat: Seat) -> None:
+    """As far as it can be told without starting CUDA, which the script may yet configure."""
+    if seat.gpu is not None and not torch.backends.cuda.is_built():
+        raise _unusable(f"torch {torch.__version__} is built without CUDA")
+
+
+def find(seat: Seat) -> torch.device:
+    if seat.gpu is None:
+        return torch.device("cpu")
+    check(seat)
+    count = torch.cuda.device_count()
+    if count == 1:  # the script may have hidden the others itself
+        return torch.device("cuda", 0)
+    if seat.gpu >= count:
+        raise _unusable(f"torch sees {count} GPUs")
+    return torch.device("cuda", seat.gpu)
+
+
+def select(device: torch.device) -> None:
+    if device.type == "cuda":
+        try:
+            torch.cuda.set_device(device)
+        except RuntimeError as error:
+            raise _unusable(str(error).partition("\n")[0].rstrip(".")) from None
+
+
+def _unusable(why: str) -> CudaError:
+    return CudaError(
+        f"this rank was given a GPU on {os.uname().nodename}, but {why}. Install a build of torch "
+        "that suits this node's driver, or run with --device cpu (DDPLAUNCH_DEVICE=cpu)."
+    )

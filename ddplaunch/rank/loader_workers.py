@@ -1,0 +1,75 @@
+"""Keep DataLoader workers alive through the signals that Slurm sends to a whole step.
+
+torch gives each worker a TERM handler that kills it, and the rank then fails before it can save.
+"""
+
+import atexit
+import contextlib
+import functools
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from ddplaunch.processes import WARNING_SIGNALS
+from ddplaunch.rank import torch_private
+
+_SURVIVED = (signal.SIGTERM, *WARNING_SIGNALS)
+_DISMISS = signal.SIGURG  # in TERM's place at exit; other children ignore it by default
+_BLOCKED = (*_SURVIVED, _DISMISS)
+_torch_loop: Any = None
+
+
+@functools.cache
+def shield() -> None:
+    torch_private.wrap_worker_loop(_use_our_loop)
+    torch_private.wrap_worker_start(_start_with_signals_blocked)
+    atexit.register(_dismiss)
+
+
+def _use_our_loop(original: Callable[..., None]) -> Callable[..., None]:
+    global _torch_loop
+    _torch_loop = original
+    return _worker_loop
+
+
+def _start_with_signals_blocked(original: Callable[..., None]) -> Callable[..., None]:
+    """A spawned worker has no handlers while it imports the script, but it inherits the mask."""
+
+    @functools.wraps(original)
+    def start(*args: Any, **kwargs: Any) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
+        try:
+            original(*args, **kwargs)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    return start
+
+
+def _worker_loop(*args: Any, **kwargs: Any) -> None:
+    """Found by its name in a spawned worker, where nothing is replaced yet."""
+    if _torch_loop is None:
+        torch_private.wrap_worker_loop(_use_our_loop)
+
+    def then_ours(torch_setup: Callable[[], None]) -> Callable[[], None]:
+        def setup() -> None:
+            torch_setup()
+            for number in _SURVIVED:
+                signal.signal(number, lambda *_: None)
+            signal.signal(_DISMISS, lambda *_: os._exit(0))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _BLOCKED)
+
+        return setup
+
+    torch_private.wrap_worker_signal_setup(then_ours)
+    _torch_loop(*args, **kwargs)
+
+
+def _dismiss() -> None:
+    """multiprocessing sends TERM to the workers that are left, and then waits for them."""
+    for child in multiprocessing.active_children():
+        with contextlib.suppress(ProcessLookupError):
+            if child.daemon and child.pid:
+                os.kill(child.pid, _DISMISS)

@@ -1,0 +1,37 @@
+"""Every private name of torch that we rely on. Each use still works when the name is gone."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+# The modules that hold the name init_process_group.
+_GROUP_MODULES = ("distributed", "distributed.distributed_c10d", "distributed.device_mesh")
+
+
+def replace_init_process_group(replacement: Callable[..., None]) -> None:
+    for name in _GROUP_MODULES:
+        module: Any = sys.modules.get(f"torch.{name}")
+        if hasattr(module, "init_process_group"):
+            module.init_process_group = replacement
+
+
+def _replace_in_loader(module_name: str, name: str, wrap: Callable[[Any], Any]) -> None:
+    """Replace one of DataLoader's internals with `wrap(original)`."""
+    owner: Any = sys.modules.get(f"torch.utils.data.{module_name}")
+    *path, last = name.split(".")
+    for part in path:
+        owner = getattr(owner, part, None)
+    if hasattr(owner, last):
+        setattr(owner, last, wrap(getattr(owner, last)))
+
+
+def wrap_worker_start(wrap: Callable[[Any], Any]) -> None:
+    _replace_in_loader("dataloader", "_MultiProcessingDataLoaderIter.__init__", wrap)
+
+
+def wrap_worker_loop(wrap: Callable[[Any], Any]) -> None:
+    _replace_in_loader("_utils.worker", "_worker_loop", wrap)
+
+
+def wrap_worker_signal_setup(wrap: Callable[[Any], Any]) -> None:
+    _replace_in_loader("_utils.signal_handling", "_set_worker_signal_handlers", wrap)

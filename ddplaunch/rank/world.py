@@ -1,0 +1,170 @@
+"""This process's place in the job: its seat, its store, its device and its process group."""
+
+import contextlib
+import functools
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddplaunch.errors import LaunchError
+from ddplaunch.plan.seats import SEAT_VARIABLE, Seat
+from ddplaunch.plan.share import needs_gpus
+from ddplaunch.rank import devices, stores, torch_private
+
+entered: "World | None" = None
+_torch_init = dist.init_process_group
+_TORCH_SIGNATURE = inspect.signature(_torch_init)
+
+
+def current(flags: Mapping[str, str] | None = None) -> "World":
+    """The seat that an agent gave us, else the one that we find. `flags` are init()'s options."""
+    global entered
+    if entered is None:
+        env = dict(os.environ)
+        seat = Seat(*json.loads(env[SEAT_VARIABLE])) if SEAT_VARIABLE in env else None
+        if seat and seat.run_id == env.get("TORCHELASTIC_RUN_ID"):
+            entered = World(seat)
+        else:
+            from ddplaunch.rank.join import join
+
+            joined = join(env, flags or {})
+            entered = World(joined.seat)
+            entered.after_leaving.append(joined.outlast_peers)
+    return entered
+
+
+class World:
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+        self.prefix = f"ddplaunch/{seat.restart_count}"  # torchrun keeps its store across restarts
+        self.groups_started = 0
+        self.group_is_ours = False
+        self.took_gpu_first = False
+        self.before_leaving: list[Callable[[], None]] = []
+        self.after_leaving: list[Callable[[], None]] = []
+        self._pid = os.getpid()
+
+        @functools.wraps(_torch_init)
+        def init_process_group(*args: Any, **kwargs: Any) -> None:
+            self._init_for_script(_TORCH_SIGNATURE.bind(*args, **kwargs).arguments)
+
+        torch_private.replace_init_process_group(init_process_group)
+
+    @functools.cached_property
+    def store(self) -> dist.Store:
+        """Our own keys, apart from any other attempt's."""
+        return dist.PrefixStore(self.prefix, stores.connect_store(self.seat))
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return devices.find(self.seat)
+
+    def choose_device(self, kind: str) -> None:
+        """init(device=...) comes after an agent has made the plan."""
+        if kind == "cuda" and self.seat.gpu is None:
+            raise LaunchError(
+                'init(device="cuda"), but this rank has no GPU. Ask for one, or drop the argument.'
+            )
+        if kind == "cpu" and self.seat.gpu is not None:
+            backend = "gloo" if needs_gpus(self.seat.backend) else self.seat.backend
+            on_cpu = 'init(device="cpu") keeps it on the CPU'
+            self.seat = self.seat._replace(gpu=None, gpu_id=None, backend=backend, no_nccl=on_cpu)
+            self.device = torch.device("cpu")
+
+    @staticmethod
+    def has_group() -> bool:
+        return dist.is_initialized()
+
+    def next_key(self, name: str) -> str:
+        """Equal on every rank's nth call. Kept in the store, as a rank may be several programs."""
+        return f"{name}/{self.store.add(f'{name}/calls/{self.seat.rank}', 1)}"
+
+    def start_group(
+        self,
+        backend: str | None = None,
+        timeout: timedelta | None = None,
+        before_script: bool = False,
+    ) -> None:
+        if before_script:  # --timeout is for the script, not for a node that imports slowly
+            stores.meet(self.store, "started", self.seat.world_size)
+            self.took_gpu_first = self.seat.gpu is not None
+        self.end_group()
+        devices.select(self.device)
+        self._init({"backend": backend or self.seat.backend, "timeout": timeout})
+        self.group_is_ours = True
+
+    def end_group(self) -> None:
+        if self.has_group():
+            dist.destroy_process_group()
+        self.group_is_ours = False
+
+    def _init_for_script(self, arguments: dict[str, Any]) -> None:
+        """What the script calls as init_process_group."""
+        if self.group_is_ours:
+            self.end_group()
+        own_store = arguments.get("store") or str(arguments.get("init_method")).startswith("file:")
+        if own_store or arguments.get("backend") in ("mpi", "fake") or self.has_group():
+            _torch_init(**arguments)
+            self.groups_started += 1
+            return
+        for name, planned in (("rank", self.seat.rank), ("world_size", self.seat.world_size)):
+            asked = arguments.get(name, -1)
+            asked = os.environ.get(name.upper(), planned) if asked in (-1, None) else asked
+            if str(asked) != str(planned):
+                fix = "Pass neither rank nor world_size, and leave RANK and WORLD_SIZE as they are."
+                if not self.is_this_process():
+                    fix = "To start ranks from the script, use --nproc-per-node 1 --init never."
+                raise LaunchError(
+                    f"init_process_group was given {name}={asked}, but this is rank "
+                    f"{self.seat.rank} of {self.seat.world_size}. {fix}"
+                )
+        if not torch.cuda.is_initialized():
+            devices.select(self.device)
+        if arguments.get("backend") is None and self.seat.backend != "nccl":
+            arguments["backend"] = self.seat.backend
+        self._init(arguments)
+
+    def _init(self, arguments: dict[str, Any]) -> None:
+        seat = self.seat
+        if needs_gpus(str(arguments.get("backend"))) and seat.no_nccl:
+            raise LaunchError(
+                f"the script asks for NCCL, which needs a GPU for each rank, but {seat.no_nccl}. "
+                'Ask for GPUs, as with --gpus-per-node=2, or use the backend "gloo".'
+            )
+        if arguments.get("timeout") is None and seat.timeout_s:
+            arguments["timeout"] = timedelta(seconds=seat.timeout_s)
+        self.store.set_timeout(arguments.get("timeout") or dist.constants.default_pg_timeout)
+        # A new prefix each time: the keys of a destroyed group would mislead a rank that is late.
+        key = self.next_key("group")
+        stores.meet(self.store, f"{key}/before", seat.world_size)
+        arguments |= {"init_method": None, "rank": seat.rank, "world_size": seat.world_size}
+        excepthook = sys.excepthook
+        _torch_init(**arguments, store=dist.PrefixStore(key, self.store))
+        sys.excepthook = excepthook  # torch's would print once more what the report shows
+        self.groups_started += 1
+        # Else a rank with nothing to do could leave while its peers are still connecting to it.
+        stores.meet(self.store, f"{key}/after", seat.world_size)
+
+    def call_off_group(self) -> None:
+        """Peers that wait for this rank to start the group would otherwise wait out the timeout."""
+        if not self.groups_started and self.seat.world_size > 1:
+            with contextlib.suppress(RuntimeError):
+                problem = f"rank {self.seat.rank} ended without starting the process group"
+                stores.release(self.store, "group/1/before", problem)
+
+    def is_this_process(self) -> bool:
+        return os.getpid() == self._pid
+
+    def leave(self) -> None:
+        while self.before_leaving:
+            self.before_leaving.pop()()
+        self.end_group()
+        while self.after_leaving:
+            self.after_leaving.pop()()

@@ -1,0 +1,21 @@
+"""`preload FD torch|- PATH NAME` is the preloader; `rank ORDER ARGS...` is a spawned rank."""
+
+import sys
+
+from ddplaunch.detect.entry import drop_working_directory
+
+drop_working_directory()
+
+
+def main() -> None:
+    from ddplaunch.worker import entry, preloader
+
+    role, first, *rest = sys.argv[1:]
+    if role == "preload":
+        order = preloader.serve(int(first), import_torch=rest[0] == "torch", first_path=rest[1])
+    else:
+        order = entry.Order.from_command(first, rest)
+    entry.run(order)
+
+
+main()

@@ -1,0 +1,23 @@
+"""The store's own process, which lets rank 0 finish first."""
+
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+
+
+def serve_store(descriptor: int, debug: bool) -> None:
+    """Serve until killed. Signals stay blocked: a warning or TERM for the step is not for us."""
+    from ddplaunch.rank.stores import host_store
+
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    store = host_store(socket.socket(fileno=descriptor))
+    if not debug:  # it logs a C++ trace for every rank that dies
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    gc.enable()
+    while store:
+        signal.pause()
