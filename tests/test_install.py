@@ -1,0 +1,92 @@
+"""The package as users install it, run from outside the checkout."""
+
+import re
+import shutil
+import site
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from support.processes import EXAMPLES, ROOT, run
+
+OFFLINE = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir", "--quiet"]
+
+
+def succeed(*command, **how):
+    result = run(*command, **how)
+    assert result.status == 0, result.out + result.err
+    return result.out
+
+
+def install(source, folder):
+    """Install into a new environment that borrows this one's dependencies; return its bin/."""
+    venv.create(folder, symlinks=True)
+    # Python reads no .pth file in a borrowed folder, so an editable ddplaunch there stays unseen.
+    (packages,) = folder.glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    succeed(folder / "bin/python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", source)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    succeed(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", folder, ROOT)
+    (wheel,) = folder.glob("*.whl")
+    return install(wheel, folder / "venv")
+
+
+@pytest.fixture(scope="module")
+def from_git(tmp_path_factory):
+    """The last commit, so this also notices a file that was never added."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    return install(f"git+{ROOT.as_uri()}", tmp_path_factory.mktemp("git"))
+
+
+@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
+def test_installed_copy_runs_a_script_and_writes_a_job_file(source, request, tmp_path):
+    programs = request.getfixturevalue(source)
+    env = {"XDG_CONFIG_HOME": tmp_path}
+    Path("where.py").write_text("import ddplaunch\nprint(ddplaunch.__file__)")
+    where = succeed(programs / "ddplaunch", "where.py", env=env)
+    assert Path(where.strip()).is_relative_to(programs.parent)
+    text = succeed(programs / "ddplaunch", "sbatch", "--gpus-per-node", "4", "where.py", env=env)
+    assert "# One node with several GPUs" in text and f"\nexec {programs}/python" in text
+
+
+def train(cluster, programs, flags):
+    shutil.copy(EXAMPLES / "train.py", ".")
+    line = f"sbatch --follow --device cpu --cpus-per-gpu 1 {flags}"
+    env = {"XDG_CONFIG_HOME": Path.cwd()}
+    result = cluster.run("head", programs / "ddplaunch", *line.split(), env=env)
+    assert result.status == 0, result.out + result.err
+    return result
+
+
+def ranks_in(log):
+    return sorted(re.findall(r"rank \d+ of \d+ on \w+", log))
+
+
+@pytest.mark.parametrize(
+    ("shape", "hosts"),
+    [
+        ("--nodes 1 --gpus-per-node 4 --nodelist gpu09", ["gpu09"] * 4),
+        ("--nodes 2 --gpus-per-node 1 --nodelist gpu[10-11]", ["gpu10", "gpu11"]),
+        ("--nodes 2 --gpus-per-node 2 --nodelist gpu[08,10]", ["gpu08"] * 2 + ["gpu10"] * 2),
+    ],
+    ids=["one node, many GPUs", "many nodes, one GPU", "2 by 2"],
+)
+def test_installed_wheels_job_trains_on_slurm(cluster, from_wheel, shape, hosts):
+    log = train(cluster, from_wheel, f"{shape} train.py --steps 2").out
+    assert ranks_in(log) == [f"rank {n} of {len(hosts)} on {host}" for n, host in enumerate(hosts)]
+
+
+def test_installed_wheels_sweep_trains_on_slurm(cluster, from_wheel):
+    sweep = "--sweep lr=1e-3,3e-4 --sweep steps=1,2"
+    train(cluster, from_wheel, f"{sweep} --gpus-per-node 1 -w gpu11 --output logs/%a.out train.py")
+    logs = [Path(f"logs/{task}.out").read_text() for task in range(4)]
+    assert [ranks_in(log) for log in logs] == [["rank 0 of 1 on gpu11"]] * 4
+    assert [re.search(r"step 1/(\d)", log)[1] for log in logs] == ["1", "2", "1", "2"]
+    assert len({re.search(r"step 2/2 loss (\S+)", log)[1] for log in logs[1::2]}) == 2
