@@ -55,7 +55,8 @@ class Roll:
         self.members.append(member)
         lead = self.members[0]
         if member.problem:
-            raise LaunchError(f"on {member.host}: {member.problem}")
+            where = "" if member.host in member.problem else f"on {member.host}: "
+            raise LaunchError(where + member.problem)
         size = "--nnodes" if lead.whole_node else "the world size"
         for what, ours, theirs, fix in (
             (size, lead.size, member.size, "Give every host the same value"),
