@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import uuid
 from pathlib import Path
@@ -127,3 +128,16 @@ def run(*command, **how):
 
 def ddplaunch(*arguments, **how):
     return run("ddplaunch", *arguments, **how)
+
+
+def write(name, text):
+    """Write a script into the test's folder, without the test's own indentation."""
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text).lstrip("\n"))
+    return path.absolute()
+
+
+def succeeded(result):
+    assert result.status == 0, result.out + result.err
+    return result
