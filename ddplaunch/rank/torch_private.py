@@ -35,3 +35,9 @@ def wrap_worker_loop(wrap: Callable[[Any], Any]) -> None:
 
 def wrap_worker_signal_setup(wrap: Callable[[Any], Any]) -> None:
     _replace_in_loader("_utils.signal_handling", "_set_worker_signal_handlers", wrap)
+
+
+def default_store() -> Any:
+    """The store behind the default process group, or None."""
+    get = getattr(sys.modules["torch.distributed.distributed_c10d"], "_get_default_store", None)
+    return get and get()

@@ -1,0 +1,61 @@
+"""Agree with the other ranks through a store, whoever started the process group."""
+
+import json
+import os
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ddplaunch.rank import agentless, stores, torch_private, world
+
+
+class Peers(NamedTuple):
+    rank: int
+    size: int
+    store: dist.Store
+
+    def next_key(self, name: str) -> str:
+        """Equal on every rank's nth call."""
+        return f"{name}/{self.store.add(f'{name}/calls/{self.rank}', 1)}"
+
+    def gather(self, call: str, value: object) -> list[Any]:
+        """Each rank's `value`, as JSON. No collective: it works on any backend, and with none."""
+        key = self.next_key(call)
+        self.store.append(f"{key}/values", json.dumps([self.rank, value]) + "\n")
+        try:
+            stores.meet(self.store, key, self.size)
+        except dist.DistStoreError:
+            came = self.store.add(f"{key}/count", 0)
+            raise stores.PeerGone(
+                f"only {came} of {self.size} ranks called {call}() in time. Call it on every rank."
+            ) from None
+        values = dict(map(json.loads, self.store.get(f"{key}/values").splitlines()))
+        # A script may host the store in rank 0, which must then not leave before all have read.
+        if self.store.add(f"{key}/read/count", 1) == self.size:
+            stores.release(self.store, f"{key}/read")
+        if self.rank == 0:
+            stores.await_release(self.store, f"{key}/read")
+        return [values[rank] for rank in range(self.size)]
+
+
+def find() -> Peers:
+    agentless.hide_our_tracebacks()
+    if dist.is_initialized() and (store := torch_private.default_store()):
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun keeps its store
+        store = dist.PrefixStore(f"ddplaunch/{attempt}/peers", store)
+        return Peers(dist.get_rank(), dist.get_world_size(), store)
+    if dist.is_initialized() or world.entered or dist.is_torchelastic_launched():
+        current = world.current()
+        store = dist.PrefixStore("peers", current.store)
+        return Peers(current.seat.rank, current.seat.world_size, store)
+    return Peers(0, 1, dist.HashStore())
+
+
+def own_device() -> torch.device:
+    """The seat's; with no seat, the one that the script has chosen."""
+    if world.entered:
+        return world.entered.device
+    if torch.cuda.is_initialized() or (dist.is_initialized() and dist.get_backend() == "nccl"):
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
