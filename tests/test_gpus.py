@@ -3,7 +3,6 @@
 import re
 
 import pytest
-
 from support.cluster import shell
 from support.gpus import FAKE_CUDA, REAL_GPU, cuda_calls, fake_gpus, needs_gpu
 from support.processes import EXAMPLES, ddplaunch, succeeded, write
@@ -79,7 +78,9 @@ def test_real_gpu_runs_nccl(start):
 
 @needs_gpu
 def test_real_gpu_shared_by_two_ranks_trains_over_gloo():
-    result = succeeded(ddplaunch("--devices=0,0", EXAMPLES / "train.py", "--steps=30", env=REAL_GPU))
+    result = succeeded(
+        ddplaunch("--devices=0,0", EXAMPLES / "train.py", "--steps=30", env=REAL_GPU)
+    )
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.out)]
     assert losses[-1] < 0.7 * losses[0]
     assert "backend gloo (ranks share a GPU" in result.err

@@ -4,7 +4,6 @@ import re
 import shlex
 
 import pytest
-
 from support.cluster import shell
 from support.processes import EXAMPLES, ddplaunch
 from support.ranks import WHERE, column, ranks_seen
@@ -76,7 +75,9 @@ def test_ranks_land_where_slurm_put_them(slurm, options, body, nodes):
 def test_one_rank_for_every_allocated_gpu(slurm, options, gpus):
     program = shlex.quote('echo "$SLURMD_NODENAME $LOCAL_RANK $CUDA_VISIBLE_DEVICES"')
     exports = "".join(f"export {name}={slurm.env[name]}\n" for name in ("PATH", "SLURM_CONF"))
-    result = run_job(slurm, options, f"{exports}ddplaunch --no-python sh -c {program}")
+    result = run_job(
+        slurm, options, f"{exports}ddplaunch --device auto --no-python sh -c {program}"
+    )
     assert result.status == 0, result.out
     nodes = {}
     for host, local_rank, visible in re.findall(r"(?m)^(gpu\d+) (\d) (\S+)$", result.out):

@@ -19,13 +19,18 @@ class Console:
         self._mid_line: dict[int, Hashable] = {}  # by file, the writer whose line is unfinished
 
     def write(self, stream: int, data: bytes, writer: Hashable = "ddplaunch") -> None:
+        if not data:
+            return
         file = 1 if self.merged else stream
         with self._locks[file]:
+            continues = file in self._mid_line
             if self._mid_line.pop(file, writer) != writer:
                 data = b"\n" + data
             if not data.endswith(b"\n"):
                 self._mid_line[file] = writer
-            _write_all(stream, frames.pack(data, self._frame_tag) if self._frame_tag else data)
+            if self._frame_tag and (continues or not frames.passes_whole(data)):
+                data = frames.pack(data, self._frame_tag)
+            _write_all(stream, data)
 
     def print(self, text: str) -> None:
         with contextlib.suppress(OSError):

@@ -34,9 +34,11 @@ def _frames(data: bytes, tag: bytes, kind: bytes) -> bytes:
     )
 
 
+def passes_whole(data: bytes) -> bool:
+    return data.endswith(b"\n") and max(map(len, data.split(b"\n"))) <= _LONGEST_LINE
+
+
 def pack(data: bytes, tag: bytes) -> bytes:
-    if data.endswith(b"\n") and max(map(len, data.split(b"\n"))) <= _LONGEST_LINE:
-        return data
     return _frames(data, tag, _OUTPUT)
 
 

@@ -26,6 +26,7 @@ _STRAGGLER_S = 6  # after the outcome; srun would wait for a lost node until Slu
 _TICK_S = 0.25
 # Every agent exits with the job's status, so these lines would blame each node in turn.
 _SRUN_BLAME = re.compile(rb"(?m)^srun: error: \S+: tasks? [\d,-]+: Exited with exit code \d+\n")
+_NO_BINDING = b"srun: cluster configuration lacks support for cpu binding\n"  # we asked for none
 _DIVERTS_OUTPUT = re.compile(r"-[oe].*|--(output|error)(=.*)?")
 
 
@@ -62,6 +63,7 @@ class _Srun:
         self._unpackers = {stream: frames.Unpacker(mark) for stream in (1, 2)}
         self._held = {1: b"", 2: b""}
         self._outcomes: dict[int, Outcome] = {}
+        self._blame: list[bytes] = []  # shown only if no agent has a better story
         self._deadline = float("inf")
         self._agents_listen = frames.FRAMES_VARIABLE not in env
         self._pending: list[int] = []
@@ -87,7 +89,8 @@ class _Srun:
         if status == 0 or frames.FRAMES_VARIABLE not in self._env:
             return Outcome(status)
         how = f"by {signal_name(status - 128)}" if status > 128 else f"with status {status}"
-        return Outcome(status, f"ddplaunch: failed: the step ended {how}; srun says why above.")
+        blame = "".join(line.decode(errors="replace") for line in self._blame)
+        return Outcome(status, f"{blame}ddplaunch: failed: the step ended {how}; see above.")
 
     def _end_srun(self) -> None:
         self._process.terminate()
@@ -107,7 +110,10 @@ class _Srun:
                 self._outcomes[node or 0] = piece
             elif not piece:
                 self._agents_listen = True
-            elif piece := _SRUN_BLAME.sub(b"", piece) if self._outcomes else piece:
+            else:
+                if stream == 2 and b"srun: " in piece:
+                    self._blame += _SRUN_BLAME.findall(piece)
+                    piece = _SRUN_BLAME.sub(b"", piece).replace(_NO_BINDING, b"")
                 with contextlib.suppress(OSError):
                     self._console.write(stream, piece, writer=node)
 

@@ -25,6 +25,7 @@ class Order(NamedTuple):
     group: str  # who starts it: ours, script or none
     expected: str | None  # why the script is expected to start one
     pipes: Sequence[int]  # to the agent, if there is one
+    torch_first: bool = False  # set up at once, and not when the script imports torch
     forked: bool = False
 
     @classmethod
@@ -42,7 +43,7 @@ class Order(NamedTuple):
                 signal.signal(number, signal.SIG_DFL)
             command = [entry.target]
         else:
-            command = worker_command("rank", json.dumps([entry[:3], *self[1:4]]))
+            command = worker_command("rank", json.dumps([entry[:3], *self[1:5]]))
         try:
             os.execvpe(command[0], [*command, *entry.arguments], env)
         except OSError as error:
@@ -58,7 +59,7 @@ def run(order: Order) -> None:
     sys.path.insert(0, order.entry.first_path)
     sys.argv = [order.entry.target, *order.entry.arguments]
     try:
-        if order.group != "none" and order.forked:
+        if order.group != "none" and order.torch_first:
             _set_up(order)
         elif order.group != "none":
             sys.meta_path.insert(0, _AfterTorch(lambda: _set_up(order)))
@@ -76,6 +77,8 @@ def _set_up(order: Order) -> None:
     from ddplaunch.rank import devices, world
 
     current = world.current()
+    if not (order.expected or "").startswith("ddplaunch.init"):  # which may yet choose the CPU
+        devices.check(current.seat)
     if order.group == "ours":
         try:
             devices.select(current.device)
@@ -84,8 +87,6 @@ def _set_up(order: Order) -> None:
                 order.spawn(os.environ)
             raise
         current.start_group(before_script=True)
-    elif not (order.expected or "").startswith("ddplaunch.init"):  # which may yet choose the CPU
-        devices.check(current.seat)
 
 
 def _leave(pid: int) -> None:

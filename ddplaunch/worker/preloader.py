@@ -154,7 +154,7 @@ class _Preloader:
             signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         entry, pipes = Entry(*fields["entry"]), descriptors[2:]
-        order = Order(entry, fields["group"], fields["expected"], pipes, forked=True)
+        order = Order(entry, fields["group"], fields["expected"], pipes)
         if fields["method"] == "spawn" or not self._can_fork:
             order.spawn(self._env | fields["variables"])
         os.environ.update(fields["variables"])
@@ -163,4 +163,4 @@ class _Preloader:
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
         gc.enable()
-        return order
+        return order._replace(torch_first=True, forked=True)
