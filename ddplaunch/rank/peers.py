@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ddplaunch.errors import LaunchError
 from ddplaunch.rank import agentless, stores, torch_private, world
 
 
@@ -50,6 +51,13 @@ def find() -> Peers:
         store = dist.PrefixStore("peers", current.store)
         return Peers(current.seat.rank, current.seat.world_size, store)
     return Peers(0, 1, dist.HashStore())
+
+
+def in_group(call: str) -> Peers:
+    if not dist.is_initialized():
+        agentless.hide_our_tracebacks()
+        raise LaunchError(f"{call}() needs a process group. Call ddplaunch.init() first.")
+    return find()
 
 
 def own_device() -> torch.device:

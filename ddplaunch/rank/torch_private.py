@@ -4,15 +4,15 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-# The modules that hold the name init_process_group.
+# The modules that hold the names init_process_group and new_group.
 _GROUP_MODULES = ("distributed", "distributed.distributed_c10d", "distributed.device_mesh")
 
 
-def replace_init_process_group(replacement: Callable[..., None]) -> None:
-    for name in _GROUP_MODULES:
-        module: Any = sys.modules.get(f"torch.{name}")
-        if hasattr(module, "init_process_group"):
-            module.init_process_group = replacement
+def replace_in_distributed(name: str, replacement: Callable[..., object]) -> None:
+    for module_name in _GROUP_MODULES:
+        module = sys.modules.get(f"torch.{module_name}")
+        if hasattr(module, name):
+            setattr(module, name, replacement)
 
 
 def _replace_in_loader(module_name: str, name: str, wrap: Callable[[Any], Any]) -> None:

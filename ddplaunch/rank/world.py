@@ -55,7 +55,11 @@ class World:
         def init_process_group(*args: Any, **kwargs: Any) -> None:
             self._init_for_script(_TORCH_SIGNATURE.bind(*args, **kwargs).arguments)
 
-        torch_private.replace_init_process_group(init_process_group)
+        torch_private.replace_in_distributed("init_process_group", init_process_group)
+        if seat.debug:
+            from ddplaunch.rank.debug import install_checks
+
+            install_checks()
 
     @functools.cached_property
     def store(self) -> dist.Store:
