@@ -59,7 +59,7 @@ def load_checkpoint(folder: str | os.PathLike[str], *, weights_only: bool = True
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(path.open("rb"))
-            mine = _fingerprint(file), None
+            mine = _fingerprint(file), ""
         except OSError as error:
             mine = "", f"cannot read {path} ({error.strerror})"
         found = job.gather("load_checkpoint", mine)

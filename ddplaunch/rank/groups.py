@@ -19,7 +19,9 @@ def group(ranks: Iterable[int]) -> dist.ProcessGroup | None:
     try:
         wish = Wish([operator.index(rank) for rank in ranks])
     except TypeError:
-        raise LaunchError(f"group was given {ranks!r}. Pass a list of ranks, as in [0, 3].") from None
+        raise LaunchError(
+            f"group was given {ranks!r}. Pass a list of ranks, as in [0, 3]."
+        ) from None
     if world.entered:
         wish = Wish(wish.ranks, world.entered.seat.node_rank, world.entered.seat.gpu_id)
     own = None

@@ -14,7 +14,7 @@ from ddplaunch.rank import agentless, stores, torch_private, world
 class Peers(NamedTuple):
     rank: int
     size: int
-    store: dist.Store
+    store: Any  # a Store; torch's annotations lack `append` and `timeout`
 
     def next_key(self, name: str) -> str:
         """Equal on every rank's nth call."""
