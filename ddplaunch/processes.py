@@ -4,7 +4,7 @@ import contextlib
 import signal
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Callable
 
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 INTERRUPT_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -36,7 +36,9 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def end_descendants(root: int, spare: Collection[int | None] = (), grace_s: float = 0) -> None:
+def end_descendants(
+    root: int, spare: Callable[[int], bool] = lambda pid: False, grace_s: float = 0
+) -> None:
     """Kill all below `root` that outlive `grace_s`, and wait until they are gone."""
     import psutil
 
@@ -45,8 +47,8 @@ def end_descendants(root: int, spare: Collection[int | None] = (), grace_s: floa
         alive = False
         with contextlib.suppress(psutil.Error):
             for process in psutil.Process(root).children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    if process.pid not in spare and process.status() != psutil.STATUS_ZOMBIE:
+                with contextlib.suppress(psutil.Error, ProcessLookupError):
+                    if not spare(process.pid) and process.status() != psutil.STATUS_ZOMBIE:
                         alive = True
                         if time.monotonic() >= kill_at:
                             process.kill()

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 
 from ddplaunch.errors import LaunchError
@@ -10,7 +11,7 @@ _PATIENCE_S = 60
 
 
 def call(command: Sequence[str], env: Mapping[str, str], text: str = "") -> str:
-    """Run a Slurm command on `text` and return its output. A refusal is raised in Slurm's words."""
+    """Run a Slurm command on `text` and return its output. Refusals are raised in its words."""
     try:
         done = subprocess.run(
             command,
@@ -32,6 +33,8 @@ def call(command: Sequence[str], env: Mapping[str, str], text: str = "") -> str:
         ) from None
     if done.returncode != 0:
         raise LaunchError((done.stderr or done.stdout).strip() or f"{command[0]} failed.")
+    if command[0] == "sbatch":  # a site's warnings, and the estimate of --test-only
+        sys.stderr.write(done.stderr)
     return done.stdout
 
 

@@ -18,7 +18,7 @@ from ddplaunch.agent.setup import Setup
 from ddplaunch.meet.link import Link, in_thread
 from ddplaunch.plan.seats import SEAT_VARIABLE, Placement, Seat, plan_seats, rank_variables
 from ddplaunch.plan.share import Slot
-from ddplaunch.processes import end_descendants
+from ddplaunch.processes import adopt_orphans, end_descendants
 
 KILL_GRACE_S = 2
 _LEFTOVER_GRACE_S = 0.3  # multiprocessing's helpers free shared memory once their rank is gone
@@ -42,6 +42,7 @@ class Crew:
         self._own_output.follow(preloader.output, 2, Route())
         asyncio.get_running_loop().add_reader(preloader.channel, self._read_answers)
         preloader.order("preload", modules=setup.start.preload)
+        adopt_orphans()
 
     def begin(
         self, lead: Link, placement: Placement, store: socket.socket | None, attempt: int
@@ -82,7 +83,10 @@ class Crew:
         lead.send("idle")
 
     def _sweep(self) -> None:
-        end_descendants(self._preloader.pid, [self._store_pid], _LEFTOVER_GRACE_S)
+        end_descendants(self._preloader.pid, lambda pid: pid == self._store_pid, _LEFTOVER_GRACE_S)
+        if self._broken:
+            # Its orphans are ours now. Our session holds what a shell started before `exec`.
+            end_descendants(os.getpid(), lambda pid: os.getsid(pid) == os.getsid(0))
         for rank in self.ranks.values():
             rank.output.finish()
 
@@ -164,7 +168,7 @@ class Crew:
             task.add_done_callback(self._tasks.discard)
 
     def _break(self, how: str) -> None:
-        self._broken = how
+        self._broken = self._broken or how
         if self._lead:
             self._lead.send("broken", how=how)
 
