@@ -46,6 +46,8 @@ def describe(error: BaseException) -> dict[str, Any]:
         error = cause
     steps = list(traceback.walk_tb(error.__traceback__))[-_MAX_FRAMES:]
     frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in steps]
+    if isinstance(error, LaunchError):  # torch may stand between the script and a check of ours
+        frames = [frame for frame in frames if "/torch/" not in frame[0]]
     where = f" at {os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
     status, detail = _status(error), ""
     if status == 0:
