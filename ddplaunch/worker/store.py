@@ -10,8 +10,11 @@ import sys
 
 def serve_store(descriptor: int, debug: bool) -> None:
     """Serve until killed. Signals stay blocked: a warning or TERM for the step is not for us."""
+    import torch.distributed as dist
+
     from ddplaunch.rank.stores import host_store
 
+    dist.set_debug_level(dist.DebugLevel.INFO)  # at DETAIL it logs a line for every request
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
