@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -60,6 +61,28 @@ def test_script_ends_as_under_python(start):
     assert (result.out, result.err) == ("thread\natexit 1.0 True\n", "")
     texts = [Path(f"{name}.txt").read_text() for name in ("unflushed", "module", "del", "c")]
     assert texts == ["kept", "from a module", "finalised", "from C"]
+
+
+def test_what_torch_holds_on_to_is_closed_and_native_libraries_run_their_destructors():
+    write(
+        "lib.c", '#include <stdio.h>\n__attribute__((destructor)) void end(void) { puts("end"); }'
+    )
+    script = """
+        import ctypes, os, sys, torch
+        class Last:
+            def __del__(self, write=os.write): write(1, b"finalised\\n")
+        last = Last()
+        torch.held = Last  # and with it, our globals
+        torch.left_open = open("left.txt", "w")
+        torch.left_open.write("flushed")
+        [ctypes.CDLL(path) for path in sys.argv[1:]]
+    """
+    assert succeeded(ddplaunch(write("t.py", script))).out == "finalised\n"
+    assert Path("left.txt").read_text() == "flushed"
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    succeeded(run("cc", "-shared", "-fPIC", "-o", "lib.so", "lib.c"))
+    assert ddplaunch("t.py", "./lib.so").out == "finalised\nend\n"
 
 
 def test_data_loader_workers_by_fork_and_spawn_can_unpickle_a_class_from_main():

@@ -3,6 +3,7 @@
 It never touches CUDA, runs a tensor operation or holds a store: each would break its children.
 """
 
+import atexit
 import contextlib
 import gc
 import json
@@ -19,6 +20,7 @@ from typing import Any
 from ddplaunch import processes
 from ddplaunch.detect.entry import Entry
 from ddplaunch.worker.entry import Order
+from ddplaunch.worker.quick_exit import QuickExit
 
 _STORE = -1
 _HANDLED = (*processes.RELAYED_SIGNALS, signal.SIGCHLD)
@@ -47,6 +49,8 @@ class _Preloader:
             signal.signal(number, self._note_signal)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         processes.adopt_orphans()
+        self._quick_exit = QuickExit()
+        atexit.register(self._quick_exit.finish)
         gc.disable()  # imports make next to no garbage, and looking for it is slow
 
     def _note_signal(self, number: int, _: object) -> None:
@@ -75,6 +79,7 @@ class _Preloader:
             if order["kind"] == "preload":
                 self.preload(order["modules"])
                 self._answer("ready", 0, 0)
+                self._quick_exit.note_preloaded()
             elif order["kind"] == "signal":
                 self._relay(order["number"])
             elif self._fork(order.get("rank", _STORE), descriptors):

@@ -1,0 +1,56 @@
+"""What the launcher costs while a job runs, and how fast it restarts one, beside torchrun."""
+
+import json
+import re
+import time
+
+import psutil
+from timing import CORES, WORKLOADS, Command, ours, side_by_side, torchrun
+
+from support.processes import Running, succeeded  # isort: skip
+
+IDLE_S = 20
+
+
+def printed_number(command: Command) -> float:
+    return float(succeeded(Running(command, {"OMP_NUM_THREADS": 1}).finish()).out)
+
+
+def restart_seconds(command: Command) -> float:
+    # Without this, torchrun's second attempt finds the first one's keys, and fails.
+    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+    output = succeeded(Running(command, env).finish()).out
+    times = {what: float(when) for what, when in re.findall(r"(died|recovered) ([\d.]+)", output)}
+    return times["recovered"] - times["died"]
+
+
+def idle_share_of_core() -> float:
+    """Of the agent, the preloader and the store together."""
+    launch = Running(ours(8, WORKLOADS / "all_reduce.py", "hold"))
+    launch.wait_for("holding", 8)
+    agent = psutil.Process(launch.process.pid)
+    (preloader,) = agent.children()
+    helpers = [agent, preloader, min(preloader.children(), key=lambda child: child.pid)]
+    before = sum(sum(helper.cpu_times()[:2]) for helper in helpers)
+    time.sleep(IDLE_S)
+    used_s = sum(sum(helper.cpu_times()[:2]) for helper in helpers) - before
+    launch.kill()
+    return used_s / IDLE_S
+
+
+def measure() -> dict[str, object]:
+    def both(ranks: int, *words: object) -> dict[str, Command]:
+        return {"ddplaunch": ours(ranks, *words), "torchrun": torchrun(ranks, *words)}
+
+    restarting = both(8, "--max-restarts=1", WORKLOADS / "dies_once.py")
+    stepping = both(CORES, WORKLOADS / "ddp_step.py", 300)
+    return {
+        "restart, 8 ranks (s)": side_by_side(restarting, restart_seconds),
+        "training step (s)": side_by_side(stepping, printed_number),
+        "should_stop (s)": printed_number(ours(CORES, WORKLOADS / "stop_cost.py")),
+        "idle share of a core": idle_share_of_core(),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(), indent=2))

@@ -1,0 +1,71 @@
+"""Start-up time, memory and files opened on one node, beside torchrun and beside the limit."""
+
+import json
+import subprocess
+import tempfile
+import time
+
+from timing import CORES, ROUNDS, WORKLOADS, Command, ours, seconds, side_by_side, spread, torchrun
+
+from support.processes import Running, marked, succeeded  # isort: skip
+
+ALL_REDUCE, DDP_STEP = WORKLOADS / "all_reduce.py", WORKLOADS / "ddp_step.py"
+LIMIT = ["python", "-c", "import torch, torch.distributed"]
+DDP_LIMIT = ["python", "-c", "import torch, torch.distributed, torch._dynamo"]
+HUNG_S = 30
+
+
+def pss_mb(command: Command) -> float:
+    launch = Running([*command, "hold"])
+    launch.wait_for("holding", 8)
+    total = sum(process.memory_full_info().pss for process in marked(launch.mark))
+    launch.kill()
+    return total / 2**20
+
+
+def files_opened(command: Command) -> float:
+    with tempfile.NamedTemporaryFile("r") as trace:
+        strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=openat", "-o", trace.name]
+        succeeded(Running([*strace, *command]).finish())
+        return sum("openat(" in line and '"/proc' not in line for line in trace)
+
+
+def forking_torchrun() -> dict[str, object]:
+    """torchrun's fastest setting, which sometimes never ends."""
+    times, runs = [], 2 * ROUNDS
+    for _ in range(runs):
+        began = time.perf_counter()
+        launch = Running(torchrun(8, "--run-path", "--start-method=fork", ALL_REDUCE))
+        try:
+            if launch.process.wait(HUNG_S) == 0:
+                times.append(time.perf_counter() - began)
+        except subprocess.TimeoutExpired:
+            launch.kill()
+    return {"runs": runs, "hung or failed": runs - len(times), "seconds": times and spread(times)}
+
+
+def measure() -> dict[str, object]:
+    def both(ranks: int, script: object) -> dict[str, Command]:
+        return {"ddplaunch": ours(ranks, script), "torchrun": torchrun(ranks, script)}
+
+    seconds(ours(1, DDP_STEP))  # warms the page cache and the bytecode
+    many = {"ddplaunch, 32 ranks": ours(32, ALL_REDUCE)}
+    commands = {
+        "python": ["python", "-c", "pass"],
+        "--help": ["ddplaunch", "--help"],
+        "sbatch": ["ddplaunch", "sbatch", "--nodes=1", "--gpus-per-node=4", ALL_REDUCE],
+    }
+    return {
+        "all-reduce, 8 ranks (s)": side_by_side({**both(8, ALL_REDUCE), "limit": LIMIT, **many}),
+        "DDP step, 8 ranks (s)": side_by_side({**both(8, DDP_STEP), "limit": DDP_LIMIT}),
+        "all-reduce, 1 rank (s)": side_by_side(both(1, ALL_REDUCE)),
+        "all-reduce, a rank a core (s)": side_by_side(both(CORES, ALL_REDUCE)),
+        "summed PSS, 8 ranks (MB)": side_by_side(both(8, ALL_REDUCE), pss_mb, rounds=2),
+        "files opened, 8 ranks": side_by_side(both(8, ALL_REDUCE), files_opened, rounds=1),
+        "commands (s)": side_by_side(commands, rounds=8 * ROUNDS),
+        "torchrun with fork": forking_torchrun(),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(), indent=2))

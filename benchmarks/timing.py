@@ -1,0 +1,52 @@
+"""Time commands side by side. Rounds are interleaved, so that drift falls on all alike."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.processes import Running, succeeded
+
+WORKLOADS = Path(__file__).parent / "workloads"
+CORES = len(os.sched_getaffinity(0))
+ROUNDS = int(os.environ.get("ROUNDS", 5))
+
+Command = Sequence[object]
+Spread = dict[str, float]
+
+
+def ours(ranks: int, *words: object) -> Command:
+    return ["ddplaunch", f"--nproc-per-node={ranks}", *words]
+
+
+def torchrun(ranks: int, *words: object) -> Command:
+    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return ["torchrun", *flags, *words]
+
+
+def seconds(command: Command) -> float:
+    began = time.perf_counter()
+    launch = Running(command)
+    launch.process.wait()  # with a timeout, it would poll
+    elapsed = time.perf_counter() - began
+    succeeded(launch.finish())
+    return elapsed
+
+
+def spread(samples: Sequence[float]) -> Spread:
+    return {"median": statistics.median(samples), "low": min(samples), "high": max(samples)}
+
+
+def side_by_side(
+    commands: Mapping[str, Command],
+    measure: Callable[[Command], float] = seconds,
+    rounds: int = ROUNDS,
+) -> dict[str, Spread]:
+    samples = [
+        {name: measure(command) for name, command in commands.items()} for _ in range(rounds)
+    ]
+    return {name: spread([sample[name] for sample in samples]) for name in commands}
