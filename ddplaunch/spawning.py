@@ -2,7 +2,9 @@
 
 import codecs
 import inspect
+import io
 import linecache
+import marshal
 import os
 import pickle
 import selectors
@@ -10,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import IO, Any, TypeVar
 
 import cloudpickle
@@ -32,7 +35,8 @@ def spawn(
     """
     flags = [] if nproc is None else [f"--nproc-per-node={nproc}"]
     if devices is not None:
-        flags.append(f"--devices={devices if isinstance(devices, str) else _joined(devices)}")
+        listed = devices if isinstance(devices, str | int) else ",".join(map(str, devices))
+        flags.append(f"--devices={listed}")
     # A file with no name, so that nothing is left if this process is killed.
     with tempfile.TemporaryFile() as mailbox:
         mailbox.write(_pack_call(fn, args))
@@ -46,8 +50,11 @@ def spawn(
     return [pickle.loads(result) for result in answer]
 
 
-def _joined(devices: Sequence[int | str]) -> str:
-    return ",".join(map(str, devices))
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle 3.1.3 drops the file name from tracebacks
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 def _pack_call(fn: Callable[..., object], args: tuple[object, ...]) -> bytes:
@@ -63,7 +70,7 @@ def _pack_call(fn: Callable[..., object], args: tuple[object, ...]) -> bytes:
             "Pass a function that takes the rank first, then its other arguments one by one."
         ) from None
     try:
-        call = cloudpickle.dumps((fn, args))
+        _Pickler(call := io.BytesIO()).dump((fn, args))
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
         raise UsageError(
             f"spawn cannot pass {name} or its arguments to the ranks: {error}. "
@@ -71,7 +78,7 @@ def _pack_call(fn: Callable[..., object], args: tuple[object, ...]) -> bytes:
         ) from None
     # A notebook's cells are in no file, so tracebacks can quote them only from this cache.
     cells = {file: kept for file, kept in linecache.cache.copy().items() if kept[1:2] == (None,)}
-    return pickle.dumps((sys.path, cells, call))
+    return pickle.dumps((sys.path, cells, call.getvalue()))
 
 
 def _launch(mailbox: IO[bytes], flags: Sequence[str]) -> int:
