@@ -20,7 +20,7 @@ from ddplaunch.plan.groups import who_named
 from ddplaunch.rank import peers, stores, torch_private
 
 _LIBRARIES = tuple(f"{package.__path__[0]}{os.sep}" for package in (torch, ddplaunch))
-_POLL_S = 0.005
+_SLOWEST_POLL_S = 0.1
 _choosing_sender = threading.Lock()
 _torch_recv = dist.ProcessGroup.recv
 
@@ -121,10 +121,12 @@ class _AnySource:
         threading.Thread(target=self._post, args=work, daemon=True).start()
 
     def __getattr__(self, name: str) -> Any:
+        if error := self._posted.exception():
+            raise error
         return getattr(self._posted.result(), name)
 
     def is_completed(self) -> bool:
-        return self._posted.done() and bool(self._posted.result().is_completed())
+        return self._posted.done() and bool(self.__getattr__("is_completed")())
 
     def _post(
         self, group: dist.ProcessGroup, tensors: list[torch.Tensor], tag: int, own: _Side
@@ -132,14 +134,14 @@ class _AnySource:
         try:
             store = peers.find().store
             lanes = [_lane(group, src, group.rank(), tag) for src in range(group.size())]
-            deadline = time.monotonic() + store.timeout.total_seconds()
-            while time.monotonic() < deadline:
+            start = time.monotonic()
+            while (waited_s := time.monotonic() - start) < store.timeout.total_seconds():
                 with _choosing_sender:
                     if (src := _waiting_sender(store, lanes)) is not None:
                         _compare(lanes[src], own)
                         self._posted.set_result(_torch_recv(group, tensors, src, tag))
                         return
-                time.sleep(_POLL_S)
+                time.sleep(min(waited_s, _SLOWEST_POLL_S))
             raise stores.PeerGone("timed out waiting for a message from any rank")
         except Exception as error:
             self._posted.set_exception(error)
