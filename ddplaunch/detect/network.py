@@ -16,6 +16,7 @@ class Interface(NamedTuple):
     prefix_length: int = 32  # of the first address
     speed_mbps: int = 0
     infiniband: bool = False
+    mtu: int = 0
 
     @property
     def address(self) -> str:
@@ -39,7 +40,8 @@ def read_interfaces() -> list[Interface]:
         if entries and link and link.isup:
             addresses = [entry.address.partition("%")[0] for entry in entries]
             prefix = int(ipaddress.ip_address(entries[0].netmask or "0.0.0.0")).bit_count()
-            interfaces.append(Interface(name, addresses, prefix, link.speed, _is_infiniband(name)))
+            kind = (link.speed, _is_infiniband(name), link.mtu)
+            interfaces.append(Interface(name, addresses, prefix, *kind))
     # The order of getifaddrs, in which NCCL looks: IPv4 first, then by index.
     order = {name: index for index, name in socket.if_nameindex()}
     return sorted(interfaces, key=lambda each: (":" in each.address, order.get(each.name, 0)))
@@ -62,7 +64,7 @@ def default_route_interface() -> str | None:
     import logging
 
     # Only a hint, so whatever ifcfg makes of a missing `ip` or an odd route must not matter.
-    logging.getLogger("ifcfg").disabled = True
+    logging.getLogger("ifcfg").setLevel(logging.CRITICAL)
     with contextlib.suppress(Exception):
         import ifcfg
 

@@ -6,7 +6,7 @@ import errno
 import hmac
 import os
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from ddplaunch.errors import LaunchError
 from ddplaunch.meet.link import MAX_MESSAGE_BYTES, Link, LinkLost, Message
@@ -35,8 +35,12 @@ def listen(address: str, ports: Iterable[int]) -> socket.socket | None:
 def listen_anywhere(address: str, allowed: range | None, host: str) -> socket.socket:
     if listener := listen(address, reversed(allowed) if allowed else [0]):
         return listener
-    within = f" from {allowed[0]} to {allowed[-1]}" if allowed else ""
-    raise LaunchError(f"{host} has no free port{within}. Give a wider --port-range.")
+    raise no_free_port(host, allowed or ())
+
+
+def no_free_port(host: str, tried: Sequence[int]) -> LaunchError:
+    within = f" from {min(tried)} to {max(tried)}" if tried else ""
+    return LaunchError(f"{host} has no free port{within}. Give a wider --port-range.")
 
 
 def proof(secret: str, nonce: object) -> str:
@@ -62,8 +66,7 @@ async def open_door(
     )
 
 
-async def knock(address: str, port: int, identity: str, patience_s: float) -> tuple[Link, Message]:
-    """Connect to a door of this launch, and return its greeting."""
+async def knock(address: str, port: int, patience_s: float) -> Link:
     connecting = asyncio.ensure_future(Link.to(address, port))
     try:
         # Counted in ticks, so that time in which this process did not run is not held against it.
@@ -72,7 +75,7 @@ async def knock(address: str, port: int, identity: str, patience_s: float) -> tu
                 break
         else:
             raise NoAnswer("dropped the connection (no answer: a firewall, or a dead link)")
-        link = connecting.result()
+        return connecting.result()
     except OSError as error:
         if error.errno == errno.ECONNREFUSED:
             raise NoAnswer(
@@ -82,13 +85,17 @@ async def knock(address: str, port: int, identity: str, patience_s: float) -> tu
     finally:
         if not connecting.cancel() and not connecting.cancelled():
             connecting.exception()  # else asyncio logs it
+
+
+async def await_greeting(link: Link, identity: str) -> Message:
+    """Closes the link unless the door is one of this launch."""
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(link.close)
         with contextlib.suppress(LinkLost, asyncio.TimeoutError):
             greeting = await asyncio.wait_for(link.receive(), ANSWER_S)
             if greeting.get("launch") == identity:
                 cleanup.pop_all()
-                return link, greeting
+                return greeting
             if "launch" in greeting:
                 raise NoAnswer("belongs to another launch (is --rdzv-id the same on all hosts?)")
-    raise NoAnswer("belongs to another program")
+    raise NoAnswer("does not greet us (another program, or a frozen one)")

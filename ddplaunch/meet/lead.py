@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ddplaunch import __version__
 from ddplaunch.detect.network import default_route_interface
 from ddplaunch.detect.options import Options
-from ddplaunch.detect.slurm_lists import ranks_named
+from ddplaunch.detect.slurm_lists import compress_hosts, ranks_named
 from ddplaunch.errors import LaunchError
 from ddplaunch.meet import door, note
 from ddplaunch.meet.link import Link, LinkLost, Message, in_thread
@@ -18,11 +18,12 @@ from ddplaunch.plan import network
 from ddplaunch.plan.environment import SECRET_VARIABLE
 from ddplaunch.plan.launch import Launch
 from ddplaunch.plan.ranks import plan_ranks
-from ddplaunch.plan.roll import Member, Roll
+from ddplaunch.plan.roll import Member, Roll, disagreement
 from ddplaunch.plan.seats import Placement
 
 NOTICE_S = 30
-_LINGER_S = 5  # after an error, so that late members hear it too
+# After an error, so that late members hear it too. Slurm's tasks are sure to come.
+_LINGER_S, _SLURM_LINGER_S = 5, 30
 _PROBE_S = (1.25, 5)  # the first outlasts one lost SYN; the second is for when nothing else works
 
 
@@ -50,6 +51,7 @@ class Lead:
         self._secret = env.get(SECRET_VARIABLE, "")
         self._addresses = [i.address for i in me.interfaces if network.is_routable(i.address)]
         self._roll = Roll(launch)
+        self._testing: dict[str, str] = {}  # hosts that owe their verdicts, by member's token
         self._error: LaunchError | None = None
         self._own_reader: asyncio.Future[None] | None = None
 
@@ -70,8 +72,9 @@ class Lead:
                 self._error = error
                 for peer in self.peers[1:]:
                     self._tell_error(peer.link)
+                linger_s = _SLURM_LINGER_S if self._launch.task else _LINGER_S
                 with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self._tell_latecomers(), _LINGER_S)
+                    await asyncio.wait_for(self._tell_latecomers(), linger_s)
         if self._error:
             self._tell_error(own_link)
 
@@ -94,7 +97,6 @@ class Lead:
             "greeting",
             launch=self._launch.identity,
             token=self._me.token,
-            version=__version__,
             addresses=self._addresses,
             nonce=nonce,
         )
@@ -103,11 +105,18 @@ class Lead:
             link.send("denied")
             return
         try:
-            member = Member.from_json(hello["member"])
+            member = self._read_member(hello)
         except (KeyError, TypeError):
             return
         link.send("welcome", proof=door.proof(self._secret, hello.get("nonce")))
         await self._listen(Peer(member, link))
+
+    def _read_member(self, hello: Message) -> Member:
+        if hello["version"] == __version__:
+            return Member.from_json(hello["member"])
+        host = hello["member"]["host"]  # its other fields may not be ours
+        problem = disagreement("ddplaunch", self._me.host, __version__, host, hello["version"])
+        return self._me._replace(host=host, token="", problem=problem)
 
     async def _listen(self, peer: Peer) -> None:
         self.inbox.put_nowait((peer, {"kind": "arrived"}))
@@ -133,19 +142,26 @@ class Lead:
         elif message["kind"] == "unreachable":
             raise _NobodyComes(message["text"])
         elif message["kind"] == "give_up":
-            waiting = self._roll.missing() if len(self.peers) < size else "the network test"
             raise _NobodyComes(
-                f"the roll call ended after {message['after_s']:g} s, still waiting for {waiting}. "
-                f"Check that they started and can reach {self._me.host}, or raise --join-timeout."
+                f"the roll call ended after {message['after_s']:g} s, still waiting for "
+                f"{self._awaited()}. Check that they are running and can reach {self._me.host} "
+                f"({', '.join(self._addresses) or 'loopback'}), or raise --join-timeout."
             )
+        elif message["kind"] == "probed":
+            del self._testing[peer.member.token]
         return message
+
+    def _awaited(self) -> str:
+        if len(self.peers) < self._launch.size:
+            return self._roll.missing()
+        return f"{compress_hosts(self._testing.values()) or self._me.host} to test the networks"
 
     async def _give_notice(self) -> None:
         pause_s = NOTICE_S
         while True:
             await asyncio.sleep(pause_s)
-            if len(self.peers) < self._launch.size:
-                self._say(f"{self._me.host} is still waiting for {self._roll.missing()}")
+            if not self._error:
+                self._say(f"{self._me.host} is still waiting for {self._awaited()}")
             pause_s *= 2
 
     async def _leave_note(self, listener: socket.socket) -> None:
@@ -153,15 +169,11 @@ class Lead:
         if len(self.peers) == self._launch.size:
             return
         lead_note = note.Note(self._launch.identity, self._env)
-        try:
-            lead_note.write({"port": listener.getsockname()[1], "addresses": self._addresses})
+        with lead_note.left(port=listener.getsockname()[1], addresses=self._addresses):
             while "error" not in (content := await in_thread(lead_note.read)):
                 await asyncio.sleep(note.DELAY_S)
-            self.inbox.put_nowait(
-                (self.peers[0], {"kind": "unreachable", "text": content["error"]})
-            )
-        finally:
-            lead_note.remove()
+            await asyncio.sleep(note.READING_S)
+        self.inbox.put_nowait((self.peers[0], {"kind": "unreachable", "text": content["error"]}))
 
     async def _place(self) -> None:
         members = self._roll.members
@@ -215,6 +227,7 @@ class Lead:
     ) -> list[network.Network]:
         """Each node dials the lead and its next neighbour on every network."""
         ring = [peer for peer in self.peers if peer.member.port]
+        ring.sort(key=lambda peer: (peer.member.node_rank or 0, peer.member.host))
         for position, peer in enumerate(ring):
             neighbour = ring[(position + 1) % len(ring)].member
             others = {m.token: m for m in (self._me, neighbour) if m.token != peer.member.token}
@@ -225,8 +238,9 @@ class Lead:
                 if not each.problem
             ]
             peer.link.send("probe", targets=targets, patience_s=patience_s)
+            self._testing[peer.member.token] = peer.member.host
         problems: dict[int, str] = {}
-        for _ in ring:
+        while self._testing:
             problems = dict((await self._next()).get("failures", ())) | problems
         return [n._replace(problem=n.problem or problems.get(i)) for i, n in enumerate(networks)]
 

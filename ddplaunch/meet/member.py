@@ -1,6 +1,7 @@
 """A member's side of the roll call, once it has a link to the lead."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -17,15 +18,11 @@ from ddplaunch.plan.seats import Placement
 
 async def introduce(link: Link, greeting: Message, me: Member, secret: str) -> None:
     """Each side proves that it knows the secret, which itself is never sent."""
-    if greeting.get("version") != __version__:
-        raise LaunchError(
-            f"the lead has ddplaunch {greeting.get('version')}, {me.host} has {__version__}. "
-            "Use the same Python environment on every node."
-        )
     routes = {address: source_address(address) for address in greeting["addresses"]}
     nonce = os.urandom(16).hex()
     link.send(
         "hello",
+        version=__version__,
         member=me._replace(routes=routes)._asdict(),
         proof=door.proof(secret, greeting["nonce"]),
         nonce=nonce,
@@ -38,15 +35,17 @@ async def introduce(link: Link, greeting: Message, me: Member, secret: str) -> N
 
 
 async def await_plan(link: Link, host: str, identity: str) -> Placement:
-    while True:
-        message = await _receive(link)
-        if message["kind"] == "plan":
-            return Placement.from_json(message["placement"])
-        if message["kind"] == "error":
-            raise (UsageError if message["status"] == 2 else LaunchError)(message["text"])
-        patience_s = message["patience_s"]
-        probes = (_probe(target, host, identity, patience_s) for target in message["targets"])
+    async def test(order: Message) -> None:
+        probes = (_probe(each, host, identity, order["patience_s"]) for each in order["targets"])
         link.send("probed", failures=list(filter(None, await asyncio.gather(*probes))))
+
+    with contextlib.ExitStack() as cleanup:
+        # Tests run beside this loop, so that an error from the lead is heard at once.
+        while (message := await _receive(link))["kind"] == "probe":
+            cleanup.callback(asyncio.ensure_future(test(message)).cancel)
+    if message["kind"] == "error":
+        raise (UsageError if message["status"] == 2 else LaunchError)(message["text"])
+    return Placement.from_json(message["placement"])
 
 
 async def _receive(link: Link) -> Message:
@@ -63,7 +62,8 @@ async def _probe(
 ) -> tuple[int, str] | None:
     network, other, address, port, token = target
     try:
-        link, greeting = await door.knock(address, port, identity, patience_s)
+        link = await door.knock(address, port, patience_s)
+        greeting = await door.await_greeting(link, identity)
         link.close()
         if greeting.get("token") != token:
             raise door.NoAnswer("is another node")

@@ -8,12 +8,13 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ddplaunch.meet.link import Message
 
 DELAY_S = 0.3
+READING_S = 1  # for all members to see an error before the note goes
 
 
 class Note:
@@ -21,14 +22,24 @@ class Note:
         name = f".ddplaunch-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]}"
         self._paths = [Path(folder, name) for folder in (".", env.get("HOME", "."))]
 
-    def write(self, content: Message, mode: str = "w") -> None:
+    @contextlib.contextmanager
+    def left(self, **content: object) -> Iterator[None]:
+        try:
+            self._write(content, "w")
+            yield
+        finally:
+            for path in self._paths:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def _write(self, content: Message, mode: str) -> None:
         for path in self._paths:
             with contextlib.suppress(OSError), open(path, mode) as file:
                 json.dump(content, file)
                 file.truncate()
 
     def answer(self, error: str) -> None:
-        self.write({"error": error}, mode="r+")  # never creates one, as nobody would remove it
+        self._write({"error": error}, "r+")  # never creates one, as nobody would remove it
 
     def read(self) -> Message:
         content: Message = {}
@@ -36,8 +47,3 @@ class Note:
             with contextlib.suppress(OSError, ValueError, TypeError):
                 content |= json.loads(path.read_bytes())
         return content
-
-    def remove(self) -> None:
-        for path in self._paths:
-            with contextlib.suppress(OSError):
-                path.unlink()

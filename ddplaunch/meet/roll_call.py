@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ddplaunch.detect.network import resolve
 from ddplaunch.detect.options import Options
 from ddplaunch.errors import LaunchError
-from ddplaunch.meet import door, member
+from ddplaunch.meet import door, member, note
 from ddplaunch.meet.lead import NOTICE_S, Lead
 from ddplaunch.meet.link import Link, Message, in_thread
 from ddplaunch.meet.search import Search
@@ -54,7 +54,7 @@ class _Attendee:
         say: Callable[[str], None],
     ) -> None:
         self._launch, self._options, self._env, self._me, self._say = launch, options, env, me, say
-        self._search = Search(launch, env, me.host, me.token) if launch.size > 1 else None
+        self._search = Search(launch, env, me) if launch.size > 1 else None
         self._link: Link | None = None
         self._cleanup = contextlib.ExitStack()
 
@@ -99,13 +99,13 @@ class _Attendee:
             return await self._meet_at_endpoint(self._search)
         address = "127.0.0.1" if len(task.hosts) == 1 else ""
         if (task.node_rank, task.local_rank) != (0, 0):
-            return await self._follow(await self._search.find(), address)
+            return await self._follow(await self._search.find(self._me.address_resolved), address)
         listener = door.listen(address, launch.ports)
         if listener is None:
-            raise LaunchError(
-                f"{self._me.host} has no free port from {min(launch.ports)} to "
-                f"{max(launch.ports)}. Give a wider --port-range."
-            )
+            error = door.no_free_port(self._me.host, launch.ports)
+            with note.Note(launch.identity, self._env).left(error=str(error)):
+                await asyncio.sleep(_BRIEF_S)
+            raise error
         if launch.port_source and listener.getsockname()[1] != launch.ports[0]:
             fix = f"Use {listener.getsockname()[1]}, which is free, or give no port."
             self._me = self._me._replace(problem=f"{self._port_is_taken()} {fix}")

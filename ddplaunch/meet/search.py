@@ -1,37 +1,45 @@
 """Find the lead: try its ports on every address known for it, all at once."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Iterable, Mapping
 
 from ddplaunch.detect.network import resolve
+from ddplaunch.detect.slurm_env import Task
 from ddplaunch.errors import LaunchError
 from ddplaunch.meet import note
-from ddplaunch.meet.door import NoAnswer, knock
+from ddplaunch.meet.door import NoAnswer, await_greeting, knock
 from ddplaunch.meet.link import Link, Message, in_thread
 from ddplaunch.plan.launch import Launch
 from ddplaunch.plan.network import is_routable
+from ddplaunch.plan.roll import Member
 
 _CONNECT_S = 2
 _HOPELESS_S = 8  # the lead is known to listen, and every address has failed for this long
 
 
 class Search:
-    def __init__(self, launch: Launch, env: Mapping[str, str], host: str, token: str) -> None:
-        self._launch, self._env, self._host, self._token = launch, env, host, token
+    def __init__(self, launch: Launch, env: Mapping[str, str], me: Member) -> None:
+        self._launch, self._env, self._me = launch, env, me
         self._found: asyncio.Queue[tuple[Link, Message] | BaseException] = asyncio.Queue()
         self._dialling: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._failures: dict[tuple[str, int], str] = {}
+        self._answered: set[tuple[str, int]] = set()  # the lead may be too busy to greet us yet
         self._port = launch.ports[0]
+        self._own = {each.address for each in me.interfaces}  # the lead may have a bridge's too
 
-    async def find(self) -> tuple[Link, Message]:
+    async def find(self, chosen: Iterable[str] = ()) -> tuple[Link, Message]:
+        """`chosen` are the addresses of the user's MASTER_ADDR."""
         task = self._launch.task
-        if task and self._host == task.hosts[0]:
-            sources = [self._add(["127.0.0.1"])]
+        if task and self._me.host == task.hosts[0]:
+            self._add(["127.0.0.1"])
+            sources = [self._by_note()]
         elif task:
-            sources = [self._by_name(), self._by_srun(task.srun_address), self._by_note()]
+            self._add(filter(is_routable, chosen))
+            sources = [self._by_slurm(task), self._by_note()]
         else:
-            sources = [self._by_name()]
+            sources = [self._by_endpoint()]
         tasks = [asyncio.ensure_future(source) for source in sources]
         try:
             found = await self._found.get()
@@ -45,18 +53,21 @@ class Search:
     def progress(self) -> str:
         """What stands between this member and the lead, and the fix."""
         lead = self._launch.lead_host
+        addresses = [address for address, port in self._dialling if port == self._port]
         tried = [
-            f"{address} port {port} {self._failures.get((address, port), 'does not greet us')}"
-            for address, port in self._dialling
-            if port == self._port
+            f"{each} port {self._port} {self._failure(each) or 'does not greet us'}"
+            for each in [address for address in addresses if address not in self._own] or addresses
         ]
         return (
-            f"{self._host} cannot reach the lead, {lead}: "
+            f"{self._me.host} cannot reach the lead, {lead}: "
             f"{'; '.join(tried) or 'its name does not resolve'}. Check that ddplaunch runs on "
             f"{lead}; behind a firewall, give its open ports with --port-range."
         )
 
-    async def _add(self, addresses: Iterable[str]) -> None:
+    def _failure(self, address: str) -> str:
+        return self._failures.get((address, self._port), "")
+
+    def _add(self, addresses: Iterable[str]) -> None:
         for address in addresses:
             for position, port in enumerate(self._launch.ports):
                 if (address, port) not in self._dialling:
@@ -69,56 +80,57 @@ class Search:
         pause_s, longest_s = (0.02, 0.5) if position == 0 else (0.3, 2)
         while True:
             try:
-                link, greeting = await knock(address, port, self._launch.identity, _CONNECT_S)
+                link = await knock(address, port, _CONNECT_S)
+                self._answered.add((address, port))
+                greeting = await await_greeting(link, self._launch.identity)
             except NoAnswer as reason:
                 self._failures[address, port] = str(reason)
+                self._answered.discard((address, port))
             else:
                 self._failures.pop((address, port), None)
-                if "addresses" in greeting and greeting.get("token") != self._token:
+                if "addresses" in greeting and greeting.get("token") != self._me.token:
                     self._found.put_nowait((link, greeting))
                     return
                 link.close()
             await asyncio.sleep(pause_s)
             pause_s = min(longest_s, pause_s * 1.3)
 
-    async def _by_name(self) -> None:
-        name = self._launch.lead_host or ""
-        while True:
-            addresses = await in_thread(lambda: resolve(name))
-            if self._launch.task:
-                addresses = list(filter(is_routable, addresses)) or await in_thread(self._node_addr)
-            await self._add(addresses)
-            if addresses or self._launch.task:
-                return
+    async def _by_endpoint(self) -> None:
+        while not (addresses := await in_thread(lambda: resolve(self._launch.lead_host or ""))):
             await asyncio.sleep(1)  # a pod's name appears only when the pod does
+        self._add(addresses)
 
-    def _node_addr(self) -> list[str]:
+    async def _by_name(self, name: str | None) -> list[str]:
+        found = await in_thread(lambda: resolve(name)) if name else []
+        self._add(addresses := list(filter(is_routable, found)))
+        return addresses
+
+    async def _by_slurm(self, task: Task) -> None:
+        addresses = await self._by_name(task.hosts[0])
+        if named := set(addresses) - self._own:
+            await asyncio.sleep(_CONNECT_S + note.DELAY_S)
+            if self._answered or any("refused" in self._failure(address) for address in named):
+                return  # the lead is only late, and the controller need not hear from every node
+        # A batch script's srun runs on the job's first node, which is often the lead.
+        await self._by_name(task.srun_address)
         from ddplaunch import slurm
 
-        records = slurm.show("node", self._launch.lead_host or "", self._env)
-        names = [record["NodeAddr"] for record in records if "NodeAddr" in record]
-        return [address for name in names for address in resolve(name) if is_routable(address)]
-
-    async def _by_srun(self, address: str | None) -> None:
-        """A batch script's srun runs on the job's first node, which is often the lead."""
-        await asyncio.sleep(note.DELAY_S)
-        if address and not self._dialling:
-            await self._add(filter(is_routable, await in_thread(lambda: resolve(address))))
+        for record in await in_thread(lambda: slurm.show("node", task.hosts[0], self._env)):
+            await self._by_name(record.get("NodeAddr"))
 
     async def _by_note(self) -> None:
         lead_note = note.Note(self._launch.identity, self._env)
         hopeful_at = time.monotonic()
-        while True:
+        content: Message = {}  # kept, so that a lead that has come and gone is not waited for
+        while "error" not in content:
             await asyncio.sleep(note.DELAY_S / 2)
-            content = await in_thread(lead_note.read)
+            content |= await in_thread(lead_note.read)
             self._port = content.get("port", self._port)
-            addresses = content.get("addresses", [])
-            await self._add(addresses)
-            if not addresses or any((each, self._port) not in self._failures for each in addresses):
+            self._add(addresses := content.get("addresses", []))
+            doors = {(address, self._port) for address in addresses}
+            if not doors or not doors <= self._failures.keys() - self._answered:
                 hopeful_at = time.monotonic()
             if time.monotonic() - hopeful_at > _HOPELESS_S:
-                content["error"] = self.progress()
-                await in_thread(lambda: lead_note.answer(self.progress()))
-            if "error" in content:
-                self._found.put_nowait(LaunchError(content["error"]))
-                return
+                content.setdefault("error", self.progress())
+                await in_thread(functools.partial(lead_note.answer, content["error"]))
+        self._found.put_nowait(LaunchError(content["error"]))

@@ -42,6 +42,14 @@ class Member(NamedTuple):
         return cls(**{**fields, **nested})
 
 
+def disagreement(what: str, lead: str, ours: object, host: str, theirs: object) -> str:
+    same = "Python environment" if what in ("torch", "ddplaunch") else "value"
+    return (
+        f"the nodes disagree on {what}: {lead} has {ours or 'none'}, "
+        f"{host} has {theirs or 'none'}. Give every node the same {same}."
+    )
+
+
 class Roll:
     """The members so far, the lead first. Each arrival costs the same, however many there are."""
 
@@ -58,16 +66,13 @@ class Roll:
             where = "" if member.host in member.problem else f"on {member.host}: "
             raise LaunchError(where + member.problem)
         size = "--nnodes" if lead.whole_node else "the world size"
-        for what, ours, theirs, fix in (
-            (size, lead.size, member.size, "Give every host the same value"),
-            ("torch", lead.torch, member.torch, "Use the same Python environment on every node"),
-            ("--backend", lead.backend, member.backend, "Give every host the same value"),
+        for what, ours, theirs in (
+            (size, lead.size, member.size),
+            ("torch", lead.torch, member.torch),
+            ("--backend", lead.backend, member.backend),
         ):
             if ours != theirs:
-                raise LaunchError(
-                    f"the nodes disagree on {what}: {lead.host} has {ours or 'none'}, "
-                    f"{member.host} has {theirs or 'none'}. {fix}."
-                )
+                raise LaunchError(disagreement(what, lead.host, ours, member.host, theirs))
         what, number = self._claim(member)
         first = self._claims.setdefault(f"{what} {number}", member)
         if number is not None and first is not member:

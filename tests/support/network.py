@@ -5,6 +5,7 @@ and two decoys: docker0 (172.17.0.1 on every node) and veth9 (link-local only).
 """
 
 import contextlib
+import ctypes
 import os
 import shutil
 import signal
@@ -16,6 +17,10 @@ from support.processes import Running
 
 def _ip(namespace, commands):
     subprocess.run(["ip", "-n", namespace, "-batch", "-"], input=commands, text=True, check=True)
+
+
+def _enter(namespace_file):
+    assert ctypes.CDLL(None).setns(namespace_file.fileno(), 0) == 0
 
 
 class Network:
@@ -98,6 +103,28 @@ class Network:
         """`command`, wrapped so that it runs on `host`."""
         rename = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', host]
         return ["ip", "netns", "exec", self.namespace(host), *rename, *map(str, command)]
+
+    def output(self, host, *command):
+        return subprocess.run(
+            self.on(host, *command), stdout=subprocess.PIPE, text=True, check=True
+        ).stdout
+
+    @contextlib.contextmanager
+    def inside(self, host):
+        """Sockets made in this block belong to `host`."""
+        with (
+            open("/proc/thread-self/ns/net") as home,
+            open(f"/run/netns/{self.namespace(host)}") as there,
+        ):
+            _enter(there)
+            try:
+                yield
+            finally:
+                _enter(home)
+
+    def rename(self, host, old, new):
+        """As on a real machine, the device loses its routes."""
+        self.ip(host, f"link set {old} down", f"link set {old} name {new}", f"link set {new} up")
 
     def start(self, host, *command, **how):
         return Running(self.on(host, *command), **how)

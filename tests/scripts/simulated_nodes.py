@@ -1,0 +1,52 @@
+"""Hold a real roll call of SIZE nodes in two processes: `lead SIZE`, and `members SIZE`.
+
+Only the nodes' facts are made up. The members print how long it took them all to get their plans.
+"""
+
+import asyncio
+import os
+import sys
+import time
+
+from ddplaunch.detect.network import Interface
+from ddplaunch.detect.options import Options
+from ddplaunch.meet.roll_call import allow_many_files, attend
+from ddplaunch.plan.launch import plan_launch
+from ddplaunch.plan.roll import Member
+
+role, size = sys.argv[1], int(sys.argv[2])
+step = {
+    "SLURM_JOB_ID": "1",
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NODELIST": f"n[0-{size - 1}]",
+    "SLURM_STEP_NUM_TASKS": str(size),
+    "SLURM_STEP_TASKS_PER_NODE": f"1(x{size})",
+    **dict.fromkeys(("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"), "0"),
+}
+LAUNCH = plan_launch(Options(), step)
+
+
+def node(n):
+    job = LAUNCH.job._replace(task=LAUNCH.task._replace(rank=n, node_rank=n))
+    cards = [
+        Interface(name, [f"10.{subnet}.{n // 250}.{n % 250 + 1}"], 16, 10_000, name == "ib0")
+        for name, subnet in (("eth0", 80), ("ib0", 81))
+    ]
+    me = Member(f"n{n}", f"stack{n}", f"token{n}", size, [None], node_rank=n, interfaces=cards)
+    return attend(LAUNCH._replace(job=job, rank=n, node_rank=n), Options(), os.environ, me, print)
+
+
+async def members():
+    allow_many_files()
+    started = time.perf_counter()
+    attending = []
+    for n in range(1, size):
+        attending.append(asyncio.ensure_future(node(n)))
+        await asyncio.sleep(0)  # else all nodes' retry timers would expire on this one core
+    meetings = await asyncio.gather(*attending)
+    print(time.perf_counter() - started)
+    assert [each.placement.layout.ranks for each in meetings] == [[n] for n in range(1, size)]
+    assert {each.placement.interface for each in meetings} == {"ib0"}
+
+
+asyncio.run(node(0) if role == "lead" else members())
