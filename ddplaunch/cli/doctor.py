@@ -1,0 +1,125 @@
+"""`ddplaunch doctor`: an ordinary launch of worker/doctor.py, and a verdict on what it prints."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+from ddplaunch.cli import flags, run
+from ddplaunch.cli.doctor_table import render
+from ddplaunch.detect.options import OPTIONS, read_options
+from ddplaunch.errors import UsageError
+from ddplaunch.plan.diagnosis import FINDINGS_MARK, Problem, Record, diagnose, nodes_of
+from ddplaunch.plan.launch import Launch, plan_launch
+from ddplaunch.processes import RELAYED_SIGNALS, die_with_parent
+
+FORMAT_VERSION = 1
+_DESCRIPTION = "Check the nodes, the networks and real traffic, wherever a training would run."
+_EXAMPLES = """\
+It takes the training's own options, and passes over those about its script and its output.
+--timeout bounds each test (default: 30).
+
+examples:
+  ddplaunch doctor                     in a batch script, in an salloc shell, or on this machine
+  ddplaunch doctor --json > findings.json"""
+_PASSED_OVER = (
+    *("module", "no-python", "init", "max-restarts", "json"),
+    *("tag-output", "tee", "redirects", "local-ranks-filter"),
+)
+_LAUNCH_SAYS = re.compile(r"ddplaunch: (error|failed|warning): (.*)")
+
+
+def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
+    usage = "ddplaunch doctor [options]"
+    parser = flags.build_parser("ddplaunch doctor", usage, _DESCRIPTION, _EXAMPLES)
+    given, words = flags.parse(parser, arguments)
+    if words:
+        raise UsageError(f"the doctor runs no script. Drop {words[0]!r}.")
+    options = read_options(given, env)
+    launch = plan_launch(options, env)
+    command = [
+        f"--{name}={text}" if OPTIONS[name].metavar else f"--{name}"
+        for name, text in given.items()
+        if name not in _PASSED_OVER
+    ]
+    command += ["-m", "ddplaunch.worker.doctor", os.getcwd()]
+    if launch.shape != "shell":  # each process then sees the output of its own ranks only
+        command.append("--every-rank")
+    unset = {
+        f"{p}_{n.upper().replace('-', '_')}" for p in ("DDPLAUNCH", "PET") for n in _PASSED_OVER
+    }
+    env = {name: value for name, value in env.items() if name not in unset}
+    if options.dry_run:
+        return run.main(["--json"] * options.json + command, env)
+    status, findings, problems = _examine(command, env)
+    if not _speaks(launch):
+        # With a failure here, srun or torchrun might kill the one who is about to report it.
+        sys.stderr.writelines(f"ddplaunch: error: {p.text} {p.fix}\n" for p in problems if p.fatal)
+        return 0 if findings.get("final") else status
+    if findings:
+        problems += diagnose(findings, in_slurm=launch.job is not None)
+    report = _report(findings, problems)
+    print(json.dumps(report, indent=2) if options.json else render(report))
+    return 0 if report["ok"] else 1
+
+
+def _speaks(launch: Launch) -> bool:
+    """One process speaks for all that share a log; plain hosts each have a terminal."""
+    if launch.task:
+        return (launch.task.node_rank, launch.task.local_rank) == (0, 0)
+    return not launch.rank
+
+
+def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Record, list[Problem]]:
+    """Run the launch. Its errors and warnings become problems; all else goes to standard error."""
+    child = subprocess.Popen(
+        [sys.executable, "-m", "ddplaunch", *command],
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        preexec_fn=die_with_parent,
+    )
+    for number in RELAYED_SIGNALS:
+        signal.signal(number, lambda number, _: child.send_signal(number))
+    findings: Record = {}
+    problems = []
+    for line in child.stdout or ():
+        if findings.get("final"):
+            continue  # the ranks are being ended, on purpose
+        if FINDINGS_MARK in line:
+            with contextlib.suppress(ValueError):  # a failure's report may quote a part of it
+                findings = json.loads(line.partition(FINDINGS_MARK)[2])
+        elif said := _LAUNCH_SAYS.match(line):
+            problems.append(_launch_problem(*said.groups()))
+        else:
+            sys.stderr.write(line)
+    status = child.wait()
+    if not findings.get("final") and not any(problem.fatal for problem in problems):
+        problems.append(_launch_problem("failed", f"the launch ended early, with status {status}"))
+    return status or int(not findings.get("final")), findings, problems
+
+
+def _launch_problem(level: str, message: str) -> Problem:
+    """Errors and warnings of ours end with their fix. A rank's death has none."""
+    text, _, fix = message.rpartition(". ")
+    if not text or not message.endswith("."):
+        text = message.rstrip(".")
+        fix = "See the lines above; if one node is at fault, leave it out with --exclude."
+    return Problem("launch", [], f"{text}.", fix, fatal=level != "warning")
+
+
+def _report(findings: Record, problems: Sequence[Problem]) -> Record:
+    return {
+        "version": FORMAT_VERSION,
+        "ok": not any(problem.fatal for problem in problems),
+        "backend": findings.get("backend"),
+        "interface": findings.get("interface"),
+        "nodes": nodes_of(findings),
+        **{part: findings.get(part, []) for part in ("networks", "links", "collectives")},
+        "problems": [each._asdict() for each in sorted(problems, key=lambda each: each.fatal)],
+    }
