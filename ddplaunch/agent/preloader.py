@@ -42,7 +42,6 @@ def start_preloader(entry: Entry, env: Mapping[str, str], import_torch: bool) ->
         command,
         env,
         file_actions=[(os.POSIX_SPAWN_DUP2, writer, 1), (os.POSIX_SPAWN_DUP2, writer, 2)],
-        setsid=True,  # the terminal's signals reach the agent alone, which decides
         setsigmask=RELAYED_SIGNALS,
     )
     theirs.close()
