@@ -306,6 +306,15 @@ def test_signal_to_the_agent_leaves_no_process(number):
     assert "Traceback" not in result.err
 
 
+def test_ctrl_c_while_torch_is_loading_never_starts_the_script():
+    write("torch.py", "import time; print('loading', flush=True); time.sleep(600)")
+    launch = Running(["ddplaunch", "--shutdown-timeout=600", write("t.py", "print('ran')")])
+    launch.wait_for("loading")
+    launch.wait_for("1 rank on 1 node")
+    launch.process.send_signal(signal.SIGINT)
+    assert launch.finish()[:2] == (130, "")
+
+
 def test_second_ctrl_c_does_not_wait_for_the_script():
     launch = start_stubborn("deaf")
     launch.process.send_signal(signal.SIGINT)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from ddplaunch.detect.inherited import without_inherited
 from ddplaunch.detect.machine import Machine, read_gpus
 from ddplaunch.detect.options import read_options
 from ddplaunch.detect.slurm_env import read_components
@@ -53,6 +54,13 @@ def test_init_finds_the_recorded_answer(path):
     for process, seat, _ in seat_everyone(path, as_rank=True):
         right = process["right_for_init"]
         assert {name: getattr(seat, name) for name in right} == right
+
+
+@cases("*")
+def test_no_recorded_variable_is_taken_for_an_inherited_one(path):
+    for process in json.loads(path.read_text())["processes"]:
+        env = {**process["env"], "ENVIRONMENT": "BATCH"}
+        assert without_inherited(env) == env
 
 
 @cases("srun-cyclic", "srun-arbitrary", "srun-uneven", "srun-heterogeneous", "srun-*-per-gpu")

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 from support.cluster import shell
-from support.processes import EXAMPLES, ddplaunch
+from support.processes import EXAMPLES, ddplaunch, write
 from support.ranks import WHERE, column, ranks_seen
 
 LAUNCH = shell("ddplaunch", WHERE)
@@ -106,6 +106,27 @@ def test_pty_shell_runs_one_node_in_place_and_refuses_several(slurm):
     refused = in_terminal("-N2")
     assert refused.status == 2
     assert "salloc" in refused.out
+
+
+@pytest.mark.parametrize("inner", [LAUNCH, f"srun -n2 {LAUNCH}"], ids=["shell", "srun"])
+def test_job_submitted_from_a_pty_shell_is_not_taken_for_that_shell(slurm, inner):
+    write(
+        "job.sh",
+        f"#!/bin/sh\nunset SLURM_MEM_PER_NODE\n{inner}"
+        if "srun" in inner
+        else f"#!/bin/sh\n{inner}",
+    )
+    command = "srun --mem=100 --pty sbatch -N2 --mem-per-cpu=10 --wait job.sh"
+    assert nodes_of(ranks_seen(slurm.run("head", "script", "-qec", command, "/dev/null"))) == "AB"
+
+
+def test_job_submitted_by_a_rank_is_not_taken_for_that_rank(cluster):
+    write("job.sh", f"#!/bin/sh\n{LAUNCH}")
+    submit = shlex.quote("[ $RANK = 1 ] || sbatch -N2 --wait job.sh")
+    assert (
+        nodes_of(ranks_seen(run_job(cluster, "-N2", f"ddplaunch --no-python sh -c {submit}")))
+        == "AB"
+    )
 
 
 def test_two_steps_at_once_form_two_groups(slurm):

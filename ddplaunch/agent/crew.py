@@ -18,7 +18,7 @@ from ddplaunch.agent.setup import Setup
 from ddplaunch.meet.link import Link, in_thread
 from ddplaunch.plan.seats import SEAT_VARIABLE, Placement, Seat, plan_seats, rank_variables
 from ddplaunch.plan.share import Slot
-from ddplaunch.processes import adopt_orphans, end_descendants
+from ddplaunch.processes import WARNING_SIGNALS, adopt_orphans, end_descendants
 
 KILL_GRACE_S = 2
 _LEFTOVER_GRACE_S = 0.3  # multiprocessing's helpers free shared memory once their rank is gone
@@ -37,6 +37,7 @@ class Crew:
         self._stopping = False
         self._unparsed = b""
         self._tasks: set[asyncio.Future[None]] = set()
+        self.attempt: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
         self._kill_timer: asyncio.TimerHandle | None = None
         self._own_output = Output(console)
         self._own_output.follow(preloader.output, 2, Route())
@@ -188,7 +189,12 @@ class Crew:
 
     def relay(self, number: int) -> None:
         """The preloader passes a signal on only if it did not get it too, as in a whole step."""
-        self._preloader.order("signal", number=number)
+        if number in WARNING_SIGNALS:
+            self.warned = number
+        elif not self.ranks:  # torch is still loading, and no script has anything to save
+            self.stop()
+        if self.ranks:
+            self._preloader.order("signal", number=number)
 
     async def drop_store(self) -> None:
         """Old keys must not reach the next attempt."""

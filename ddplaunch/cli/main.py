@@ -4,6 +4,7 @@ import os
 import sys
 from importlib import import_module
 
+from ddplaunch.detect.inherited import without_inherited
 from ddplaunch.errors import LaunchError, say
 
 COMMANDS = ("sbatch", "doctor", "stacks")
@@ -13,9 +14,10 @@ def main() -> int:
     command, arguments = "run", sys.argv[1:]
     if arguments and arguments[0] in COMMANDS:
         command, *arguments = arguments
+    env = without_inherited(os.environ)
     try:
         # Only the chosen command is imported: start-up time is a feature.
-        status: int = import_module(f"ddplaunch.cli.{command}").main(arguments, dict(os.environ))
+        status: int = import_module(f"ddplaunch.cli.{command}").main(arguments, env)
     except LaunchError as error:
         say(f"error: {error}")
         return error.status

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ddplaunch.detect.inherited import ORIGIN_VARIABLE, origin
 from ddplaunch.detect.options import Options
 from ddplaunch.detect.slurm_lists import compress_counts
 from ddplaunch.plan.launch import Launch
@@ -158,6 +159,7 @@ def rank_variables(
         variables["ACCELERATE_USE_CPU"] = env.get("ACCELERATE_USE_CPU", "true")
     if "SLURM_JOB_ID" in env:
         variables |= {
+            ORIGIN_VARIABLE: origin(env),
             "SLURM_PROCID": seat.rank,
             "SLURM_LOCALID": local_rank,
             "SLURM_GTIDS": ",".join(map(str, placement.layout.node_ranks)),

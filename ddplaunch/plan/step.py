@@ -13,7 +13,7 @@ from ddplaunch.errors import UsageError
 # srun would take these as requests for each task, and silently hand it only a part of its node.
 _INHERITED_REQUESTS = re.compile(
     r"(SLURM_(GPUS|GPUS_PER_(TASK|NODE|SOCKET)|NTASKS_PER_(GPU|CORE|SOCKET)|CPUS_PER_(GPU|TASK)"
-    r"|GPU_BIND|TRES_BIND|TRES_PER_TASK|DISTRIBUTION|HOSTFILE|ARBITRARY_NODELIST|LABELIO)"
+    r"|GPU_BIND|TRES_BIND|TRES_PER_TASK|DISTRIBUTION|HOSTFILE|ARBITRARY_NODELIST|LABELIO|PTY_PORT)"
     r"|SRUN_CPUS_PER_TASK)(_(HET|PACK)_GROUP_[0-9]+)?"
 )
 
@@ -73,5 +73,8 @@ def plan_step(
         for name, value in without_rank_variables(env).items()
         if not _INHERITED_REQUESTS.fullmatch(name)
     }
+    memory = [name for name in step_env if name.startswith("SLURM_MEM_PER_")]
+    if len({name.split("_")[3] for name in memory}) > 1:  # one is inherited; srun refuses both
+        step_env = {name: value for name, value in step_env.items() if name not in memory}
     step_env[SAVED_TASKS] = compress_counts(tasks)
     return Step(srun, step_env, tasks, sum(gpus))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ddplaunch.detect.inherited import without_inherited
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.seats import SEAT_VARIABLE, Seat
 from ddplaunch.plan.share import needs_gpus
@@ -27,7 +28,7 @@ def current(flags: Mapping[str, str] | None = None) -> "World":
     """The seat that an agent gave us, else the one that we find. `flags` are init()'s options."""
     global entered
     if entered is None:
-        env = dict(os.environ)
+        env = without_inherited(os.environ)
         seat = Seat(*json.loads(env[SEAT_VARIABLE])) if SEAT_VARIABLE in env else None
         if seat and seat.run_id == env.get("TORCHELASTIC_RUN_ID"):
             entered = World(seat)

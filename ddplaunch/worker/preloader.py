@@ -137,6 +137,7 @@ class _Preloader:
         for descriptor in descriptors:
             os.close(descriptor)
         self._children[pid] = rank
+        self._seen_at.clear()  # this child has not seen them
         self._answer("started", rank, pid)
         return False
 
