@@ -102,7 +102,7 @@ def test_pty_shell_runs_one_node_in_place_and_refuses_several(slurm):
         command = f"srun {options} --pty {LAUNCH}"
         return slurm.run("head", "script", "-qec", command, "/dev/null", env=ON_CPU)
 
-    assert nodes_of(ranks_seen(in_terminal("-N1 --gres=gpu:2"))) == "AA"
+    assert nodes_of(ranks_seen(in_terminal("-N1 -n2"))) == "AA"
     refused = in_terminal("-N2")
     assert refused.status == 2
     assert "salloc" in refused.out

@@ -34,6 +34,8 @@ def launch(
     plan = plan_launch(options, env)
     if plan.given:
         _become_rank(plan, options, flags, entry, env)
+    if plan.job and plan.job.terminal_tasks and env.get("SLURM_PROCID") != "0":
+        return 0  # under `srun --pty ddplaunch`, the task with the terminal runs all the ranks
     signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)  # until there are handlers
     if plan.shape == "shell":
         return _start_step(plan, options, entry, arguments, env)

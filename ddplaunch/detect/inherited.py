@@ -5,6 +5,7 @@ shell, or by a rank, looks like a task of the step that submitted it.
 """
 
 import contextlib
+import os
 from collections.abc import Mapping
 
 from ddplaunch.detect.torchrun_env import without_rank_variables
@@ -27,7 +28,7 @@ def without_inherited(env: Mapping[str, str]) -> dict[str, str]:
     if (their_job != job and their_srun == srun) or _is_batch_shell_despite_step(env):
         stale = ("SLURM_STEP", "SLURM_PTY_", "SLURM_SRUN_")
         return {name: value for name, value in kept.items() if not name.startswith(stale)}
-    if "SLURM_PTY_PORT" in env and _has_no_terminal(env.get("SLURM_TASK_PID", "")):
+    if "SLURM_PTY_PORT" in env and _is_no_pty_step(env.get("SLURM_TASK_PID", "")):
         del kept["SLURM_PTY_PORT"]
     return kept
 
@@ -44,10 +45,12 @@ def _is_batch_shell_despite_step(env: Mapping[str, str]) -> bool:
     return any(one in env and other in env and env[one] != env[other] for one, other in pairs)
 
 
-def _has_no_terminal(task_pid: str) -> bool:
+def _is_no_pty_step(task_pid: str) -> bool:
+    """Under --pty the first task has a terminal, and the others' output is thrown away."""
     with (
         contextlib.suppress(OSError, ValueError),
         open(f"/proc/{int(task_pid)}/stat", "rb") as stat,
     ):
-        return stat.read().rpartition(b")")[2].split()[4] == b"0"
+        has_terminal = stat.read().rpartition(b")")[2].split()[4] != b"0"
+        return not has_terminal and os.readlink(f"/proc/{task_pid}/fd/2") != os.devnull
     return False
