@@ -158,6 +158,7 @@ def test_ranks_load_the_same_checkpoint_or_all_raise_and_sharded_state_is_refuse
 
         shard = distribute_tensor(torch.ones(4), dist.init_device_mesh("cpu", (2,)), [Shard(0)])
         show("sharded", save_checkpoint, {"model": [{"w": shard}]}, "never")
+        show("module", save_checkpoint, torch.nn.ParameterList([shard]), "never")
         assert not os.path.exists("never")
         if rank == 0:
             save_checkpoint("alone", "../alone")
@@ -169,6 +170,7 @@ def test_ranks_load_the_same_checkpoint_or_all_raise_and_sharded_state_is_refuse
     assert said["missing"].startswith("rank 1 cannot read local/checkpoint-00000001.pt")
     assert said["different"].startswith("rank 1 and rank 0 see different files")
     assert said["sharded"].startswith("state['model'][0]['w'] is a DTensor")
+    assert "is a DTensor" in said["module"]
     assert said["sharded"].endswith("torch.distributed.checkpoint.")
     assert load_checkpoint("alone") == "alone"
 

@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -81,9 +82,9 @@ def _refuse_shards(value: object, where: str, seen: set[int]) -> None:
     if id(value) in seen:
         return
     seen.add(id(value))
-    if isinstance(value, torch.nn.Module):
-        for name, parameter in value.named_parameters():
-            _refuse_shards(parameter, f"{where}.{name}", seen)
+    if isinstance(value, torch.nn.Module | torch.optim.Optimizer) or is_dataclass(value):
+        for name, item in getattr(value, "__dict__", {}).items():
+            _refuse_shards(item, f"{where}.{name}", seen)
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             _refuse_shards(item, f"{where}[{key!r}]", seen)
