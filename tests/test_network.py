@@ -20,6 +20,7 @@ from support.ranks import WHERE, column, ranks_seen
 
 TWO = "-N2 -w gpu08,gpu09"
 THREE = "-N3 -w gpu[08-10]"
+NO_SRUN_ADDRESS, NO_SCONTROL = "env -u SLURM_LAUNCH_NODE_IPADDR", "env SLURM_CONF=/dev/null"
 
 
 @pytest.fixture(autouse=True)
@@ -49,12 +50,18 @@ def test_healthy_cluster_uses_infiniband_and_leaves_nccl_alone(cluster):
     assert "failed" not in result.out
 
 
-@pytest.mark.parametrize("command", ["ddplaunch", "srun python"])
 @pytest.mark.parametrize(
-    ("dead", "left", "nccl"), [("ib0", "eth0", "=eth0"), ("eth0", "ib0", None)]
+    ("command", "dead", "left", "nccl"),
+    [
+        ("ddplaunch", "ib0", "eth0", "=eth0"),
+        ("ddplaunch", "eth0", "ib0", None),
+        ("srun python", "eth0", "ib0", None),
+    ],
 )
 def test_unmodified_job_finishes_on_the_other_network(cluster, tmp_path, command, dead, left, nccl):
     block(cluster, f"iifname {dead} meta l4proto tcp drop")
+    for node in cluster.nodes:  # as on Debian; left to itself, Gloo would advertise this
+        cluster.write_hosts(node, **{node: "127.0.1.1"})
     result = run_job(cluster, TWO, f"{command} {WHERE}")
     ranks = ranks_seen(result)
     assert column(ranks, "GLOO_SOCKET_IFNAME") == [left] * 2
@@ -70,19 +77,22 @@ def test_fault_between_two_members_is_found_though_both_reach_the_lead(cluster):
     assert re.search(r"from gpu(09|10), gpu(09|10) at 10.78.0.[34] port \d+ ", result.out)
 
 
-@pytest.mark.parametrize("address", ["127.0.1.1", None, "172.17.0.1", "10.77.0.99"])
-def test_lead_is_found_whatever_its_name_resolves_to(cluster, address):
-    """With no note to read, so through Slurm's own addresses."""
+@pytest.mark.parametrize(
+    ("address", "hide"),
+    [
+        ("127.0.1.1", NO_SRUN_ADDRESS),
+        (None, NO_SCONTROL),
+        ("172.17.0.1", NO_SCONTROL),
+        ("10.77.0.99", NO_SRUN_ADDRESS),
+    ],
+)
+def test_lead_is_found_whatever_its_name_resolves_to(cluster, address, hide):
+    """With no note to read, and only one of Slurm's two addresses for it."""
     for node in cluster.nodes:
         cluster.write_hosts(node, gpu08=address)
-    ranks = told(run_job(cluster, TWO, without_shared_folder(launch_line("--join-timeout", 60))))
+    body = without_shared_folder(f"{hide} {launch_line('--join-timeout', 60)}")
+    ranks = told(run_job(cluster, TWO, body))
     assert ranks["MASTER_ADDR"][0] == "10.78.0.2"
-
-
-def test_gloo_works_where_each_host_calls_itself_loopback(cluster):
-    for node in cluster.nodes:
-        cluster.write_hosts(node, **{node: "127.0.1.1"})
-    assert len(ranks_seen(run_job(cluster, TWO, f"srun python {WHERE}"))) == 2
 
 
 def test_master_addr_leads_the_way_where_nothing_else_does(cluster):

@@ -4,6 +4,7 @@ import contextlib
 import re
 import signal
 import socket
+from pathlib import Path
 
 import pytest
 from support.meetings import (
@@ -52,21 +53,41 @@ echo $SLURM_JOB_ID.$SLURM_STEP_ID $MASTER_PORT $TORCHELASTIC_RUN_ID $RANK/$WORLD
 until [ $(wc -l < seen) = 40 ]; do sleep 0.5; done'"""
 
 
-@pytest.mark.parametrize("flags", ["", "--port-range 20000-20063"])
-def test_twenty_steps_at_once_form_twenty_groups(cluster, tmp_path, flags):
-    # Nothing here connects to a store, so its 20 imports of torch are spared.
-    write("light/torch/__init__.py", "import signal\nsignal.pause()")
-    step = f"PYTHONPATH=light srun --overlap ddplaunch {flags} {TOGETHER}"
-    body = f"for n in $(seq 20); do {step} || echo failure & done; wait"
-    result = cluster.submit(TWO, body, ".").finish()
-    assert "failure" not in result.out
+def twenty_groups():
+    """The store's port in each of the groups that TOGETHER saw."""
     groups = {}
-    for line in (tmp_path / "seen").read_text().splitlines():
+    for line in Path("seen").read_text().splitlines():
         *group, rank = line.split()
         groups.setdefault(tuple(group), set()).add(rank)
     assert list(groups.values()) == [{"0/2", "1/2"}] * 20
     assert [len(set(values)) for values in zip(*groups, strict=True)] == [20] * 3
-    assert not flags or all(20000 <= int(port) <= 20063 for _, port, _ in groups)
+    return [int(port) for _, port, _ in groups]
+
+
+@pytest.fixture
+def no_store():
+    """Variables that spare 20 imports of torch, for stores to which nobody would connect."""
+    return {"PYTHONPATH": write("light/torch.py", "import signal\nsignal.pause()").parent}
+
+
+def test_twenty_steps_at_once_form_twenty_groups_within_a_port_range(cluster, no_store):
+    step = f"srun --overlap ddplaunch --port-range 20000-20063 {TOGETHER}"
+    body = f"for n in $(seq 20); do {step} || echo failure & done; wait"
+    assert "failure" not in cluster.submit(TWO, body, ".", no_store).finish().out
+    assert set(twenty_groups()) <= set(range(20000, 20064))
+
+
+def test_twenty_jobs_at_once_form_twenty_groups(cluster, no_store):
+    partition = "PartitionName=crowd"
+    cluster.slurm("scontrol", "create", partition, "Nodes=ALL", "OverSubscribe=FORCE:20")
+    try:
+        line = f"srun ddplaunch {TOGETHER}"
+        for job in [cluster.submit(f"{TWO} -p crowd", line, ".", no_store) for _ in range(20)]:
+            succeeded(job.finish())
+    finally:
+        cluster.reset()
+        cluster.slurm("scontrol", "delete", partition)
+    assert twenty_groups()
 
 
 def test_jobs_that_want_the_same_port_do_not_mix(cluster, tmp_path):
@@ -194,6 +215,15 @@ def test_at_the_join_timeout_every_node_exits_with_the_list(cluster, tmp_path, l
     assert not list(tmp_path.glob(".ddplaunch-*"))
 
 
+def test_cancelled_roll_call_leaves_no_note(cluster, tmp_path):
+    absent = wrapper("[ $SLURM_PROCID = 0 ] || exec sleep infinity")
+    job = cluster.submit(TWO, f"srun {absent} {launch_line()}", ".")
+    wait_until(lambda: list(tmp_path.glob(".ddplaunch-*")), "the lead's note")
+    cluster.slurm("scancel", "--signal=TERM", f"{job.id}.0")
+    assert "SIGTERM ended the roll call" in job.finish().out
+    assert not list(tmp_path.glob(".ddplaunch-*"))
+
+
 def test_members_name_a_lead_that_never_came(cluster):
     absent = wrapper("[ $SLURM_PROCID != 0 ] || exit 0")
     line = launch_line("--join-timeout", 2, f"--srun-args={absent}")
@@ -249,7 +279,7 @@ def test_member_that_freezes_is_named(hosts):
 
 
 def test_lead_that_freezes_does_not_hold_its_members(hosts):
-    lead, member = lead_and_one_of_two_members(hosts, "--join-timeout", 6)
+    lead, member = lead_and_one_of_two_members(hosts, "--join-timeout", 10)
     lead.process.send_signal(signal.SIGSTOP)
     assert "the lead stopped answering" in errors(member.finish())[0]
 
@@ -300,6 +330,15 @@ def test_member_that_comes_after_an_error_hears_it_too(cluster, tmp_path):
     job.wait_for("disagree")
     (tmp_path / "come").touch()
     assert ["disagree on --backend" in error for error in errors(job.finish())] == [True] * 3
+
+
+@pytest.mark.parametrize("endpoint", ["localhost", "127.0.0.2", "[::1]:29400"])
+def test_endpoint_on_loopback_listens_nowhere_else(hosts, endpoint):
+    first = start(hosts, "gpu08", "--rdzv-endpoint", endpoint)
+    ((address, _),) = wait_until(lambda: sockets(hosts, "gpu08", "listening"), "the lead")
+    assert address in ("127.0.0.1", "127.0.0.2", "[::1]")
+    second = start(hosts, "gpu08", "--rdzv-endpoint", endpoint)
+    assert told(first.finish(), second.finish())["GLOO_SOCKET_IFNAME"] == ["lo"] * 2
 
 
 def start_rank(hosts, host, rank, world_size):

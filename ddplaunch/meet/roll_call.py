@@ -122,9 +122,8 @@ class _Attendee:
         own = {address for each in self._me.interfaces for address in each.addresses}
         is_here = name == self._me.host or any(a in own or is_loopback(a) for a in addresses)
         # A host's own name often resolves to loopback too, and yet others will come.
-        only_here = name in ("localhost", *filter(is_loopback, addresses))
-        address = ("::1" if name == "::1" else "127.0.0.1") if only_here else ""
-        address = name if only_here and name in addresses else address
+        address = name if name in addresses and is_loopback(name) else ""
+        address = "127.0.0.1" if name == "localhost" else address
         is_first = (launch.node_rank if launch.whole_node else launch.rank) == 0
         listener = door.listen(address, launch.ports) if is_here or is_first else None
         if listener and is_here:

@@ -23,7 +23,8 @@ class Search:
     def __init__(self, launch: Launch, env: Mapping[str, str], me: Member) -> None:
         self._launch, self._env, self._me = launch, env, me
         self._found: asyncio.Queue[tuple[Link, Message] | BaseException] = asyncio.Queue()
-        self._dialling: dict[tuple[str, int], asyncio.Task[None]] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._addresses: list[str] = []
         self._failures: dict[tuple[str, int], str] = {}
         self._answered: set[tuple[str, int]] = set()  # the lead may be too busy to greet us yet
         self._port = launch.ports[0]
@@ -40,11 +41,11 @@ class Search:
             sources = [self._by_slurm(task), self._by_note()]
         else:
             sources = [self._by_endpoint()]
-        tasks = [asyncio.ensure_future(source) for source in sources]
+        self._tasks += map(asyncio.ensure_future, sources)
         try:
             found = await self._found.get()
         finally:
-            for running in (*tasks, *self._dialling.values()):
+            for running in self._tasks:
                 running.cancel()
         if isinstance(found, BaseException):
             raise found
@@ -53,10 +54,9 @@ class Search:
     def progress(self) -> str:
         """What stands between this member and the lead, and the fix."""
         lead = self._launch.lead_host
-        addresses = [address for address, port in self._dialling if port == self._port]
         tried = [
             f"{each} port {self._port} {self._failure(each) or 'does not greet us'}"
-            for each in [address for address in addresses if address not in self._own] or addresses
+            for each in [a for a in self._addresses if a not in self._own] or self._addresses
         ]
         return (
             f"{self._me.host} cannot reach the lead, {lead}: "
@@ -69,15 +69,18 @@ class Search:
 
     def _add(self, addresses: Iterable[str]) -> None:
         for address in addresses:
-            for position, port in enumerate(self._launch.ports):
-                if (address, port) not in self._dialling:
-                    dial = self._dial(address, port, position)
-                    self._dialling[address, port] = asyncio.ensure_future(dial)
+            if address not in self._addresses:
+                self._addresses.append(address)
+                self._tasks.append(asyncio.ensure_future(self._dial_all(address)))
 
-    async def _dial(self, address: str, port: int, position: int) -> None:
-        # The lead nearly always has the first port, so the later ones are tried less often.
-        await asyncio.sleep(0.1 * position)
-        pause_s, longest_s = (0.02, 0.5) if position == 0 else (0.3, 2)
+    async def _dial_all(self, address: str) -> None:
+        """The lead nearly always has the first port, so the others are tried later, and less."""
+        for position, port in enumerate(dict.fromkeys(self._launch.ports)):
+            pauses_s = (0.3, 2) if position else (0.02, 0.5)
+            self._tasks.append(asyncio.ensure_future(self._dial(address, port, *pauses_s)))
+            await asyncio.sleep(0.1)
+
+    async def _dial(self, address: str, port: int, pause_s: float, longest_s: float) -> None:
         while True:
             try:
                 link = await knock(address, port, _CONNECT_S)

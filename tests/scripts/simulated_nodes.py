@@ -4,6 +4,7 @@ Only the nodes' facts are made up. The members print how long it took them all t
 """
 
 import asyncio
+import gc
 import os
 import sys
 import time
@@ -38,6 +39,7 @@ def node(n):
 
 async def members():
     allow_many_files()
+    gc.disable()  # real nodes do not share one collector
     started = time.perf_counter()
     attending = []
     for n in range(1, size):
