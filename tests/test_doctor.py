@@ -135,7 +135,7 @@ def test_firewall_that_admits_our_ports_but_not_gloos_is_named(hosts):
     ids=["hangs", "miscounts", "freezes", "dies"],
 )
 def test_rank_with_a_faulty_all_reduce_is_named(body, kind, text):
-    flags = ["--nproc-per-node", 3, "--timeout", 3, "--json"]
+    flags = ["--nproc-per-node", 3, "--timeout", 5, "--json"]
     report = checked(ddplaunch("doctor", *flags, env=with_all_reduce(body)))
     (problem,) = (each for each in report["problems"] if each["fatal"])
     assert problem["kind"] == kind
@@ -164,6 +164,11 @@ def test_node_without_the_working_directory_or_shared_memory(cluster, tmp_path):
     )
     assert "gpu09" in next(p["hosts"] for p in report["problems"] if p["kind"] == "shared memory")
     assert not list((tmp_path / "hidden/project").iterdir())
+
+
+def test_dry_run_shows_the_launch():
+    plan = succeeded(ddplaunch("doctor", "--dry-run", "--json", "--nproc-per-node", 2)).out
+    assert json.loads(plan)["ranks_here"]["value"] == 2
 
 
 def test_doctor_takes_no_script():

@@ -160,6 +160,8 @@ class Examination:
                 worse = second if second["error"] and not second.get("waiting") else first
                 figures = {name: worse.get(name) for name in ("error", "latency_s", "bytes_per_s")}
                 links.append({"hosts": [end["host"] for end in pair], **figures})
+        places = {each["host"]: each["node_rank"] for each in firsts}
+        links.sort(key=lambda link: places[link["hosts"][0]])
         return not any(link["error"] for link in links)
 
     def _test_world(self) -> bool:

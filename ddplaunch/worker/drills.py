@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ddplaunch.rank import stores
+
 _PINGS = 20
 _SIZES = [2**power for power in (16, 18, 20, 22, 23, 23, 23)]  # in 4-byte elements
 _LONG_ENOUGH_S = 0.5  # a slow link is not sent the larger sizes
@@ -54,6 +56,7 @@ def measure_link(
         rates.append(2 * 4 * size / elapsed_s.item())
         if elapsed_s.item() > _LONG_ENOUGH_S:
             break
+    stores.meet(store, "done", 2)  # Gloo resets a link that it closes, losing what is on its way
     return {"latency_s": latency_s, "bytes_per_s": max(rates)}
 
 
