@@ -354,6 +354,13 @@ def test_ctrl_c_in_an_salloc_shell_stops_the_step(cluster):
     assert "stopped by SIGINT from outside" in result.err
 
 
+def test_agent_that_runs_out_of_files_says_so():
+    command = "ulimit -n 64; exec ddplaunch --nproc-per-node=32 --no-python sleep 600"
+    result = Running(["sh", "-c", command]).finish()
+    assert result.status == 1
+    assert "Too many open files" in verdict_of(result.err)
+
+
 def test_teardown_has_a_deadline():
     script = "import time, torch.distributed as dist\ndist.destroy_process_group = lambda: time.sleep(600)"
     result = succeeded(ddplaunch("--shutdown-timeout=1", write("t.py", script)))

@@ -137,6 +137,20 @@ def test_two_steps_at_once_form_two_groups(slurm):
     assert first[0]["master_port"] != second[0]["master_port"]
 
 
+def test_two_launches_from_one_step_need_their_own_ids(cluster):
+    def in_one_step(first, second):
+        hold = "--no-python sh -c 'echo $TORCHELASTIC_RUN_ID $RANK; until [ -e go ]; do sleep 0.05; done'"
+        both = f"ddplaunch {first} {hold} & ddplaunch {second} {hold}; wait"
+        return cluster.submit("-N2", shell("srun", "sh", "-c", both), ".")
+
+    mixed, apart = in_one_step("", ""), in_one_step("--rdzv-id=a", "--rdzv-id=b")
+    mixed.wait_for("Give each its own --rdzv-id.", 2)
+    for line in ("a 0", "a 1", "b 0", "b 1"):
+        apart.wait_for(f"{line}\n")
+    write("go", "")
+    assert apart.finish().status == 0
+
+
 def test_container_without_slurms_commands(cluster):
     hidden = f'env PATH="$(dirname "$(command -v ddplaunch)")" {LAUNCH}'
     assert nodes_of(ranks_seen(run_job(cluster, "-N2 --gres=gpu:1", f"srun {hidden}"))) == "AB"

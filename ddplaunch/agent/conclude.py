@@ -11,6 +11,8 @@ from ddplaunch.detect.slurm_env import Job
 def conclude(
     outcome: Outcome, console: Console, job: Job | None, options: Options, env: Mapping[str, str]
 ) -> int:
+    if console.hand_over(outcome):
+        return outcome.status
     if outcome.report:
         console.print(outcome.report)
     if not outcome.requeue:

@@ -65,9 +65,13 @@ class Crew:
             elif store:
                 self._preloader.order("store", [store.fileno()], debug=setup.options.debug)
             seats = plan_seats(placement, setup.share, setup.options, attempt)
-            for seat, slot in zip(seats, setup.share.slots, strict=True):
-                self._start_rank(lead, seat, slot, placement)
-                await asyncio.sleep(0)  # the preloader's answers must not back up
+            try:
+                for seat, slot in zip(seats, setup.share.slots, strict=True):
+                    if not self._stopping and not self._broken:
+                        self._start_rank(lead, seat, slot, placement)
+                    await asyncio.sleep(0)  # the preloader's answers must not back up
+            except (OSError, RuntimeError) as error:  # no more files, terminals or threads
+                self._break(f"its agent could not start every rank ({error}); see `ulimit -a`")
         for rank in self.ranks.values():
             await rank.exited.wait()
             if rank.overdue:
@@ -106,8 +110,8 @@ class Crew:
                 output.log(ending.detail)
 
         rank = Rank(seat.rank, output, options.shutdown_timeout, on_ending, self._on_record)
-        self.ranks[seat.rank] = rank
         descriptors = [*output.open(plan_routes(seat, options)), *rank.pipes]
+        self.ranks[seat.rank] = rank
         self._preloader.order(
             "rank",
             descriptors,

@@ -23,6 +23,7 @@ _STACKS_S = 1
 _REAP_S = 10  # beyond the grace, for a node to confirm that its ranks are gone
 _SLURM_GRACE_S = 600  # above sites' KillWait; Slurm's own KILL comes first
 _SAME_SIGNAL_S = 1
+_PATIENT_S = 1  # before we say why Ctrl-C has not ended the job yet
 
 
 class Judge:
@@ -41,7 +42,7 @@ class Judge:
         self._losses: dict[str, Loss] = {}
         self._signalled: tuple[int, str] | None = None
         self._relayed_at: dict[int, float] = {}
-        self._forced = self._warned = self._requeue = False
+        self._forced = self._requeue = False
         self._endings: dict[int, Ending] = {}
         self._kinds: set[str] = set()
         self._stacks: dict[int, Frames] = {}
@@ -82,7 +83,7 @@ class Judge:
         self._endings, self._kinds, self._stacks = {}, set(), {}
         self._busy = {peer.member.token for peer in self._lead.peers} - self._losses.keys()
         self.tell_all("start", attempt=len(self.reports))
-        await self._until(lambda: self._has_failed() or self._is_interrupted())
+        await self._until(lambda: self._has_failed() or self._signalled_by(*INTERRUPT_SIGNALS))
         await self._until(self._is_settled, _COLLECT_S)
         if self._signalled and not self._losses:
             await self._allow_grace()
@@ -102,9 +103,18 @@ class Judge:
 
     async def _allow_grace(self) -> None:
         """After a signal from outside, the script's own handlers get their time."""
-        slurm = self._in_slurm and not self._is_interrupted()
+        slurm = self._in_slurm and not self._signalled_by(*INTERRUPT_SIGNALS)
         grace_s = _SLURM_GRACE_S if slurm else self._options.shutdown_timeout
-        await self._until(lambda: self._forced or bool(self._losses), grace_s)
+        await self._until(self._must_stop_now, min(grace_s, _PATIENT_S))
+        if self._busy and not self._must_stop_now() and self._signalled_by(signal.SIGINT):
+            self._console.say(f"giving the ranks {grace_s:g} s to stop; Ctrl-C again ends them")
+        await self._until(self._must_stop_now, grace_s - _PATIENT_S)
+
+    def _must_stop_now(self) -> bool:
+        return self._forced or bool(self._losses)
+
+    def _signalled_by(self, *numbers: int) -> bool:
+        return self._signalled is not None and self._signalled[0] in numbers
 
     def _blamed(self) -> list[Loss]:
         """When every other node falls silent at once, it is the lead that was cut off."""
@@ -121,9 +131,6 @@ class Judge:
 
     def _has_failed(self) -> bool:
         return self._has_cause() or "communication" in self._kinds
-
-    def _is_interrupted(self) -> bool:
-        return self._signalled is not None and self._signalled[0] in INTERRUPT_SIGNALS
 
     def _is_settled(self) -> bool:
         return len(self._endings) == len(self.hosts) and self._has_cause()

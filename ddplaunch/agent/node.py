@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import os
 import signal
+import socket
+import zlib
 from collections.abc import Mapping
 
 from ddplaunch.agent import frames
@@ -46,13 +49,7 @@ def spread_error(
         asyncio.run(attend(launch, options, env, me, console.say))
     except LaunchError as shared:
         if launch.shape != "hosts":
-            _end_with(
-                Outcome(error.status, Outcome.of_error(shared).report),
-                console,
-                launch,
-                options,
-                env,
-            )
+            conclude(Outcome.of_error(shared), console, launch.job, options, env)
     return error.status
 
 
@@ -61,12 +58,19 @@ def _console(launch: Launch, env: Mapping[str, str]) -> Console:
     return Console(frames.make_tag(mark, task.rank) if mark and task else None)
 
 
-def _end_with(
-    outcome: Outcome, console: Console, launch: Launch, options: Options, env: Mapping[str, str]
-) -> int:
-    if console.hand_over(outcome):
-        return outcome.status
-    return conclude(outcome, console, launch.job, options, env)
+def _claim_task(launch: Launch) -> socket.socket | None:
+    """Two launches at once from one task would share an identity, and could swap members."""
+    if not launch.task or launch.size == 1:
+        return None
+    claim = socket.socket(socket.AF_UNIX)
+    name = zlib.crc32(os.fsencode(launch.identity))
+    try:
+        claim.bind(f"\0ddplaunch-task/{os.getuid()}/{name}/{launch.task.rank}")
+    except OSError:
+        raise LaunchError(
+            f"{launch.reason} runs another launch already. Give each its own --rdzv-id."
+        ) from None
+    return claim
 
 
 class _Agent:
@@ -81,6 +85,7 @@ class _Agent:
         setup, loop = self._setup, asyncio.get_running_loop()
         self._crew = Crew(setup, preloader, self._console)
         try:
+            self._claim = _claim_task(setup.launch)
             me = describe_member(setup.launch, setup.options, setup.env, setup.host, setup.share)
             attending = attend(setup.launch, setup.options, setup.env, me, self._console.say)
             self._attending = asyncio.ensure_future(attending)
@@ -107,7 +112,7 @@ class _Agent:
 
     def _end_with(self, outcome: Outcome) -> int:
         setup = self._setup
-        return _end_with(outcome, self._console, setup.launch, setup.options, setup.env)
+        return conclude(outcome, self._console, setup.launch.job, setup.options, setup.env)
 
     def _on_signal(self, number: int) -> None:
         again = number in self._signals

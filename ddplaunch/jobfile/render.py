@@ -28,7 +28,7 @@ def render(job: Job) -> str:
         trim_blocks=True,
     )
     environment.filters["quote"] = quote
-    variables = {
+    variables: dict[str, object] = {
         "version": __version__,
         "sbatch": job.directives,
         "directives": [directives.spell(*pair) for pair in job.directives.items()],

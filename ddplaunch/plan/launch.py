@@ -133,7 +133,7 @@ def _as_task(
     whole_node = not as_rank and max(task.tasks_per_node) == 1
     if not whole_node and stated_rank not in (None, task.rank):
         raise UsageError(f"RANK={stated_rank} contradicts SLURM_PROCID={task.rank}. Unset RANK.")
-    identity = f"{job.cluster}/{job.id}.{task.step_id}/{job.restart_count}"
+    identity = f"{job.cluster}/{job.id}.{task.step_id}/{job.restart_count}/{options.rdzv_id}"
     port, source = _chosen_port(options)
     renumbered = whole_node and options.node_rank is not None
     # Beside torchrun's flags, WORLD_SIZE often counts nodes, and torchrun overwrites it.
