@@ -12,7 +12,7 @@ from support.processes import Running, marked, succeeded  # isort: skip
 ALL_REDUCE, DDP_STEP = WORKLOADS / "all_reduce.py", WORKLOADS / "ddp_step.py"
 LIMIT = ["python", "-c", "import torch, torch.distributed"]
 DDP_LIMIT = ["python", "-c", "import torch, torch.distributed, torch._dynamo"]
-HUNG_S = 30
+HUNG_S = 15
 
 
 def pss_mb(command: Command) -> float:

@@ -1,7 +1,6 @@
 """Bad input gets one line that names the cause and ends with the fix."""
 
 import pytest
-
 from support.processes import ddplaunch, run, write
 
 ENDPOINT = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}

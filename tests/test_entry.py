@@ -17,14 +17,18 @@ def test_a_rank_observes_the_same_under_fork_spawn_and_torchrun():
     def observe(*launcher):
         limited = ["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh"]
         script = [SCRIPTS / "observe.py", "--x", "a b", "--", "-m"]
-        succeeded(run(*limited, *launcher, TWO, *script, env={"OMP_NUM_THREADS": 1}))
+        result = succeeded(run(*limited, *launcher, TWO, *script, env={"OMP_NUM_THREADS": 1}))
+        assert "leaked" not in result.err
         first, second = (json.loads(Path(f"observed-{n}.json").read_text()) for n in (0, 1))
         assert all(a != b for a, b in zip(first["own"], second["own"], strict=True))
         return first["same"], second["same"]
 
     reference = observe("torchrun", "--standalone", "--local-addr=127.0.0.1")
-    assert observe("ddplaunch", "--start=fork") == reference
-    assert observe("ddplaunch", "--start=spawn") == reference
+    forked = observe("ddplaunch", "--start=fork")
+    assert forked == observe("ddplaunch", "--start=spawn")
+    for ours, theirs in zip(forked, reference, strict=True):
+        assert ours.pop("env").items() >= theirs.pop("env").items()  # an old torchrun sets fewer
+        assert ours == theirs
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])

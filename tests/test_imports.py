@@ -3,7 +3,6 @@
 import ast
 
 import pytest
-
 from support.processes import ROOT
 
 PACKAGE = ROOT / "ddplaunch"

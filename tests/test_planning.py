@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.processes import ROOT
 
 from ddplaunch.agent import frames
 from ddplaunch.agent.outcome import Outcome
@@ -16,7 +17,6 @@ from ddplaunch.plan.ranks import plan_ranks
 from ddplaunch.plan.roll import Member
 from ddplaunch.plan.share import plan_share
 from ddplaunch.plan.step import count_gpus
-from support.processes import ROOT
 
 NODE_LISTS = (ROOT / "tests/cases/node-lists.tsv").read_text().splitlines()[1:]
 TOO_MANY = ["n[1-60000],m[1-60000]", "n[1-400]x[1-400]", "n[" + "1-99999," * 5000 + "1]"]

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.processes import ROOT
 
 from ddplaunch.detect.inherited import without_inherited
 from ddplaunch.detect.machine import Machine, read_gpus
@@ -15,7 +16,6 @@ from ddplaunch.plan.roll import Member
 from ddplaunch.plan.seats import Placement, plan_seats, rank_variables
 from ddplaunch.plan.share import plan_share
 from ddplaunch.plan.step import guess_gpus, plan_step
-from support.processes import ROOT
 
 CASES = sorted((ROOT / "tests/cases/slurm-env").glob("*/*.json"))
 OPTIONS = read_options({}, {})

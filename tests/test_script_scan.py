@@ -3,7 +3,6 @@
 import json
 
 import pytest
-
 from support.processes import ddplaunch, succeeded, write
 
 

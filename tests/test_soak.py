@@ -7,7 +7,6 @@ import time
 
 import psutil
 import pytest
-
 from support.processes import succeeded, wait_until, write
 
 JOBS = int(os.environ.get("SOAK_JOBS", 8))

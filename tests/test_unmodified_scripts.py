@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from support.cluster import shell
 from support.processes import ddplaunch, run, succeeded, write
 from support.ranks import WHERE, column, ranks_seen
@@ -102,11 +103,12 @@ def test_script_that_spawns_its_own_ranks_is_told_flags_that_work():
     assert succeeded(ddplaunch(*flags, "t.py")).out.count("worker") == 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has FSDP on GPUs only")
 def test_fsdp_with_a_device_mesh():
     script = """
     import torch
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed._composable.fsdp import fully_shard  # public only from torch 2.6
+    from torch.distributed.fsdp import fully_shard
     model = fully_shard(torch.nn.Linear(4, 6), mesh=init_device_mesh("cpu", (2,)))
     model(torch.ones(4)).sum().backward()
     print(tuple(model.weight.to_local().shape), model.weight.grad.full_tensor().sum().item())

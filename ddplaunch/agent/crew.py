@@ -207,7 +207,14 @@ class Crew:
 
     def dismiss(self) -> None:
         asyncio.get_running_loop().remove_reader(self._preloader.channel)
-        if self.ranks:
+        if not self.attempt.done():
             end_descendants(self._preloader.pid)
+        # Both at once: each takes a while to give up its memory.
+        with contextlib.suppress(ProcessLookupError):
+            if self._store_pid:
+                os.kill(self._store_pid, signal.SIGKILL)
         self._preloader.kill()
+        with contextlib.suppress(ChildProcessError):
+            if self._store_pid:
+                os.waitpid(self._store_pid, 0)
         self._own_output.finish()

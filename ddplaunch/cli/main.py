@@ -1,5 +1,6 @@
 """Pick the command, and turn our errors into one line and a status."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -23,4 +24,6 @@ def main() -> int:
         return error.status
     except KeyboardInterrupt:
         return 130
+    finally:
+        gc.freeze()  # we are about to exit, and a last search for garbage is wasted time
     return status

@@ -62,7 +62,8 @@ def _directives(nodes: dict[str, Node], script: str, sweep_tasks: int) -> Direct
     displaced = directives.rivals_of({name for name, value in asked.items() if value})
     defaults = {k: v for k, v in _defaults(asked, script).items() if k not in displaced}
     order = [*DIRECTIVE_KEYS.values(), *asked, *defaults]
-    final = {name: value for name in order if (value := (defaults | asked).get(name))}
+    merged = defaults | asked
+    final: dict[str, str | bool] = {name: value for name in order if (value := merged.get(name))}
 
     log = str(final.get("output", "%a"))
     if sweep_tasks > 1 and not re.search("%[0-9]*[ajJ]", log.replace("%%", "")):

@@ -135,7 +135,8 @@ def _call(entry: Entry) -> None:
         run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
         run_as_main(*((entry.target, True) if entry.kind == "module" else ("__main__", False)))
     else:
-        main.__cached__ = None  # type: ignore[attr-defined]
+        if sys.version_info < (3, 15):
+            vars(main)["__cached__"] = None
         _execute(entry.target, main)
 
 

@@ -43,6 +43,9 @@ class QuickExit:
     def finish(self) -> None:
         if "torch" not in self._modules:
             return
+        if any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
+            gc.unfreeze()  # nanobind, which triton uses, lists whatever is left as a leak
+            return
         self._release_script()
         in_use = sys.modules["torch"].cuda.is_initialized() or "LD_PRELOAD" in os.environ
         libc = ctypes.CDLL(None)

@@ -17,7 +17,7 @@ sockets = len(psutil.Process().net_connections("all"))
 dist.init_process_group("gloo")
 torch.optim.SGD([torch.zeros(1, requires_grad=True)])  # loads dynamo, and with it numpy.random
 signals = ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGCHLD", "SIGPIPE"]
-by_launch = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
+by_launch = ("_ADDR", "_PORT", "_RUN_ID", "_ERROR_FILE", "_USE_AGENT_STORE")
 prefixes = ("RANK", "LOCAL_", "GROUP_", "ROLE_", "WORLD_", "MASTER_", "TORCHELASTIC_", "TORCH_NCCL")
 same = {
     "name": __name__,
@@ -34,7 +34,7 @@ same = {
     "gc": gc.isenabled(),
     "open_files": resource.getrlimit(resource.RLIMIT_NOFILE),
     "unbuffered": sys.stdout.write_through,
-    "env": {k: k in by_launch or v for k, v in os.environ.items() if k.startswith(prefixes)},
+    "env": {k: k.endswith(by_launch) or v for k, v in os.environ.items() if k.startswith(prefixes)},
 }
 own = [torch.rand(1).item(), numpy.random.rand(), random.random()]
 with open(f"observed-{dist.get_rank()}.json", "w") as file:
