@@ -14,7 +14,13 @@ TORCHRUN = ["torchrun", "--nnodes=4", "--nproc-per-node=4", "--rdzv-backend=c10d
 COMMANDS: dict[str, Command] = {
     "ddplaunch": ["ddplaunch", SCRIPT],
     "torchrun": ["srun", "-n4", "--ntasks-per-node=1", *TORCHRUN, "--rdzv-endpoint=gpu08", SCRIPT],
-    "submitit": ["srun", "python", WORKLOADS / "with_submitit.py"],
+    "submitit": [
+        "env",
+        "SUBMITIT_EXECUTOR=slurm",
+        "srun",
+        "python",
+        WORKLOADS / "with_submitit.py",
+    ],
 }
 
 

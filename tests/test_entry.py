@@ -103,7 +103,8 @@ def test_data_loader_workers_by_fork_and_spawn_can_unpickle_a_class_from_main():
         if __name__ == "__main__":
             for method in ("fork", "spawn")[: 2 - ctx.rank]:
                 loader = DataLoader(
-                    Squares(), num_workers=1, multiprocessing_context=method, persistent_workers=True
+                    Squares(), num_workers=1, multiprocessing_context=method,
+                    persistent_workers=True,
                 )
                 print(method, sum(loader).item())
     """

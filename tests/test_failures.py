@@ -362,7 +362,7 @@ def test_agent_that_runs_out_of_files_says_so():
 
 
 def test_teardown_has_a_deadline():
-    script = "import time, torch.distributed as dist\ndist.destroy_process_group = lambda: time.sleep(600)"
+    script = "import time, torch\ntorch.distributed.destroy_process_group = lambda: time.sleep(600)"
     result = succeeded(ddplaunch("--shutdown-timeout=1", write("t.py", script)))
     assert "teardown took over 1 s" in result.err
 
@@ -371,7 +371,8 @@ RESTARTED = """
     import os, torch, torch.distributed as dist, ddplaunch
     ctx = ddplaunch.init()
     fresh = ctx.store.add(f"visits/{ctx.rank}", 1) == 1
-    print("attempt", ctx.restart_count, os.environ["TORCHELASTIC_RESTART_COUNT"], fresh, os.getppid())
+    counts = ctx.restart_count, os.environ["TORCHELASTIC_RESTART_COUNT"]
+    print("attempt", *counts, fresh, os.getppid())
     dist.barrier()
     if ctx.restart_count < 2 and ctx.rank == ctx.restart_count:
         raise RuntimeError(f"flaky {ctx.rank}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support.cluster import shell
-from support.processes import Running, ddplaunch, run, succeeded, write
+from support.processes import UNTIL_GO, Running, ddplaunch, run, succeeded, write
 
 TWO = "--nproc-per-node=2"
 BOTH_STREAMS = ["--no-python", "sh", "-c", "echo out$RANK; echo err$RANK >&2"]
@@ -36,7 +36,7 @@ def test_lines_never_tear_through_srun(cluster):
 
 
 def test_progress_bar_draws_through_srun_before_its_line_ends(cluster):
-    bar = r'[ $RANK = 1 ] || exit 0; printf "\r50%%"; until [ -e go ]; do sleep 0.05; done; printf "\r100%%\n"'
+    bar = rf'[ $RANK = 1 ] || exit 0; printf "\r50%%"; {UNTIL_GO}; printf "\r100%%\n"'
     job = cluster.submit("-N2", shell("ddplaunch", "--quiet", "--no-python", "sh", "-c", bar), ".")
     job.wait_for("\r50%")
     write("go", "")
@@ -53,7 +53,7 @@ def test_streams_keep_their_order_in_one_file():
 
 def test_a_gigabyte_of_output_does_not_grow_the_agent():
     half = "head -c 250000000"
-    program = f"yes $(seq 30) | {half}; {half} /dev/zero; echo written >&2; until [ -e go ]; do sleep 0.05; done"
+    program = f"yes $(seq 30) | {half}; {half} /dev/zero; echo written >&2; {UNTIL_GO}"
     command = shell("ddplaunch", TWO, "--no-python", "sh", "-c", program)
     launch = Running(["sh", "-c", f"exec {command} >/dev/null"])
     launch.wait_for("written", 2)
@@ -70,12 +70,22 @@ def test_reader_that_leaves_ends_the_job_as_under_python():
 @pytest.mark.parametrize(
     ("flags", "out", "err", "logged"),
     [
-        (["--tag-output"], ["[rank 0] out0", "[rank 1] out1"], ["[rank 0] err0", "[rank 1] err1"], None),
+        (
+            ["--tag-output"],
+            ["[rank 0] out0", "[rank 1] out1"],
+            ["[rank 0] err0", "[rank 1] err1"],
+            None,
+        ),
         (["--log-dir=logs"], ["out0", "out1"], ["err0", "err1"], ["err1", "out1"]),
         (["--log_dir=logs", "--redirects=1:1"], ["out0"], ["err0", "err1"], ["err1", "out1"]),
-        (["--log-dir=logs", "-r3", "--tee=2", "--local_ranks_filter=0"], [], ["[rank 0] err0"], ["err1", "out1"]),
+        (
+            ["--log-dir=logs", "-r3", "--tee=2", "--local_ranks_filter=0"],
+            [],
+            ["[rank 0] err0"],
+            ["err1", "out1"],
+        ),
     ],
-)  # fmt: skip
+)
 def test_streams_go_where_the_flags_say(flags, out, err, logged):
     result = succeeded(ddplaunch("--quiet", TWO, *flags, *BOTH_STREAMS))
     assert (sorted(result.out.splitlines()), sorted(result.err.splitlines())) == (out, err)

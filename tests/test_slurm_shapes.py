@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 from support.cluster import shell
-from support.processes import EXAMPLES, ddplaunch, write
+from support.processes import EXAMPLES, UNTIL_GO, ddplaunch, write
 from support.ranks import WHERE, column, ranks_seen
 
 LAUNCH = shell("ddplaunch", WHERE)
@@ -51,11 +51,24 @@ def assert_variables_agree(ranks):
         ("-N2 --ntasks-per-node=1 --gres=gpu:2", f"srun {LAUNCH}", "AABB"),
         ("-N2 --ntasks-per-node=2", f"srun -n3 -m cyclic {LAUNCH}", "ABA"),
         ("-N3 --ntasks-per-node=2", f"srun -N2 -n2 -r1 {LAUNCH}", "AB"),
-        ("-n4 --ntasks-per-node=2 -w gpu08,gpu09", f"srun -n3 -m arbitrary -w gpu09,gpu08,gpu08 {PYTHON}", "BAA"),
+        (
+            "-n4 --ntasks-per-node=2 -w gpu08,gpu09",
+            f"srun -n3 -m arbitrary -w gpu09,gpu08,gpu08 {PYTHON}",
+            "BAA",
+        ),
         ("-N1 --gres=gpu:1 : -N1 --ntasks-per-node=2", f"srun --het-group=0,1 {PYTHON}", "ABB"),
     ],
-    ids=["uneven", "heterogeneous", "array", "task-a-node", "cyclic", "some-nodes", "init-arbitrary", "init-heterogeneous"],
-)  # fmt: skip
+    ids=[
+        "uneven",
+        "heterogeneous",
+        "array",
+        "task-a-node",
+        "cyclic",
+        "some-nodes",
+        "init-arbitrary",
+        "init-heterogeneous",
+    ],
+)
 def test_ranks_land_where_slurm_put_them(slurm, options, body, nodes):
     ranks = ranks_seen(run_job(slurm, options, body))
     assert nodes_of(ranks) == nodes
@@ -139,7 +152,7 @@ def test_two_steps_at_once_form_two_groups(slurm):
 
 def test_two_launches_from_one_step_need_their_own_ids(cluster):
     def in_one_step(first, second):
-        hold = "--no-python sh -c 'echo $TORCHELASTIC_RUN_ID $RANK; until [ -e go ]; do sleep 0.05; done'"
+        hold = f"--no-python sh -c 'echo $TORCHELASTIC_RUN_ID $RANK; {UNTIL_GO}'"
         both = f"ddplaunch {first} {hold} & ddplaunch {second} {hold}; wait"
         return cluster.submit("-N2", shell("srun", "sh", "-c", both), ".")
 
@@ -175,7 +188,8 @@ def test_job_in_arbitrary_order_keeps_its_task_counts(cluster, tmp_path):
 def test_habitual_exports_and_torchruns_flags_change_nothing(cluster):
     body = f"""
     export MASTER_ADDR=$(scontrol show hostnames | head -n1) MASTER_PORT=29500 WORLD_SIZE=2
-    srun ddplaunch --nnodes=2 --nproc_per_node=2 --rdzv_id=7 --rdzv_endpoint=$MASTER_ADDR:29511 {WHERE}
+    srun ddplaunch --nnodes=2 --nproc_per_node=2 --rdzv_id=7 \\
+        --rdzv_endpoint=$MASTER_ADDR:29511 {WHERE}
     """
     ranks = ranks_seen(run_job(cluster, "-N2", body))
     assert nodes_of(ranks) == "AABB"

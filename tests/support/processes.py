@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
 EXAMPLES = ROOT / "examples"
 DEADLINE_S = 180
+UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"  # a shell waits for the test to write this file
 MARK = "TEST_PROCESS_MARK"
 
 _LAUNCH_VARIABLES = ("SLURM", "SBATCH_", "DDPLAUNCH_", "MASTER_", "PET_", "TORCHELASTIC_", "OMP_")

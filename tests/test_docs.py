@@ -1,0 +1,114 @@
+"""The manual's commands and snippets run, and its links and reference are current."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from support.processes import EXAMPLES, ROOT, ddplaunch, run, succeeded, write
+
+from ddplaunch.cli import flags
+from ddplaunch.cli.run import build_parser
+from ddplaunch.detect.options import read_options
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+ON_CPU = {"DDPLAUNCH_DEVICE": "cpu"}
+IMPORTS = "import torch, torch.distributed as dist, ddplaunch\n"
+# What a snippet may take for granted.
+SCENE = """
+ctx = ddplaunch.init()
+model, batch = torch.nn.Linear(2, 2), torch.ones(2)
+def tokenizer(text, return_tensors): return {"input_ids": torch.tensor(list(text.encode()))}
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", page.read_text())
+
+
+def each_block(language, wanted=lambda text: True):
+    found = {
+        f"{page.name}-{number}": text
+        for page in PAGES
+        for number, text in enumerate(blocks(page, language))
+        if wanted(text)
+    }
+    assert found
+    return pytest.mark.parametrize("text", found.values(), ids=found)
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_checkout(_own_folder_and_processes):
+    Path("examples").symlink_to(EXAMPLES)
+
+
+@each_block("sh", lambda text: "scripts/test" not in text)
+def test_shell_block_runs(text):
+    command = text.rpartition(".venv/bin/")[2]  # what comes before is the installation
+    command += "" if "--steps" in command else " --steps 10"
+    assert "sample:" in succeeded(run("sh", "-ec", command.replace("\n --", " --"))).out
+
+
+@each_block("bash", lambda text: "\nddplaunch examples/" in text)
+def test_job_file_runs(cluster, text):
+    options = text.replace("#SBATCH hetjob", "#SBATCH :")
+    options = " ".join(re.findall(r"(?m)^#SBATCH (.*)", options))
+    body = text[text.index("\nddplaunch ") :]
+    assert "ranks on 2 nodes" in succeeded(cluster.submit(options, body, ".", ON_CPU).finish()).out
+
+
+@each_block("python")
+def test_python_block_runs(text):
+    if "ddplaunch.spawn(" in text:
+        succeeded(run("python", write("t.py", IMPORTS + text), env=ON_CPU))
+    else:
+        succeeded(ddplaunch("--nproc-per-node=2", write("t.py", IMPORTS + SCENE + text)))
+
+
+def test_job_file_in_the_manual_is_what_the_command_prints():
+    write("train.py", "")
+    command, _, shown = blocks(ROOT / "docs/job-files.md", "console")[0].partition("\n")
+    printed = succeeded(run("sh", "-c", command.removeprefix("$ "))).out
+    assert re.sub(r"exec \S+", "exec /path/to/venv/bin/python", printed) == shown
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_launch_commands_use_flags_that_exist_and_links_lead_somewhere(page):
+    text = page.read_text().replace("\\\n", " ")
+    for command in re.findall(r"(?m)(?:^|[` ])ddplaunch (--[^`\n]* \S+\.py)", text):
+        read_options(flags.parse(build_parser(), shlex.split(command))[0], {})
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_command_line_reference_is_current():
+    succeeded(run("python", ROOT / "scripts/write-cli-reference", "cli.md"))
+    assert Path("cli.md").read_text() == (ROOT / "docs/cli.md").read_text()
+
+
+def test_readmes_failure_report_is_a_real_one(cluster):
+    script = """
+        import torch, torch.distributed as dist
+
+        def load(step):
+            if (dist.get_rank(), step) == (3, 7):
+                raise ValueError("shard 7 is empty")
+            return torch.ones(8)
+
+        for step in range(100):
+            dist.all_reduce(load(step))
+    """
+    write("train.py", script)
+    job = cluster.submit("-w gpu08,gpu09 --ntasks-per-node=2", "ddplaunch train.py", ".")
+    (shown,) = blocks(ROOT / "README.md", "text")
+
+    def steady(log):
+        lines = log.replace(f"{Path.cwd()}/", "").splitlines()
+        varying = ("as a result", "^^", "~~")
+        return [re.sub(r":\d{4,}", "", x) for x in lines if not any(v in x for v in varying)]
+
+    assert steady(job.finish().out) == steady(shown)
