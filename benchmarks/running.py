@@ -24,6 +24,12 @@ def restart_seconds(command: Command) -> float:
     return times["recovered"] - times["died"]
 
 
+def seconds_to_end(command: Command) -> float:
+    launch = Running(command)
+    launch.process.wait()
+    return time.time() - float(launch.out)
+
+
 def idle_share_of_core() -> float:
     """Of the agent, the preloader and the store together."""
     launch = Running(ours(8, WORKLOADS / "all_reduce.py", "hold"))
@@ -43,9 +49,11 @@ def measure() -> dict[str, object]:
         return {"ddplaunch": ours(ranks, *words), "torchrun": torchrun(ranks, *words)}
 
     restarting = both(8, "--max-restarts=1", WORKLOADS / "dies_once.py")
+    failing = {"ddplaunch": ours(8, WORKLOADS / "deaf_peers.py")}
     stepping = both(CORES, WORKLOADS / "ddp_step.py", 300)
     return {
         "restart, 8 ranks (s)": side_by_side(restarting, restart_seconds),
+        "failure to exit, 8 ranks (s)": side_by_side(failing, seconds_to_end),
         "training step (s)": side_by_side(stepping, printed_number),
         "should_stop (s)": printed_number(ours(CORES, WORKLOADS / "stop_cost.py")),
         "idle share of a core": idle_share_of_core(),

@@ -69,7 +69,7 @@ def test_job_file_in_the_manual_is_what_the_command_prints():
     write("train.py", "")
     command, _, shown = blocks(ROOT / "docs/job-files.md", "console")[0].partition("\n")
     printed = succeeded(run("sh", "-c", command.removeprefix("$ "))).out
-    assert re.sub(r"exec \S+", "exec /path/to/venv/bin/python", printed) == shown
+    assert re.sub(r"(?m)^exec \S+", "exec /path/to/venv/bin/python", printed) == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,6 +8,7 @@ from ddplaunch.detect.network import Setting
 from ddplaunch.detect.options import Options
 from ddplaunch.detect.torch_facts import torch_version
 from ddplaunch.plan.launch import Launch
+from ddplaunch.plan.network import is_routable
 from ddplaunch.plan.roll import Member
 from ddplaunch.plan.share import Share
 
@@ -25,9 +26,12 @@ def describe_member(
     elif env.get("GLOO_SOCKET_IFNAME"):
         interface = Setting("GLOO_SOCKET_IFNAME", env["GLOO_SOCKET_IFNAME"])
     master = options.master_addr
+    interfaces = network.read_interfaces()
+    # Virtual machines restored from one snapshot differ in nothing but their addresses.
+    first_address = next((each.address for each in interfaces if is_routable(each.address)), "")
     return Member(
         host=host,
-        stack=network.network_stack_id(),
+        stack=f"{network.network_stack_id()}/{first_address}",
         token=os.urandom(16).hex(),
         size=launch.size,
         gpus=[] if isinstance(share, str) else [slot.gpu_id for slot in share.slots],
@@ -40,7 +44,7 @@ def describe_member(
         backend=options.backend,
         may_share_gpus=bool(options.devices),
         problem=share if isinstance(share, str) else None,
-        interfaces=network.read_interfaces(),
+        interfaces=interfaces,
         interface_choice=interface,
         nccl_choice=network.nccl_interface_setting(env),
         address_choice=Setting(options.sources["master_addr"], master) if master else None,
