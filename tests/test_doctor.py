@@ -159,7 +159,7 @@ def test_node_without_the_working_directory_or_shared_memory(cluster, tmp_path):
     report = in_job(cluster, "-N2 -w gpu08,gpu09", line)
     assert fatal(report) == [("working directory", ["gpu09"])]
     assert (report["nodes"][1]["shm_free_bytes"], report["nodes"][1]["memlock_bytes"]) == (
-        2**26,
+        pytest.approx(2**26, rel=0.01),  # Intel's OpenMP keeps a file there
         2**16,
     )
     assert "gpu09" in next(p["hosts"] for p in report["problems"] if p["kind"] == "shared memory")

@@ -299,8 +299,8 @@ def test_death_during_the_roll_call_ends_it(hosts, victim, expected):
         (["--backend", "mpi"], {}, "disagree on --backend: gpu08 has none, gpu09 has mpi"),
         (
             [],
-            {"torch/__init__.py": "", "torch/version.py": "__version__ = '2.4.1+cu121'"},
-            r"disagree on torch: gpu08 has 2\.\d+\.\d+, gpu09 has 2\.4\.1\.",
+            {"torch/__init__.py": "", "torch/version.py": "__version__ = '1.9.1+cu111'"},
+            r"disagree on torch: gpu08 has 2\.\S+, gpu09 has 1\.9\.1\.",
         ),
         (
             [],

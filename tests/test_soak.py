@@ -1,5 +1,6 @@
 """Jobs in a row, each ended at a random moment. SOAK_JOBS=200 is the full soak."""
 
+import contextlib
 import os
 import random
 import signal
@@ -29,9 +30,14 @@ ENDINGS = [
 ]
 
 
+def is_preloader(process):
+    with contextlib.suppress(psutil.Error):
+        return "preload" in process.cmdline()
+
+
 def find(victim, launch, is_lead, dice):
     agent = psutil.Process(launch.process.pid)
-    (preloader,) = wait_until(agent.children, "the preloader")
+    preloader = wait_until(lambda: next(filter(is_preloader, agent.children()), None), "its start")
     if victim in ("agent", "preloader"):
         return agent if victim == "agent" else preloader
     wait_until(lambda: len(preloader.children()) == RANKS + is_lead, "the ranks")
