@@ -1,6 +1,7 @@
 """What the agent and the processes under it must agree on, and how trees of them are ended."""
 
 import contextlib
+import os
 import signal
 import sys
 import time
@@ -11,6 +12,8 @@ INTERRUPT_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 RELAYED_SIGNALS = (signal.SIGTERM, *INTERRUPT_SIGNALS, *WARNING_SIGNALS)
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless to a rank that is not yet set up
 HEADER_BYTES = 4  # an order to the preloader is its length, with any descriptors, then JSON
+STORE = -1  # stands for a rank in the preloader's answers
+OUR_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep  # its frames stay out of reports
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _UNKILLABLE_S = 5
@@ -18,6 +21,15 @@ _UNKILLABLE_S = 5
 
 def worker_command(*arguments: str) -> list[str]:
     return [sys.executable, "-u", "-m", "ddplaunch.worker", *arguments]
+
+
+def allow_many_files() -> None:
+    """A lead holds a link, and a store a connection, for every member."""
+    import resource
+
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _prctl(option: int, value: int) -> None:

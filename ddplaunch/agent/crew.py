@@ -18,11 +18,10 @@ from ddplaunch.agent.setup import Setup
 from ddplaunch.meet.link import Link, in_thread
 from ddplaunch.plan.seats import SEAT_VARIABLE, Placement, Seat, plan_seats, rank_variables
 from ddplaunch.plan.share import Slot
-from ddplaunch.processes import WARNING_SIGNALS, adopt_orphans, end_descendants
+from ddplaunch.processes import STORE, WARNING_SIGNALS, adopt_orphans, end_descendants
 
 KILL_GRACE_S = 2
 _LEFTOVER_GRACE_S = 0.3  # multiprocessing's helpers free shared memory once their rank is gone
-_STORE = -1  # stands for a rank in the preloader's answers
 
 
 class Crew:
@@ -156,9 +155,9 @@ class Crew:
         for kind, number, value in map(json.loads, lines):
             if kind == "ready":
                 self._ready.set()
-            elif number != _STORE and kind == "started":
+            elif number != STORE and kind == "started":
                 self.ranks[number].started(value)
-            elif number != _STORE:
+            elif number != STORE:
                 self._on_exit(self.ranks[number], value)
             elif kind == "started":
                 self._store_pid = value

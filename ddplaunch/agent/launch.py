@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.machine import read_machine
-from ddplaunch.detect.options import Options
+from ddplaunch.detect.options import Options, variable_name
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.launch import Launch, plan_launch
@@ -113,7 +113,7 @@ def _become_rank(
     check_exists(entry, env)
     plan_share(plan, options, read_machine(env))
     start = plan_start(options, entry, scan(entry), env)
-    rank_env = {f"DDPLAUNCH_{name.upper().replace('-', '_')}": text for name, text in flags.items()}
+    rank_env = {variable_name(name): text for name, text in flags.items()}
     for number in WARNING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     order = json.dumps([entry[:3], start.group, start.group_expected, []])

@@ -24,9 +24,9 @@ from ddplaunch.errors import LaunchError
 from ddplaunch.meet.facts import describe_member
 from ddplaunch.meet.lead import Lead
 from ddplaunch.meet.link import SILENCE_S, Link, LinkLost
-from ddplaunch.meet.roll_call import Meeting, allow_many_files, attend
+from ddplaunch.meet.roll_call import Meeting, attend
 from ddplaunch.plan.launch import Launch
-from ddplaunch.processes import RELAYED_SIGNALS, WARNING_SIGNALS
+from ddplaunch.processes import RELAYED_SIGNALS, WARNING_SIGNALS, allow_many_files
 
 _SLURM_SIGNAL_S = 0.3  # for Slurm's own copy of a signal to arrive, so that ranks get just one
 

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ddplaunch.detect.slurm_lists import compress_hosts, ranks_named
+from ddplaunch.processes import OUR_FOLDER
 
 Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
 
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STDLIB = re.compile(r"^<frozen |/lib(64)?/python3[.\d]*t?/(?!.*-packages/)")
 
 
@@ -18,7 +18,7 @@ def parse_dump(text: str) -> Frames:
     main_thread = re.split(r"(?m)^(?:Current thread|Thread|Stack) .*:$", text)[-1]
     found = re.findall(r'(?m)^  File "(.*)", line (\d+) in (.*)$', main_thread)
     frames = [(_unescaped(file), int(line), _unescaped(name)) for file, line, name in found]
-    return [f for f in reversed(frames) if not f[0].startswith((_OURS, "<frozen runpy>"))]
+    return [f for f in reversed(frames) if not f[0].startswith((OUR_FOLDER, "<frozen runpy>"))]
 
 
 def _unescaped(text: str) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from ddplaunch.cli import flags, run
 from ddplaunch.cli.doctor_table import render
-from ddplaunch.detect.options import OPTIONS, read_options
+from ddplaunch.detect.options import OPTIONS, read_options, variable_name
 from ddplaunch.errors import UsageError
 from ddplaunch.plan.diagnosis import FINDINGS_MARK, Problem, Record, diagnose, nodes_of
 from ddplaunch.plan.launch import Launch, plan_launch
@@ -49,9 +49,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     command += ["-m", "ddplaunch.worker.doctor", os.getcwd()]
     if launch.shape != "shell":  # each process then sees the output of its own ranks only
         command.append("--every-rank")
-    unset = {
-        f"{p}_{n.upper().replace('-', '_')}" for p in ("DDPLAUNCH", "PET") for n in _PASSED_OVER
-    }
+    unset = {variable_name(name, p) for p in ("DDPLAUNCH_", "PET_") for name in _PASSED_OVER}
     env = {name: value for name, value in env.items() if name not in unset}
     if options.dry_run:
         return run.main(["--json"] * options.json + command, env)

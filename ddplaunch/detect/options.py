@@ -156,16 +156,19 @@ REFUSED = {
 _PLAIN_VARIABLES = ("master-addr", "master-port")
 
 
+def variable_name(option: str, prefix: str = "DDPLAUNCH_") -> str:
+    return prefix + option.upper().replace("-", "_")
+
+
 def _given(name: str, flags: Mapping[str, str], env: Mapping[str, str]) -> tuple[str, str] | None:
     """Where an option was set, and to what. A flag beats a variable."""
     if name in flags:
         return f"--{name}", flags[name]
-    suffix = name.upper().replace("-", "_")
-    candidates = [f"DDPLAUNCH_{suffix}"]
+    candidates = [variable_name(name)]
     if name in REFUSED or OPTIONS[name].torchrun:
-        candidates.append(f"PET_{suffix}")
+        candidates.append(variable_name(name, "PET_"))
     if name in _PLAIN_VARIABLES:
-        candidates.append(suffix)
+        candidates.append(variable_name(name, ""))
     return next(((source, env[source]) for source in candidates if source in env), None)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import resource
 import socket
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from ddplaunch.plan.launch import Launch
 from ddplaunch.plan.network import is_loopback
 from ddplaunch.plan.roll import Member
 from ddplaunch.plan.seats import Placement
+from ddplaunch.processes import allow_many_files
 
 _LAST_WORD_S = 1  # for the lead to say who is missing
 _BRIEF_S = 8  # for a member that has nothing to wait for, and only brings or seeks an error
@@ -28,13 +28,6 @@ class Meeting(NamedTuple):
     placement: Placement
     link: Link
     lead: Lead | None
-
-
-def allow_many_files() -> None:
-    """A lead holds a link, and a store a connection, for every member."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def attend(

@@ -9,9 +9,9 @@ from types import TracebackType
 from typing import Any
 
 from ddplaunch.errors import LaunchError, say
+from ddplaunch.processes import OUR_FOLDER
 from ddplaunch.rank import agent_pipe
 
-OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _MAX_DETAIL, _MAX_SUMMARY, _MAX_FRAMES = 40_000, 500, 100
 _COMMUNICATION = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|Timed out waiting|NCCL communicator was "

@@ -22,7 +22,6 @@ from ddplaunch.detect.entry import Entry
 from ddplaunch.worker.entry import Order
 from ddplaunch.worker.quick_exit import QuickExit
 
-_STORE = -1
 _HANDLED = (*processes.RELAYED_SIGNALS, signal.SIGCHLD)
 _SAME_SIGNAL_S = 0.9
 
@@ -82,7 +81,7 @@ class _Preloader:
                 self._quick_exit.note_preloaded()
             elif order["kind"] == "signal":
                 self._relay(order["number"])
-            elif self._fork(order.get("rank", _STORE), descriptors):
+            elif self._fork(order.get("rank", processes.STORE), descriptors):
                 if order["kind"] == "store":
                     self._become_store(descriptors[0], order["debug"])
                 return self._become_rank(order, descriptors)
@@ -107,14 +106,14 @@ class _Preloader:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = child
                 if (rank := self._children.pop(pid, None)) is not None:
-                    value = pid if rank == _STORE else os.waitstatus_to_exitcode(status)
+                    value = pid if rank == processes.STORE else os.waitstatus_to_exitcode(status)
                     self._answer("exited", rank, value)
 
     def _relay(self, number: int) -> None:
         if time.monotonic() - self._seen_at.get(number, -_SAME_SIGNAL_S) < _SAME_SIGNAL_S:
             return  # it came to every process here, the ranks too
         for pid, rank in self._children.items():
-            if rank != _STORE:
+            if rank != processes.STORE:
                 with contextlib.suppress(ProcessLookupError):
                     # A warning is for the script, and would kill children that do not expect it.
                     (os.kill if number in processes.WARNING_SIGNALS else os.killpg)(pid, number)

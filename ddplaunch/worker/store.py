@@ -2,10 +2,10 @@
 
 import gc
 import os
-import resource
 import signal
 import socket
-import sys
+
+from ddplaunch.processes import allow_many_files
 
 
 def serve_store(descriptor: int, debug: bool) -> None:
@@ -15,9 +15,7 @@ def serve_store(descriptor: int, debug: bool) -> None:
     from ddplaunch.rank.stores import host_store
 
     dist.set_debug_level(dist.DebugLevel.INFO)  # at DETAIL it logs a line for every request
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    allow_many_files()
     store = host_store(socket.socket(fileno=descriptor))
     if not debug:  # it logs a C++ trace for every rank that dies
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

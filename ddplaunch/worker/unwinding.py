@@ -6,7 +6,7 @@ import linecache
 from collections.abc import Sequence
 from types import FrameType
 
-from ddplaunch.worker.failure import OUR_FOLDER
+from ddplaunch.processes import OUR_FOLDER
 
 
 def will_end_script(error: BaseException) -> bool:

@@ -11,9 +11,10 @@ import time
 
 from ddplaunch.detect.network import Interface
 from ddplaunch.detect.options import Options
-from ddplaunch.meet.roll_call import allow_many_files, attend
+from ddplaunch.meet.roll_call import attend
 from ddplaunch.plan.launch import plan_launch
 from ddplaunch.plan.roll import Member
+from ddplaunch.processes import allow_many_files
 
 role, size = sys.argv[1], int(sys.argv[2])
 step = {
