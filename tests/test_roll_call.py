@@ -216,11 +216,13 @@ def test_at_the_join_timeout_every_node_exits_with_the_list(cluster, tmp_path, l
 
 
 def test_cancelled_roll_call_leaves_no_note(cluster, tmp_path):
-    absent = wrapper("[ $SLURM_PROCID = 0 ] || exec sleep infinity")
+    # To a file: srun can end a cancelled step without passing on its last output.
+    absent = wrapper("[ $SLURM_PROCID = 0 ] || exec sleep infinity; exec 2>lead.log")
     job = cluster.submit(TWO, f"srun {absent} {launch_line()}", ".")
     wait_until(lambda: list(tmp_path.glob(".ddplaunch-*")), "the lead's note")
     cluster.slurm("scancel", "--signal=TERM", f"{job.id}.0")
-    assert "SIGTERM ended the roll call" in job.finish().out
+    job.finish()
+    assert "SIGTERM ended the roll call" in Path("lead.log").read_text()
     assert not list(tmp_path.glob(".ddplaunch-*"))
 
 
