@@ -26,7 +26,7 @@ from support.ranks import WHERE
 _TIMED_AGENT = """
 import sys, time
 from ddplaunch.cli.main import main
-from ddplaunch.meet.lead import Lead
+from ddplaunch.rendezvous.server import Lead
 
 async def timed(lead, members, choose=Lead._choose_network):
     started = time.perf_counter()

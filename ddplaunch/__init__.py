@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ddplaunch.rank.context import Context, init
     from ddplaunch.rank.groups import group
     from ddplaunch.rank.messages import recv, send
-    from ddplaunch.spawning import spawn
+    from ddplaunch.spawning.caller import spawn
 
 __all__ = [
     "Context",
@@ -35,7 +35,7 @@ _HOMES = {
     "recv": "rank.messages",
     "save_checkpoint": "rank.checkpoints",
     "send": "rank.messages",
-    "spawn": "spawning",
+    "spawn": "spawning.caller",
 }
 
 if not TYPE_CHECKING:

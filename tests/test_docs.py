@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from support.processes import EXAMPLES, ROOT, ddplaunch, run, succeeded, write
 
-from ddplaunch.cli import flags
+from ddplaunch.cli.parser import parse
 from ddplaunch.cli.run import build_parser
-from ddplaunch.detect.options import read_options
+from ddplaunch.options import read_options
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_CPU = {"DDPLAUNCH_DEVICE": "cpu"}
@@ -76,7 +76,7 @@ def test_job_file_in_the_manual_is_what_the_command_prints():
 def test_launch_commands_use_flags_that_exist_and_links_lead_somewhere(page):
     text = page.read_text().replace("\\\n", " ")
     for command in re.findall(r"(?m)(?:^|[` ])ddplaunch (--[^`\n]* \S+\.py)", text):
-        read_options(flags.parse(build_parser(), shlex.split(command))[0], {})
+        read_options(parse(build_parser(), shlex.split(command))[0], {})
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         path = page.parent / target if target else page
         assert path.exists(), target

@@ -8,7 +8,7 @@ import pytest
 from support.meetings import ENDPOINT, SPARE_SLURM, run_on_hosts
 from support.processes import ddplaunch, run, succeeded, write
 
-from ddplaunch.plan.diagnosis import diagnose, ring_rounds
+from ddplaunch.doctor.diagnosis import diagnose, ring_rounds
 
 STEPS = ["group start", "all-reduce", "scatter", "send/recv"]
 CARD = {"name": "ib0", "addresses": ["10.0.0.1"], "speed_mbps": 100_000, "infiniband": True}

@@ -6,7 +6,7 @@ import pytest
 from support.processes import ROOT
 
 PACKAGE = ROOT / "ddplaunch"
-LEAVES = {"errors", "processes", "slurm"}
+LEAVES = {"errors", "processes", "options", "parsing", "ranges"}
 BELOW = {
     "cli": ["agent", "jobfile"],
     "agent": ["meet", "requeue"],

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddplaunch.detect.network import Interface, Setting
+from ddplaunch.detect.interfaces import Interface, Setting
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan import network
-from ddplaunch.plan.roll import Member
+from ddplaunch.plan.members import Member
 
 LOOPBACK = Interface("lo", ["127.0.0.1", "::1"], 8)
 

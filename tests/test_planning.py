@@ -5,18 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.processes import ROOT
 
-from ddplaunch.agent import frames
-from ddplaunch.agent.outcome import Outcome
-from ddplaunch.detect import slurm_lists
+from ddplaunch import long_lines, ranges
 from ddplaunch.detect.machine import Gpus, Machine, read_gpus
-from ddplaunch.detect.options import OPTIONS, read_options
 from ddplaunch.errors import LaunchError, UsageError
+from ddplaunch.options import OPTIONS, read_options
+from ddplaunch.plan.assign import plan_ranks
+from ddplaunch.plan.devices import plan_share
 from ddplaunch.plan.environment import node_environment
-from ddplaunch.plan.launch import Launch, port_sequence
-from ddplaunch.plan.ranks import plan_ranks
-from ddplaunch.plan.roll import Member
-from ddplaunch.plan.share import plan_share
-from ddplaunch.plan.step import count_gpus
+from ddplaunch.plan.members import Member
+from ddplaunch.plan.shape import Launch, port_sequence
+from ddplaunch.runs.result import Outcome
+from ddplaunch.schedulers.slurm.srun_line import count_gpus
 
 NODE_LISTS = (ROOT / "tests/cases/node-lists.tsv").read_text().splitlines()[1:]
 TOO_MANY = ["n[1-60000],m[1-60000]", "n[1-400]x[1-400]", "n[" + "1-99999," * 5000 + "1]"]
@@ -30,28 +29,28 @@ TOO_MANY = ["n[1-60000],m[1-60000]", "n[1-400]x[1-400]", "n[" + "1-99999," * 500
 def test_node_lists(text, hosts):
     if hosts == "(error)":
         with pytest.raises(ValueError, match="a node list such as"):
-            slurm_lists.expand_hosts(text)
+            ranges.expand_hosts(text)
     else:
-        assert slurm_lists.expand_hosts(text) == tuple(hosts.split())
+        assert ranges.expand_hosts(text) == tuple(hosts.split())
 
 
 @given(st.sets(st.from_regex(r"[a-c]{1,2}[0-9]{1,3}", fullmatch=True), min_size=1))
 def test_compressed_hosts_expand_to_the_same(hosts):
-    assert set(slurm_lists.expand_hosts(slurm_lists.compress_hosts(hosts))) == hosts
+    assert set(ranges.expand_hosts(ranges.compress_hosts(hosts))) == hosts
 
 
 @given(st.lists(st.integers(0, 4), min_size=1))
 def test_compressed_counts_expand_to_the_same(counts):
-    assert slurm_lists.expand_counts(slurm_lists.compress_counts(counts)) == tuple(counts)
+    assert ranges.expand_counts(ranges.compress_counts(counts)) == tuple(counts)
 
 
 @given(
     st.text("n019[],-x()", max_size=14),
-    st.sampled_from([slurm_lists.expand_hosts, slurm_lists.expand_counts]),
+    st.sampled_from([ranges.expand_hosts, ranges.expand_counts]),
 )
 def test_any_list_is_expanded_or_refused_in_our_words(text, expand):
     try:
-        assert 0 < len(expand(text)) <= slurm_lists.MAX_NODES
+        assert 0 < len(expand(text)) <= ranges.MAX_NODES
     except ValueError as expected:
         assert "such as" in str(expected)
 
@@ -189,13 +188,13 @@ def test_ports_stay_in_their_range_and_do_not_repeat(identity, low, size):
 
 @given(st.lists(st.binary(max_size=2000), min_size=2, max_size=2), st.text(), st.randoms())
 def test_frames_of_two_nodes_are_joined_however_srun_mixes_them(pieces, report, random):
-    sent = [frames.pack(piece, frames.make_tag("m", n)) for n, piece in enumerate(pieces)]
-    sent.append(frames.pack_outcome(Outcome(3, report), frames.make_tag("m", 2)))
+    sent = [long_lines.pack(piece, long_lines.make_tag("m", n)) for n, piece in enumerate(pieces)]
+    sent.append(long_lines.pack_outcome(Outcome(3, report), long_lines.make_tag("m", 2)))
     queues, mixed = [text.splitlines(keepends=True) for text in sent], b""
     assert max(len(line) for queue in queues for line in queue) < 1024
     while queues := [queue for queue in queues if queue]:
         mixed += random.choice(queues).pop(0)
-    assert dict(frames.Unpacker("m").feed(mixed)) == {
+    assert dict(long_lines.Unpacker("m").feed(mixed)) == {
         0: pieces[0],
         1: pieces[1],
         2: Outcome(3, report),

@@ -5,17 +5,17 @@ import json
 import pytest
 from support.processes import ROOT
 
-from ddplaunch.detect.inherited import without_inherited
 from ddplaunch.detect.machine import Machine, read_gpus
-from ddplaunch.detect.options import read_options
-from ddplaunch.detect.slurm_env import read_components
 from ddplaunch.errors import UsageError
-from ddplaunch.plan.launch import plan_launch
-from ddplaunch.plan.ranks import plan_ranks
-from ddplaunch.plan.roll import Member
-from ddplaunch.plan.seats import Placement, plan_seats, rank_variables
-from ddplaunch.plan.share import plan_share
-from ddplaunch.plan.step import guess_gpus, plan_step
+from ddplaunch.options import read_options
+from ddplaunch.plan.assign import plan_ranks
+from ddplaunch.plan.devices import plan_share
+from ddplaunch.plan.members import Member
+from ddplaunch.plan.rank_config import Placement, plan_seats, rank_variables
+from ddplaunch.plan.shape import plan_launch
+from ddplaunch.schedulers.slurm.env import read_components
+from ddplaunch.schedulers.slurm.inherited import without_inherited
+from ddplaunch.schedulers.slurm.srun_line import guess_gpus, plan_step
 
 CASES = sorted((ROOT / "tests/cases/slurm-env").glob("*/*.json"))
 OPTIONS = read_options({}, {})

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddplaunch.agent.ending import Ending, ending_of_exit
-from ddplaunch.agent.report import Evidence, Loss, explain
+from ddplaunch.agent.rank_exit import Ending, ending_of_exit
+from ddplaunch.lead.blame import Evidence, Loss, explain
 
 HOSTS = {rank: f"gpu{8 + rank // 2:02}" for rank in range(4)}
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ddplaunch.detect.entry import Entry
-from ddplaunch.detect.options import Options
-from ddplaunch.plan.launch import Launch
-from ddplaunch.plan.seats import Placement
-from ddplaunch.plan.share import Share
+from ddplaunch.options import Options
+from ddplaunch.plan.devices import Share
+from ddplaunch.plan.rank_config import Placement
+from ddplaunch.plan.shape import Launch
 from ddplaunch.plan.start import Start
 
 

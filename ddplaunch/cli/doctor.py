@@ -1,4 +1,4 @@
-"""`ddplaunch doctor`: an ordinary launch of worker/doctor.py, and a verdict on what it prints."""
+"""`ddplaunch doctor`: an ordinary launch of doctor/checks.py, and a verdict on what it prints."""
 
 import contextlib
 import json
@@ -9,12 +9,13 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from ddplaunch.cli import flags, run
-from ddplaunch.cli.doctor_table import render
-from ddplaunch.detect.options import OPTIONS, read_options, variable_name
+from ddplaunch.cli import run
+from ddplaunch.cli.parser import launcher_parser, parse
+from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Problem, Record, diagnose, nodes_of
+from ddplaunch.doctor.table import render
 from ddplaunch.errors import UsageError
-from ddplaunch.plan.diagnosis import FINDINGS_MARK, Problem, Record, diagnose, nodes_of
-from ddplaunch.plan.launch import Launch, plan_launch
+from ddplaunch.options import OPTIONS, read_options, variable_name
+from ddplaunch.plan.shape import Launch, plan_launch
 from ddplaunch.processes import RELAYED_SIGNALS, die_with_parent
 
 FORMAT_VERSION = 1
@@ -35,8 +36,8 @@ _LAUNCH_SAYS = re.compile(r"ddplaunch: (error|failed|warning): (.*)")
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     usage = "ddplaunch doctor [options]"
-    parser = flags.build_parser("ddplaunch doctor", usage, _DESCRIPTION, _EXAMPLES)
-    given, words = flags.parse(parser, arguments)
+    parser = launcher_parser("ddplaunch doctor", usage, _DESCRIPTION, _EXAMPLES)
+    given, words = parse(parser, arguments)
     if words:
         raise UsageError(f"the doctor runs no script. Drop {words[0]!r}.")
     options = read_options(given, env)
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         for name, text in given.items()
         if name not in _PASSED_OVER
     ]
-    command += ["-m", "ddplaunch.worker.doctor", os.getcwd()]
+    command += ["-m", "ddplaunch.doctor.checks", os.getcwd()]
     if launch.shape != "shell":  # each process then sees the output of its own ranks only
         command.append("--every-rank")
     unset = {variable_name(name, p) for p in ("DDPLAUNCH_", "PET_") for name in _PASSED_OVER}

@@ -4,19 +4,19 @@ import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from ddplaunch.agent.allocation import find_step, without_srun
 from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.machine import read_machine
-from ddplaunch.detect.options import Options
 from ddplaunch.detect.script import scan
-from ddplaunch.detect.slurm_lists import compress_counts
-from ddplaunch.meet.facts import describe_member
+from ddplaunch.options import Options
+from ddplaunch.plan.assign import plan_ranks
+from ddplaunch.plan.devices import plan_share
 from ddplaunch.plan.environment import node_environment
-from ddplaunch.plan.launch import Launch, plan_launch
 from ddplaunch.plan.network import choose_on_one_machine
-from ddplaunch.plan.ranks import plan_ranks
-from ddplaunch.plan.share import plan_share
+from ddplaunch.plan.shape import Launch, plan_launch
 from ddplaunch.plan.start import plan_start
+from ddplaunch.ranges import compress_counts
+from ddplaunch.rendezvous.facts import describe_member
+from ddplaunch.schedulers.slurm.allocation import find_step, without_srun
 
 Row = tuple[str, object, str]  # name, value and reason; None is what only the roll call can know
 _LATER = "the roll call decides"

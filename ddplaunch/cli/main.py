@@ -5,8 +5,8 @@ import os
 import sys
 from importlib import import_module
 
-from ddplaunch.detect.inherited import without_inherited
 from ddplaunch.errors import LaunchError, say
+from ddplaunch.schedulers.slurm.inherited import without_inherited
 
 COMMANDS = ("sbatch", "doctor", "stacks")
 

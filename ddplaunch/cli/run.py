@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Mapping, Sequence
 
 from ddplaunch import __version__
-from ddplaunch.cli import flags
+from ddplaunch.cli.parser import launcher_parser, parse
 from ddplaunch.detect.entry import read_entry
-from ddplaunch.detect.options import read_options
+from ddplaunch.options import read_options
 
 _USAGE = """\
 ddplaunch [options] train.py [args]     also train.py:main, -m MODULE, --no-python PROGRAM
@@ -28,13 +28,13 @@ examples:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = flags.build_parser("ddplaunch", _USAGE, _DESCRIPTION, _EXAMPLES)
+    parser = launcher_parser("ddplaunch", _USAGE, _DESCRIPTION, _EXAMPLES)
     parser.add_argument("--version", action="version", version=f"ddplaunch {__version__}")
     return parser
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
-    given, words = flags.parse(build_parser(), arguments)
+    given, words = parse(build_parser(), arguments)
     options = read_options(given, env)
     entry = read_entry(words, options.module, options.no_python)
     if options.dry_run:
@@ -46,6 +46,6 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         from ddplaunch.errors import UsageError
 
         raise UsageError("--json goes with --dry-run. For a run's record, use --log-dir.")
-    from ddplaunch.agent.launch import launch
+    from ddplaunch.launch import launch
 
     return launch(options, given, entry, arguments, env)

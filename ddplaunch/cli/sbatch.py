@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from ddplaunch.errors import LaunchError, UsageError, say
-from ddplaunch.jobfile.flags import read_flags
+from ddplaunch.jobfile.command_line import read_flags
 from ddplaunch.jobfile.job import Job, build
 from ddplaunch.jobfile.settings import combine, read_files
 

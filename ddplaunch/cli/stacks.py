@@ -6,8 +6,8 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 
-from ddplaunch import slurm
 from ddplaunch.errors import LaunchError, UsageError
+from ddplaunch.schedulers.slurm import commands
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     parsed = parser.parse_args(arguments)
     if parsed.here:
-        from ddplaunch.agent.peephole import look
+        from ddplaunch.control import look
 
         print("".join(json.dumps(answer) + "\n" for answer in look(parsed.job)), end="")
         return 0
@@ -38,7 +38,7 @@ def _ask_nodes(job_id: str, env: Mapping[str, str]) -> list[list[str]]:
         raise UsageError(f"{job_id!r} is no job id. Give one as squeue shows it, such as 812.")
     # From inside another job, srun would take that job's variables for requests.
     env = {k: v for k, v in env.items() if not k.startswith("SLURM_") or k.startswith("SLURM_CONF")}
-    records = slurm.show("job", job_id.partition("+")[0], env)
+    records = commands.show("job", job_id.partition("+")[0], env)
     if len(records) > 1 and "ArrayJobId" in records[0]:
         raise UsageError(f"job {job_id} is an array. Name one of its tasks, as in {job_id}_0.")
     if not records or records[0]["JobState"] != "RUNNING":
@@ -48,5 +48,7 @@ def _ask_nodes(job_id: str, env: Mapping[str, str]) -> list[list[str]]:
     name = f"{job['ArrayJobId']}_{job['ArrayTaskId']}" if "ArrayJobId" in job else job["JobId"]
     srun = ["srun", "--overlap", f"--jobid={job['JobId']}", "--gres=none", "--mem=0"]
     srun += [f"--nodes={job['NumNodes']}", f"--ntasks={job['NumNodes']}", "--ntasks-per-node=1"]
-    output = slurm.call([*srun, sys.executable, "-m", "ddplaunch", "stacks", "--here", name], env)
+    output = commands.call(
+        [*srun, sys.executable, "-m", "ddplaunch", "stacks", "--here", name], env
+    )
     return [json.loads(line) for line in output.splitlines() if line.startswith("[")]

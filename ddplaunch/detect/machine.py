@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ddplaunch.detect import values
+from ddplaunch import parsing
 
 VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
@@ -29,7 +29,7 @@ def read_machine(env: Mapping[str, str]) -> Machine:
     return Machine(
         env.get("SLURMD_NODENAME") or os.uname().nodename,
         cpus or 1,
-        values.variable(env, "SLURM_CPUS_ON_NODE", values.count),
+        parsing.variable(env, "SLURM_CPUS_ON_NODE", parsing.count),
         read_gpus(env, _count_devices("/dev", r"nvidia[0-9]+"), _count_amd_gpus()),
     )
 
@@ -64,6 +64,6 @@ def read_gpus(env: Mapping[str, str], nvidia_devices: int, amd_devices: int) -> 
         visible = tuple(map(str, range(nvidia_devices or amd_devices)))
     if amd_devices and "ROCR_VISIBLE_DEVICES" in env:  # it filters first; the others index the rest
         visible = visible[: len(_entries(env["ROCR_VISIBLE_DEVICES"]))]
-    allocated = values.variable(env, "SLURM_GPUS_ON_NODE", values.index)
+    allocated = parsing.variable(env, "SLURM_GPUS_ON_NODE", parsing.index)
     per_task = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
     return Gpus(visible, variable, allocated, per_task or (allocated or 0) > len(visible))

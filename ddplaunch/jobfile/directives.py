@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Callable, Set
 
-from ddplaunch.jobfile import values
-from ddplaunch.jobfile.node import Node
+from ddplaunch.jobfile import units
+from ddplaunch.jobfile.source import Node
 
 # True is an option with no value.
 Directives = dict[str, "str | bool"]
@@ -61,13 +61,13 @@ COMMAND_ONLY = {
 }
 
 _CONVERTERS: dict[str, Callable[[str], str]] = {
-    "array": values.array,
-    "nodes": values.nodes,
-    **dict.fromkeys(("time", "time-min"), values.duration),
-    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu", "tmp"), values.memory),
-    **dict.fromkeys(("cpus-per-gpu", "cpus-per-task", "ntasks", "ntasks-per-node"), values.count),
-    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), values.gpus),
-    **dict.fromkeys(("chdir", "error", "input", "output"), values.path),
+    "array": units.array,
+    "nodes": units.nodes,
+    **dict.fromkeys(("time", "time-min"), units.duration),
+    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu", "tmp"), units.memory),
+    **dict.fromkeys(("cpus-per-gpu", "cpus-per-task", "ntasks", "ntasks-per-node"), units.count),
+    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), units.gpus),
+    **dict.fromkeys(("chdir", "error", "input", "output"), units.path),
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 

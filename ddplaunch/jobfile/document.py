@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import yaml
 
 from ddplaunch.errors import UsageError
-from ddplaunch.jobfile.node import Node
+from ddplaunch.jobfile.source import Node
 
 _MAX_BYTES = 1_000_000
 _MAX_DEPTH = 20

@@ -5,9 +5,9 @@ import sys
 import time
 from collections.abc import Mapping
 
-from ddplaunch import slurm
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.jobfile.submit import Submission
+from ddplaunch.schedulers.slurm import commands
 
 _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
@@ -53,11 +53,11 @@ def follow(job: Submission, env: Mapping[str, str]) -> int:
 def _ask(job_id: str, env: Mapping[str, str]) -> list[Record]:
     """The job's records, one for each array task; none while the controller is away."""
     # Free text, such as a comment of several lines, can look like a record of its own.
-    records = slurm.show("job", job_id, env)
+    records = commands.show("job", job_id, env)
     if records := [record for record in records if {"JobId", "JobState"} <= set(record)]:
         return records
     try:  # again, for the reason
-        slurm.call(["scontrol", "show", "job", job_id], env)
+        commands.call(["scontrol", "show", "job", job_id], env)
     except LaunchError as error:
         if "Invalid job id" in str(error):
             raise LaunchError(

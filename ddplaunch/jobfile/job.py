@@ -7,10 +7,10 @@ import sys
 from typing import NamedTuple
 
 from ddplaunch.errors import UsageError, say
-from ddplaunch.jobfile import directives, launch, logs, sweep, values
+from ddplaunch.jobfile import directives, launcher_options, log_paths, sweep, units
 from ddplaunch.jobfile.directives import Directives
-from ddplaunch.jobfile.node import Node
 from ddplaunch.jobfile.settings import DIRECTIVE_KEYS, Settings
+from ddplaunch.jobfile.source import Node
 
 _WARNING_S = 120
 _READ_ONLY_IN_BASH = ("BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID")
@@ -32,7 +32,9 @@ def build(settings: Settings) -> Job:
     tasks = sweep.expand(settings.sweep)
     sbatch = _directives(settings.sbatch, whole["script"].path("script"), len(tasks))
     python = whole["python"].path("python") if "python" in whole else sys.executable
-    launcher = launch.arguments(settings.launch, whole["script"], str(sbatch.get("chdir", "")))
+    launcher = launcher_options.arguments(
+        settings.launch, whole["script"], str(sbatch.get("chdir", ""))
+    )
     arguments = _arguments(whole["args"]) if "args" in whole else []
     setup = "\n".join(whole["setup"].texts("setup")) if "setup" in whole else ""
     return Job(
@@ -69,16 +71,16 @@ def _directives(nodes: dict[str, Node], script: str, sweep_tasks: int) -> Direct
     if sweep_tasks > 1 and not re.search("%[0-9]*[ajJ]", log.replace("%%", "")):
         raise nodes["output"].error(f"the sweep's tasks would share {log}. Put %A_%a in its name.")
     for name in {"output", "error"} & set(final):
-        final[name] = logs.guard(str(final[name]), str(final.get("chdir", "")))
+        final[name] = log_paths.guard(str(final[name]), str(final.get("chdir", "")))
     return final
 
 
 def _defaults(asked: Directives, script: str) -> Directives:
     stem = re.sub(r"\.py(:.*)?$|[\0-\x1f]", "", os.path.basename(script)) or "job"
     # Not %x: a name may hold a slash. And in no folder, which older Slurm would need made first.
-    log_name = logs.file_stem(str(asked.get("job-name") or stem))
+    log_name = log_paths.file_stem(str(asked.get("job-name") or stem))
     # A short job must not be warned as soon as it starts.
-    limit_s = values.seconds(str(asked.get("time") or 0))
+    limit_s = units.seconds(str(asked.get("time") or 0))
     warning_s = min(_WARNING_S, max(limit_s // 4, 1)) if limit_s else _WARNING_S
     return {
         "job-name": stem,

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ddplaunch.detect.options import OPTIONS
 from ddplaunch.errors import say
-from ddplaunch.jobfile import directives, launch
-from ddplaunch.jobfile.node import Node, dashed, suggest
+from ddplaunch.jobfile import directives, launcher_options
+from ddplaunch.jobfile.source import Node, dashed, suggest
+from ddplaunch.options import OPTIONS
 
 VERSION = "1"
 DIRECTIVE_KEYS = {
@@ -80,7 +80,7 @@ def _read_layer(layer: Node) -> Settings:
         sbatch[name] = node
     options = fields.get("launch", nothing).fields("launch", dashed)
     for name, node in options.items():
-        launch.check_name(name, node)
+        launcher_options.check_name(name, node)
     return Settings(
         whole={key: fields[key] for key in WHOLE_KEYS if key in fields},
         sbatch=sbatch,

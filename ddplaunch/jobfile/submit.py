@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ddplaunch import slurm
-from ddplaunch.detect.torchrun_env import without_rank_variables
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.jobfile.directives import found_in, rivals_of
-from ddplaunch.jobfile.logs import Log, file_stem, logs_of
+from ddplaunch.jobfile.log_paths import Log, file_stem, logs_of
+from ddplaunch.schedulers.slurm import commands
+from ddplaunch.schedulers.torchrun import without_rank_variables
 
 _ODD_VARIABLES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMIT"}
 
@@ -25,7 +25,7 @@ class Submission(NamedTuple):
 
 
 def check(text: str, env: Mapping[str, str]) -> None:
-    slurm.call(["sbatch", "--test-only"], _sbatch_env(found_in(text), env), text)
+    commands.call(["sbatch", "--test-only"], _sbatch_env(found_in(text), env), text)
 
 
 def submit(text: str, env: Mapping[str, str]) -> Submission:
@@ -35,7 +35,7 @@ def submit(text: str, env: Mapping[str, str]) -> Submission:
     with contextlib.ExitStack() as stack:
         for log in logs:
             stack.enter_context(_log_folder(log, known))
-        answer = slurm.call(["sbatch", "--parsable"], _sbatch_env(directives, env), text)
+        answer = commands.call(["sbatch", "--parsable"], _sbatch_env(directives, env), text)
     # A site's wrapper may print more, before the id.
     job_id, _, cluster = answer.strip().rpartition("\n")[2].partition(";")
     if not job_id.isdecimal():

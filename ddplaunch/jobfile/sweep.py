@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 
-from ddplaunch.jobfile.node import Node
+from ddplaunch.jobfile.source import Node
 
 _MAX_TASKS = 10_000
 _MAX_CHARACTERS = 4_000_000  # Slurm's default bound on a batch script

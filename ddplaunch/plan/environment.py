@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from ddplaunch.detect.options import Options
-from ddplaunch.plan.share import Share
+from ddplaunch.options import Options
+from ddplaunch.plan.devices import Share
 
 SECRET_VARIABLE = "DDPLAUNCH_SECRET"
 DEBUG_VARIABLES = {

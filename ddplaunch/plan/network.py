@@ -4,9 +4,9 @@ import ipaddress
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ddplaunch.detect.network import Interface
+from ddplaunch.detect.interfaces import Interface
 from ddplaunch.errors import LaunchError
-from ddplaunch.plan.roll import Member
+from ddplaunch.plan.members import Member
 
 
 class Network(NamedTuple):

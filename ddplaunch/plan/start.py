@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ddplaunch.detect.entry import Entry
-from ddplaunch.detect.options import Options
 from ddplaunch.detect.script import Script
 from ddplaunch.errors import UsageError
+from ddplaunch.options import Options
 
 # Each of these starts CUDA, or hooks it, as the process begins.
 _PROFILER_VARIABLES = (

@@ -7,10 +7,10 @@ import signal
 import sys
 from types import TracebackType
 
-from ddplaunch.detect.slurm_env import read_job
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.rank import agent_pipe, stores
 from ddplaunch.rank.world import World
+from ddplaunch.schedulers.slurm.env import read_job
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def ask_for_requeue(world: World) -> None:
     """The first rank to ask does it, once the others have left and so finished saving."""
 
     def requeue_last() -> None:
-        from ddplaunch.requeue import requeue
+        from ddplaunch.schedulers.slurm.requeue import requeue
 
         with contextlib.suppress(RuntimeError):  # a rank that died never says that it left
             stores.await_release(world.store, "left")

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from ddplaunch.detect import values
+from ddplaunch import parsing
 from ddplaunch.errors import LaunchError
-from ddplaunch.plan.seats import SEAT_VARIABLE
+from ddplaunch.plan.rank_config import SEAT_VARIABLE
 from ddplaunch.rank import agent_pipe, agentless, devices, stores, world
 from ddplaunch.rank.stop import Stopper
 
@@ -34,8 +34,8 @@ def init(
     agentless.hide_our_tracebacks()
     if isinstance(timeout, int | float):
         timeout = timedelta(seconds=timeout)
-    kinds = values.one_of("auto", "cuda", "cpu")
-    flags = {"device": values.checked("init: device", str(device), kinds)} if device else {}
+    kinds = parsing.one_of("auto", "cuda", "cpu")
+    flags = {"device": parsing.checked("init: device", str(device), kinds)} if device else {}
     # A spawned DataLoader worker runs the top of the script again, but is no rank.
     if SEAT_VARIABLE in os.environ and hasattr(multiprocessing.current_process(), "_inheriting"):
         return Context(world.current(), None)

@@ -5,7 +5,7 @@ import os
 import torch
 
 from ddplaunch.errors import LaunchError
-from ddplaunch.plan.seats import Seat
+from ddplaunch.plan.rank_config import Seat
 
 
 class CudaError(LaunchError):

@@ -12,15 +12,11 @@ from typing import NamedTuple
 import torch
 
 from ddplaunch.detect.machine import read_machine
-from ddplaunch.detect.options import Options, read_options
-from ddplaunch.detect.slurm_env import read_components
 from ddplaunch.errors import LaunchError, say
-from ddplaunch.meet.facts import describe_member
-from ddplaunch.meet.link import in_background
-from ddplaunch.meet.roll_call import attend
+from ddplaunch.options import Options, read_options
+from ddplaunch.plan.devices import Share, plan_share
 from ddplaunch.plan.environment import DEBUG_VARIABLES
-from ddplaunch.plan.launch import Launch, plan_launch
-from ddplaunch.plan.seats import (
+from ddplaunch.plan.rank_config import (
     SEAT_VARIABLE,
     Placement,
     Seat,
@@ -28,8 +24,12 @@ from ddplaunch.plan.seats import (
     plan_seats,
     rank_variables,
 )
-from ddplaunch.plan.share import Share, plan_share
+from ddplaunch.plan.shape import Launch, plan_launch
 from ddplaunch.rank.stores import host_store
+from ddplaunch.rendezvous.facts import describe_member
+from ddplaunch.rendezvous.join import attend
+from ddplaunch.rendezvous.link import in_background
+from ddplaunch.schedulers.slurm.env import read_components
 
 
 class Joined(NamedTuple):

@@ -11,7 +11,7 @@ from types import FrameType
 
 from torch.distributed import PrefixStore, Store
 
-from ddplaunch.plan.seats import Seat
+from ddplaunch.plan.rank_config import Seat
 from ddplaunch.processes import WARNING_SIGNALS
 from ddplaunch.rank import loader_workers
 from ddplaunch.rank.stores import connect_store

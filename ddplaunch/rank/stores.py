@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 from torch.distributed import Store, TCPStore
 
-from ddplaunch.plan.seats import Seat
+from ddplaunch.plan.rank_config import Seat
 
 CONNECT = timedelta(minutes=10)  # the store's node may still be importing torch
 _GO = b"go"

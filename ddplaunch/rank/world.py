@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddplaunch.detect.inherited import without_inherited
 from ddplaunch.errors import LaunchError
-from ddplaunch.plan.seats import SEAT_VARIABLE, Seat
-from ddplaunch.plan.share import needs_gpus
+from ddplaunch.plan.devices import needs_gpus
+from ddplaunch.plan.rank_config import SEAT_VARIABLE, Seat
 from ddplaunch.rank import devices, stores, torch_private
+from ddplaunch.schedulers.slurm.inherited import without_inherited
 
 entered: "World | None" = None
 _torch_init = dist.init_process_group

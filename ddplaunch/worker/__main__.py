@@ -9,7 +9,7 @@ drop_working_directory()
 
 
 def main() -> None:
-    from ddplaunch.worker import entry, preloader
+    from ddplaunch.worker import preloader, run_script
 
     role, first, *rest = sys.argv[1:]
     if role == "preload":
@@ -18,8 +18,8 @@ def main() -> None:
         os.setsid()
         order = preloader.serve(int(first), import_torch=rest[0] == "torch", first_path=rest[1])
     else:
-        order = entry.Order.from_command(first, rest)
-    entry.run(order)
+        order = run_script.Order.from_command(first, rest)
+    run_script.run(order)
 
 
 main()

@@ -19,8 +19,8 @@ from typing import Any
 
 from ddplaunch import processes
 from ddplaunch.detect.entry import Entry
-from ddplaunch.worker.entry import Order
 from ddplaunch.worker.quick_exit import QuickExit
+from ddplaunch.worker.run_script import Order
 
 _HANDLED = (*processes.RELAYED_SIGNALS, signal.SIGCHLD)
 _SAME_SIGNAL_S = 0.9

@@ -11,7 +11,7 @@ from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.detect.torch_facts import read_at_import
 from ddplaunch.errors import say
 from ddplaunch.rank import agent_pipe
-from ddplaunch.worker import failure
+from ddplaunch.worker import exit_record
 
 _TICK_S = 0.25
 _GROUP_EXPECTED_S = 60
@@ -97,6 +97,6 @@ class Watch:
 
         self._judged = id(error)
         if not isinstance(error, KeyboardInterrupt | GeneratorExit) and will_end_script(error):
-            record = failure.describe(error)
+            record = exit_record.describe(error)
             if record["status"]:
                 agent_pipe.tell(**record)

@@ -9,12 +9,12 @@ import os
 import sys
 import time
 
-from ddplaunch.detect.network import Interface
-from ddplaunch.detect.options import Options
-from ddplaunch.meet.roll_call import attend
-from ddplaunch.plan.launch import plan_launch
-from ddplaunch.plan.roll import Member
+from ddplaunch.detect.interfaces import Interface
+from ddplaunch.options import Options
+from ddplaunch.plan.members import Member
+from ddplaunch.plan.shape import plan_launch
 from ddplaunch.processes import allow_many_files
+from ddplaunch.rendezvous.join import attend
 
 role, size = sys.argv[1], int(sys.argv[2])
 step = {

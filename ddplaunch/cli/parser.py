@@ -1,0 +1,70 @@
+"""The launcher's flags, as argparse reads and explains them."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ddplaunch.errors import UsageError
+from ddplaunch.options import GROUPS, OPTIONS, REFUSED
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if "--srun-args" in message:
+            raise UsageError("--srun-args needs a value. Write it as --srun-args='--mpi=none'.")
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def _formatter(prog: str) -> argparse.HelpFormatter:
+    # A fixed width spares argparse an import of shutil, a tenth of our start-up.
+    return argparse.RawDescriptionHelpFormatter(prog, max_help_position=32, width=100)
+
+
+def launcher_parser(
+    prog: str, usage: str, description: str, examples: str
+) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog,
+        usage,
+        description,
+        examples,
+        formatter_class=_formatter,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    for title, options in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name, option in options.items():
+            flags = [*filter(None, [option.short]), f"--{name}"]
+            spellings = [(flags, option.help)]
+            if "-" in name:
+                spellings.append(([f"--{name.replace('-', '_')}"], argparse.SUPPRESS))
+            for names, text in spellings:
+                if option.metavar:
+                    group.add_argument(*names, dest=name, metavar=option.metavar, help=text)
+                else:
+                    group.add_argument(
+                        *names, dest=name, action="store_const", const="1", help=text
+                    )
+    for name in REFUSED:
+        names = [f"--{name}", f"--{name.replace('-', '_')}"]
+        parser.add_argument(*names, dest=name, help=argparse.SUPPRESS)
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def parse(
+    parser: argparse.ArgumentParser, arguments: Sequence[str]
+) -> tuple[dict[str, str], list[str]]:
+    """The flags' texts by option, and the words from the script on."""
+    namespace, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        from difflib import get_close_matches
+
+        flag = unknown[0].partition("=")[0]
+        close = get_close_matches(flag.lstrip("-").replace("_", "-"), OPTIONS, n=1)
+        fix = f"Did you mean --{close[0]}?" if close else "The script's own go after its name."
+        raise UsageError(f"{flag} is no option of {parser.prog}. {fix}")
+    flags = vars(namespace)
+    words = flags.pop("words", [])
+    return flags, words[1:] if words[:1] == ["--"] else words

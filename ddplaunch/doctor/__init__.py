@@ -1,0 +1,1 @@
+"""Check an allocation: what its ranks record, and the verdict on that."""

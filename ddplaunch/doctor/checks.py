@@ -1,0 +1,212 @@
+"""What each rank of `ddplaunch doctor` runs. It only records; doctor/diagnosis.py judges.
+
+Ranks compare notes through the store, and every step has a bound, so a hang is a finding too.
+"""
+
+import contextlib
+import json
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent import futures
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import ddplaunch
+from ddplaunch.detect.machine import read_machine
+from ddplaunch.doctor import traffic
+from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Record, ring_rounds
+from ddplaunch.doctor.health import read_health
+from ddplaunch.errors import LaunchError
+from ddplaunch.rank import devices, stores, world
+from ddplaunch.rendezvous.link import in_background
+from ddplaunch.worker import exit_record
+
+_TIMEOUT_S = 30
+_MARGIN_S = 5  # so that torch's own timeout comes first, where it works
+_IMPORT_S = 300  # for the slowest node to load torch
+_SOURCE_LINE = re.compile(r"\[\S+:\d+\] ")  # Gloo starts its errors with one
+
+
+class Examination:
+    def __init__(self, speaks: bool) -> None:
+        self._world = world.current()
+        self._seat = self._world.seat
+        self._speaks = speaks or self._seat.rank == 0
+        self._timeout_s = self._seat.timeout_s or _TIMEOUT_S
+        self._timeout = timedelta(seconds=self._timeout_s)
+        self._store = self._connect("notes")
+        self._device = torch.device("cpu")  # of the tensors that travel
+        self._gpus_work = False
+        self._findings: Record = {
+            "backend": self._seat.backend,
+            "interface": self._seat.interface,
+            "networks": [
+                {"interface": name, "address": address, "error": error}
+                for name, address, error in self._seat.networks
+            ],
+            **{part: [] for part in ("ranks", "links", "collectives", "silent_ranks")},
+        }
+
+    def run(self, folder: str) -> bool:
+        """False if some rank may be stuck. What is known is printed early, in case one crashes."""
+        self._describe(folder)
+        self._print(final=False)
+        passed = not self._findings["silent_ranks"] and self._test_links() and self._test_world()
+        self._print(final=True)
+        self._gather("printed", None)
+        return passed
+
+    def _print(self, final: bool) -> None:
+        if self._speaks:
+            sys.stdout.write(f"{FINDINGS_MARK}{json.dumps(self._findings | {'final': final})}\n")
+
+    def _connect(self, name: str) -> dist.Store:
+        """A connection serves one call at a time, so work that may hang gets its own."""
+        return dist.PrefixStore(f"{self._world.prefix}/{name}", stores.connect_store(self._seat))
+
+    def _attempt(self, work: Callable[..., Record | None], *arguments: object) -> Record:
+        """The work's result, or its error. A rank that is `waiting` blames another."""
+
+        def on_our_device() -> Record | None:
+            devices.select(self._device)  # the choice is each thread's own
+            return work(*arguments)
+
+        running = in_background(on_our_device)
+        if not futures.wait([running], self._timeout_s + _MARGIN_S).done:
+            return {"error": f"it hung for over {self._timeout_s:g} s"}
+        if error := running.exception():
+            first_line = str(error).strip().partition("\n")[0].rstrip(". ")
+            text = _SOURCE_LINE.sub("", first_line) or type(error).__name__
+            return {
+                "error": text,
+                "waiting": exit_record.describe(error)["kind"] == "communication",
+            }
+        return {"error": None, **(running.result() or {})}
+
+    def _gather(self, name: str, mine: Any, patience_s: float = 0) -> dict[int, Any]:
+        """Every answering rank's value, by rank. Rank 0 collects, so that requests stay linear."""
+        patience_s = patience_s or self._timeout_s + 2 * _MARGIN_S
+        store, silent = self._store, self._findings["silent_ranks"]
+
+        def exchange() -> bytes:
+            store.set(f"{name}/{self._seat.rank}", json.dumps(mine))
+            if self._seat.rank == 0:
+                deadline, values = time.monotonic() + patience_s, []
+                for rank in sorted(set(range(self._seat.world_size)) - set(silent)):
+                    while (
+                        not (came := store.check([f"{name}/{rank}"]))
+                        and time.monotonic() < deadline
+                    ):
+                        time.sleep(0.02)
+                    if came:
+                        values.append((rank, json.loads(store.get(f"{name}/{rank}"))))
+                store.set(name, json.dumps(values))
+            return store.get(name)
+
+        store.set_timeout(timedelta(seconds=4 * patience_s))
+        try:
+            values = dict(json.loads(in_background(exchange).result(3 * patience_s)))
+        except futures.TimeoutError:
+            raise LaunchError(
+                f"rank 0, or the store at {self._seat.master_addr}, stopped answering. "
+                "Check that node's system log, and leave it out with --exclude."
+            ) from None
+        silent[:] = sorted(set(range(self._seat.world_size)) - values.keys())
+        return values
+
+    def _describe(self, folder: str) -> None:
+        seat, token_file = self._seat, None
+        facts: Record = {"rank": seat.rank, "node_rank": seat.node_rank, "gpu": None}
+        with contextlib.ExitStack() as cleanup:
+            if seat.rank == 0:
+                with contextlib.suppress(OSError):
+                    made = tempfile.NamedTemporaryFile(prefix=".ddplaunch-", dir=folder)  # noqa: SIM115
+                    token_file = cleanup.enter_context(made).name
+            place = (folder, token_file) if seat.rank == 0 else None
+            folder, token_file = self._gather("folder", place, _IMPORT_S)[0]
+            facts["host"] = read_machine(os.environ).host
+            if seat.local_rank == 0:
+                facts["node"] = read_health(folder, token_file) | _versions()
+                facts["node"]["interface"] = seat.interface
+            if seat.gpu is not None:
+                tried = self._attempt(_try_gpu, torch.device("cuda", seat.gpu))
+                facts["gpu"] = {"name": tried.get("name"), "error": tried["error"]}
+            ranks = list(self._gather("facts", facts).values())
+        self._findings |= {"folder": folder, "ranks": ranks}
+        self._gpus_work = not any(each["gpu"] and each["gpu"]["error"] for each in ranks)
+        if "nccl" in seat.backend and not self._gpus_work:
+            self._findings["backend"] = "gloo"  # the network can still be tested
+        elif "nccl" in seat.backend and not seat.no_nccl:
+            self._device = self._world.device
+
+    def _test_links(self) -> bool:
+        firsts = [each for each in self._findings["ranks"] if "node" in each]
+        links = self._findings["links"]
+        for number, pairs in enumerate(ring_rounds(firsts)):
+            result = None
+            for pair in pairs:
+                if self._seat.rank in (ends := [end["rank"] for end in pair]):
+                    store, side = self._connect(f"link/{ends}"), ends.index(self._seat.rank)
+                    how = (store, side, self._device, self._timeout)
+                    result = self._attempt(traffic.measure_link, *how)
+            results = self._gather(f"links/{number}", result)
+            if self._findings["silent_ranks"]:
+                return False
+            for pair in pairs:
+                first, second = (results[end["rank"]] for end in pair)
+                worse = second if second["error"] and not second.get("waiting") else first
+                figures = {name: worse.get(name) for name in ("error", "latency_s", "bytes_per_s")}
+                links.append({"hosts": [end["host"] for end in pair], **figures})
+        places = {each["host"]: each["node_rank"] for each in firsts}
+        links.sort(key=lambda link: places[link["hosts"][0]])
+        return not any(link["error"] for link in links)
+
+    def _test_world(self) -> bool:
+        place = (self._seat.rank, self._seat.world_size, self._device)
+        return self._test_step("group start", self._start_group) and all(
+            self._test_step(name, drill, *place) for name, drill in traffic.COLLECTIVES.items()
+        )
+
+    def _test_step(self, name: str, work: Callable[..., None], *arguments: object) -> bool:
+        results = self._gather(name, self._attempt(work, *arguments))
+        if self._findings["silent_ranks"]:
+            return False
+        failures = [{"rank": rank, **each} for rank, each in results.items() if each["error"]]
+        self._findings["collectives"].append({"name": name, "failures": failures})
+        return not failures
+
+    def _start_group(self) -> None:
+        device = None if self._gpus_work else "cpu"
+        ddplaunch.init(self._findings["backend"], self._timeout, device)
+
+
+def _try_gpu(device: torch.device) -> Record:
+    torch.ones(1024, device=device).sum().item()
+    return {"name": torch.cuda.get_device_name(device)}
+
+
+def _versions() -> Record:
+    has_nccl = torch.backends.cuda.is_built() and dist.is_nccl_available()
+    return {
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda or torch.version.hip,
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
+    }
+
+
+def main() -> None:
+    folder, *flags = sys.argv[1:]
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # else a hang aborts us before we report it
+    if not Examination(speaks="--every-rank" in flags).run(folder):
+        os._exit(1)  # teardown would wait for what is stuck; the agents end the other ranks
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,209 @@
+"""Decide what is wrong with an allocation, from what the doctor's ranks recorded."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ddplaunch.ranges import compress_hosts, ranks_named
+
+T = TypeVar("T")
+Record = dict[str, Any]
+
+FINDINGS_MARK = "ddplaunch-findings:"  # starts the line on which the ranks hand theirs over
+_SMALL_BYTES = 1 << 30
+_SLOWER_THAN_BEST, _SLOWER_THAN_CARD = 4, 100
+_EXCLUDE = "leave it out with --exclude"
+
+
+class Problem(NamedTuple):
+    kind: str
+    hosts: Sequence[str]
+    text: str
+    fix: str
+    fatal: bool = True  # else a warning
+
+
+def ring_rounds(nodes: Sequence[T]) -> list[list[tuple[T, T]]]:
+    """Each node paired with the next, in rounds in which none is in two pairs."""
+    pairs = list(itertools.pairwise(nodes))
+    closing = [(nodes[-1], nodes[0])] if len(nodes) > 2 else []
+    return [each for each in (pairs[::2], pairs[1::2], closing) if each]
+
+
+def nodes_of(findings: Record) -> list[Record]:
+    nodes: dict[int, Record] = {}
+    for rank in findings.get("ranks", ()):
+        node = nodes.setdefault(rank["node_rank"], {"host": rank["host"], "ranks": [], "gpus": []})
+        node["ranks"].append(rank["rank"])
+        node["gpus"] += [rank["gpu"]] if rank["gpu"] else []
+        node |= rank.get("node", {})
+    return [node for _, node in sorted(nodes.items()) if "python" in node]
+
+
+def diagnose(findings: Record, in_slurm: bool) -> list[Problem]:
+    nodes = nodes_of(findings)
+    hosts = {rank["rank"]: rank["host"] for rank in findings["ranks"]}
+    return [
+        *_gpus(nodes),
+        *_resources(nodes, findings["folder"], in_slurm),
+        *_differences(nodes),
+        *_networks(findings["networks"], nodes),
+        *_links(findings["links"], nodes),
+        *_collectives(findings["collectives"], hosts),
+        *_silence(findings["silent_ranks"], hosts),
+    ]
+
+
+def _on(kind: str, hosts: Iterable[str], text: str, fix: str, fatal: bool = True) -> list[Problem]:
+    """One problem for all `hosts`, or none if there are none."""
+    names = sorted(set(hosts))
+    return [Problem(kind, names, f"{compress_hosts(names)}: {text}", fix, fatal)] if names else []
+
+
+def _gpus(nodes: Sequence[Record]) -> Iterator[Problem]:
+    broken: dict[str, list[str]] = {}
+    for node in nodes:
+        for gpu in node["gpus"]:
+            broken.setdefault(gpu["error"], []).append(node["host"])
+    fix = (
+        "Install a build of torch that suits the driver (see nvidia-smi), or run with --device cpu."
+    )
+    for error in filter(None, broken):
+        yield from _on("gpu", broken[error], f"torch cannot use a GPU of this job: {error}.", fix)
+
+
+def _resources(nodes: Sequence[Record], folder: str, in_slurm: bool) -> Iterator[Problem]:
+    def is_small(size: int | None) -> bool:
+        return size is not None and size < _SMALL_BYTES
+
+    def uses_rdma(node: Record) -> bool:
+        return len(nodes) > 1 and node["gpus"] and any(i["infiniband"] for i in node["interfaces"])
+
+    share = "Start from a folder on a file system that all nodes share."
+    yield from _on(
+        "working directory",
+        (node["host"] for node in nodes if node["working_directory"] == "missing"),
+        f"{folder} does not exist there.",
+        share,
+        fatal=in_slurm,  # plain hosts each have a command line of their own
+    )
+    yield from _on(
+        "working directory",
+        (node["host"] for node in nodes if node["working_directory"] == "separate"),
+        f"{folder} is not the folder that rank 0 sees, so its checkpoints will not be found.",
+        share,
+        fatal=False,
+    )
+    yield from _on(
+        "shared memory",
+        (node["host"] for node in nodes if is_small(node["shm_free_bytes"])),
+        "/dev/shm has under 1 GiB free, and DataLoader workers and NCCL both need it.",
+        "Clear it, or enlarge it (Docker: --shm-size).",
+        fatal=False,
+    )
+    yield from _on(
+        "locked memory",
+        (node["host"] for node in nodes if uses_rdma(node) and is_small(node["memlock_bytes"])),
+        "under 1 GiB of memory may be locked, and NCCL locks its InfiniBand buffers.",
+        "Submit with --propagate=NONE, or have the limit raised (ulimit -l unlimited).",
+        fatal=False,
+    )
+
+
+def _card(node: Record) -> Record:
+    """The interface that the node's ranks use."""
+    return next((card for card in node["interfaces"] if card["name"] == node["interface"]), {})
+
+
+def _differences(nodes: Sequence[Record]) -> Iterator[Problem]:
+    same_environment = "Use the same Python environment on every node."
+    for what, values, fix in (
+        ("python", [node["python"] for node in nodes], same_environment),
+        ("torch", [node["torch"] for node in nodes], same_environment),
+        ("MTU", [_card(node).get("mtu") for node in nodes], "Have it set alike on all nodes."),
+    ):
+        for usual, _ in Counter(values).most_common(1):
+            odd = {n["host"]: str(v) for n, v in zip(nodes, values, strict=True) if v != usual}
+            text = f"{what} is {', '.join(sorted(set(odd.values())))}, but {usual} elsewhere."
+            yield from _on("difference", odd, text, fix, fatal=False)
+
+
+def _networks(networks: Sequence[Record], nodes: Sequence[Record]) -> Iterator[Problem]:
+    """Only those that were dialled: a container bridge that joins nothing is no fault."""
+    kinds = {
+        card["addresses"][0]: (card["infiniband"], card["speed_mbps"])
+        for node in nodes
+        for card in node["interfaces"]
+    }
+    unknown = (False, 0)
+    working = [kinds.get(each["address"], unknown) for each in networks if not each["error"]]
+    for network in networks:
+        if (network["error"] or "").startswith("from "):
+            is_loss = kinds.get(network["address"], unknown) > max(working)
+            effect = ", so jobs fall back on a slower network" if is_loss else ""
+            text = f"{network['interface']} failed its test{effect}: {network['error']}."
+            fix = "Have the link repaired, or give a firewall's open ports with --port-range."
+            yield Problem("network", [], text, fix, is_loss)
+
+
+def _suspects(bad: Sequence[Record], links: Sequence[Record]) -> set[str]:
+    """A node is to blame if all its links are bad; else either end of a bad link may be."""
+    cleared = {host for link in links if link not in bad for host in link["hosts"]}
+    ends = [set(link["hosts"]) for link in bad]
+    return {host for pair in ends for host in pair - cleared or pair}
+
+
+def _links(links: Sequence[Record], nodes: Sequence[Record]) -> Iterator[Problem]:
+    if broken := [link for link in links if link["error"]]:
+        yield from _on(
+            "broken link",
+            _suspects(broken, links),
+            f"traffic between {' and '.join(broken[0]['hosts'])} failed: {broken[0]['error']}.",
+            "Check that the MTU is the same everywhere and that the firewall lets the nodes reach "
+            f"each other on all ports; if one node is at fault, {_EXCLUDE}.",
+        )
+    if not (working := [link for link in links if not link["error"]]):
+        return
+    best = max(link["bytes_per_s"] for link in working)
+    stated = min(_card(node).get("speed_mbps", 0) for node in nodes) * 1e6 / 8
+    floor = max(best / _SLOWER_THAN_BEST, stated / _SLOWER_THAN_CARD)
+    if slow := [link for link in working if link["bytes_per_s"] < floor]:
+        rate = gigabits(min(link["bytes_per_s"] for link in slow))
+        usual = (
+            f"others reach {gigabits(best)}"
+            if best >= floor
+            else f"the cards are rated {gigabits(stated)}"
+        )
+        yield from _on(
+            "slow link",
+            _suspects(slow, working),
+            f"traffic runs at {rate}, where {usual}.",
+            f"Check its cable, its switch port and what else runs there, or {_EXCLUDE}.",
+        )
+
+
+def gigabits(bytes_per_s: float) -> str:
+    return f"{float(f'{bytes_per_s * 8 / 1e9:.3g}'):g} Gb/s"
+
+
+def _collectives(steps: Sequence[Record], hosts: dict[int, str]) -> Iterator[Problem]:
+    for step in steps:
+        failures = step["failures"]
+        if causes := [each for each in failures if not each.get("waiting")] or failures:
+            ranks = [each["rank"] for each in causes]
+            yield from _on(
+                "collective",
+                (hosts[rank] for rank in ranks),
+                f"{step['name']} failed on {ranks_named(ranks)}: {causes[0]['error']}.",
+                f"Add --debug for the backend's log; if one node is at fault, {_EXCLUDE}.",
+            )
+
+
+def _silence(ranks: Sequence[int], hosts: dict[int, str]) -> Iterator[Problem]:
+    if ranks:
+        names = sorted({hosts[rank] for rank in ranks if rank in hosts})
+        where = f" on {compress_hosts(names)}" if names else ""
+        text = f"{ranks_named(ranks)}{where} stopped answering."
+        fix = f"Check that node's system log, and that its MTU suits its switch; or {_EXCLUDE}."
+        yield Problem("silent rank", names, text, fix)

@@ -1,0 +1,1 @@
+"""Decide for the whole job: when it has failed, why, and what comes next."""

@@ -1,0 +1,156 @@
+"""Decide this process's share of the job: how many ranks, on which devices, with what threads."""
+
+from typing import NamedTuple
+
+from ddplaunch.detect.machine import Machine
+from ddplaunch.errors import LaunchError, UsageError
+from ddplaunch.options import Options
+from ddplaunch.plan.shape import Launch
+
+
+class Slot(NamedTuple):
+    """One rank's device. All is None on the CPU."""
+
+    gpu: int | None = None  # the index that torch will know it by
+    gpu_id: str | None = None  # equal for two ranks of a node exactly when they share a GPU
+    alone: bool = False  # the rank sees this GPU only, so LOCAL_RANK must be 0
+    narrowed: tuple[str, str] | None = None  # the variable and value that hide the others
+
+
+class Share(NamedTuple):
+    slots: tuple[Slot, ...]
+    threads: int
+    count_reason: str
+    device_reason: str
+    warning: str | None = None
+
+
+def plan_share(launch: Launch, options: Options, machine: Machine) -> Share:
+    gpus = _usable_gpus(launch, options, machine)
+    cpus = min(machine.cpus, machine.allocated_cpus or machine.cpus)
+    if launch.whole_node:
+        count, count_reason = _rank_count(launch, options, gpus, cpus, machine.host)
+        on_node, local_ranks = count, range(count)
+    else:
+        count_reason, local_rank = "this process is one rank", launch.local_rank or 0
+        on_node = launch.local_world_size or local_rank + 1
+        local_ranks = range(local_rank, local_rank + 1)
+        _check_task_count(launch, options, on_node)
+        # A task's affinity mask may be its own share already, or the whole node's.
+        cpus = min(machine.cpus * on_node, machine.allocated_cpus or machine.cpus)
+    own_gpus = not launch.whole_node and _has_own_gpus(launch, machine)
+    indices, device_reason = _devices(options, machine, gpus, on_node, own_gpus)
+    slots = tuple(_slot(indices[n], n, own_gpus, options, machine) for n in local_ranks)
+    on_gpus = sum(index is not None for index in indices)
+    if options.backend and needs_gpus(options.backend) and on_gpus < on_node:
+        raise LaunchError(
+            f"{options.sources['backend']}={options.backend} needs a GPU for every rank, but "
+            f"{machine.host} runs ranks on the CPU ({device_reason}). "
+            "Ask for GPUs, or use --backend gloo."
+        )
+    warning = None
+    if cpus < on_gpus:
+        warning = (
+            f"{machine.host} has {cpus} CPUs for {on_gpus} GPU ranks, which will starve them. "
+            "Ask Slurm for more, as with --cpus-per-gpu=4."
+        )
+    threads = 1 if any(slot.gpu is not None for slot in slots) else max(1, cpus // on_node)
+    return Share(slots, threads, count_reason, device_reason, warning)
+
+
+def needs_gpus(backend: str) -> bool:
+    return "nccl" in backend.lower() and "cpu:" not in backend.lower()
+
+
+def _usable_gpus(launch: Launch, options: Options, machine: Machine) -> int:
+    """In a job that was given no GPU, those that it can see are someone else's."""
+    gpus = machine.gpus
+    insists = options.device == "cuda" or options.nproc_per_node == "gpu" or options.devices
+    allocated = gpus.variable or gpus.allocated or not launch.job
+    return len(gpus.visible) if allocated or insists else 0
+
+
+def _has_own_gpus(launch: Launch, machine: Machine) -> bool:
+    if launch.given:  # as under torchrun --virtual-local-rank
+        return len(machine.gpus.visible) == 1 and launch.local_rank in (None, 0)
+    gpus, tasks = machine.gpus, launch.local_world_size or 1
+    return gpus.per_task and (gpus.allocated or tasks) >= tasks
+
+
+def _rank_count(
+    launch: Launch, options: Options, gpus: int, cpus: int, host: str
+) -> tuple[int, str]:
+    asked = options.nproc_per_node
+    if options.devices:
+        return len(options.devices), options.sources["devices"]
+    if asked == "gpu" and not gpus:
+        raise LaunchError(f"--nproc-per-node gpu, but {host} has no GPU. Give a number instead.")
+    if asked is not None:
+        count = asked if isinstance(asked, int) else cpus if asked == "cpu" else gpus or cpus
+        return count, f"{options.sources['nproc_per_node']}={asked}"
+    if launch.job_tasks:
+        return launch.job_tasks, "the job's tasks on this node"
+    return (gpus, "one for each GPU") if gpus else (1, "no GPU, and no count was asked for")
+
+
+def _check_task_count(launch: Launch, options: Options, on_node: int) -> None:
+    asked = options.nproc_per_node
+    if isinstance(asked, int) and asked not in (1, on_node) and launch.shape != "local":
+        raise UsageError(
+            f"{options.sources['nproc_per_node']}={asked}, but this process is already one of "
+            f"{on_node} ranks on its node ({launch.reason}). Drop it, or start one task a node."
+        )
+    if options.devices and len(options.devices) < on_node:
+        raise UsageError(
+            f"{options.sources['devices']} names {len(options.devices)} devices for {on_node} "
+            "ranks on this node. Name one for each."
+        )
+
+
+def _devices(
+    options: Options, machine: Machine, gpus: int, ranks: int, own_gpus: bool
+) -> tuple[tuple[int | None, ...], str]:
+    """A GPU index, or None, for each local rank."""
+    if options.device == "cpu" or options.nproc_per_node == "cpu":
+        field = "device" if options.device == "cpu" else "nproc_per_node"
+        return (None,) * ranks, f"{options.sources[field]}=cpu"
+    if options.devices:
+        highest = max((index for index in options.devices if index is not None), default=-1)
+        if highest >= gpus:
+            raise LaunchError(
+                f"{options.sources['devices']} names GPU {highest}, but {machine.host} has "
+                f"{gpus} GPUs. Count them from 0, or add --device cpu."
+            )
+        return options.devices, options.sources["devices"]
+    if not gpus and options.device == "cuda":
+        raise LaunchError(
+            f"{options.sources['device']}=cuda, but {machine.host} has no GPU. "
+            "Ask for one, as with --gpus-per-node=1, or use --device cpu."
+        )
+    if not gpus:
+        return (
+            None,
+        ) * ranks, "no GPU is visible" if not machine.gpus.visible else "none allocated"
+    if own_gpus:
+        return (0,) * ranks, "each task has its own GPU"
+    if ranks > gpus:
+        raise LaunchError(
+            f"{machine.host} would run {ranks} ranks on {gpus} GPUs. Run {gpus} ranks a node, "
+            "place them with --devices (as in 0,0,1), or use --device cpu."
+        )
+    return tuple(range(ranks)), f"{gpus} GPUs are visible"
+
+
+def _slot(
+    index: int | None, local_rank: int, own_gpus: bool, options: Options, machine: Machine
+) -> Slot:
+    if index is None:
+        return Slot()
+    visible = machine.gpus.visible
+    entry = visible[index]
+    # Under device cgroups every task's own GPU is called 0, which proves no sharing.
+    gpu_id = f"{entry} of task {local_rank}" if own_gpus and entry.isdigit() else entry
+    # A process can use one MIG instance only.
+    if len(visible) > 1 and (options.virtual_local_rank or entry.startswith("MIG-")):
+        return Slot(0, gpu_id, True, (machine.gpus.variable or "CUDA_VISIBLE_DEVICES", entry))
+    return Slot(index, gpu_id, own_gpus or len(visible) == 1)

@@ -1,0 +1,101 @@
+"""What each member tells the roll call, and whether the members agree."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ddplaunch.detect.interfaces import Interface, Setting
+from ddplaunch.errors import LaunchError, UsageError
+from ddplaunch.plan.shape import Launch
+from ddplaunch.ranges import compress_hosts, compress_numbers
+
+
+class Member(NamedTuple):
+    """An agent, or under init() a rank."""
+
+    host: str
+    stack: str  # equal where loopback joins two members
+    token: str  # names this member alone
+    size: int
+    gpus: Sequence[str | None]  # for each of its ranks, the GPU's id
+    whole_node: bool = True
+    node_rank: int | None = None
+    rank: int | None = None
+    local_rank: int | None = None
+    world_size: int | None = None
+    torch: str = ""
+    backend: str | None = None
+    may_share_gpus: bool = False
+    problem: str | None = None  # it cannot run, and came only to say so
+    interfaces: Sequence[Interface] = ()
+    routes: Mapping[str, str | None] = {}  # each address of the lead -> our address towards it
+    port: int | None = None  # where it answers the network test, if it takes part
+    interface_choice: Setting | None = None
+    nccl_choice: Setting | None = None
+    address_choice: Setting | None = None
+    address_resolved: Sequence[str] = ()
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Member":
+        settings = ("interface_choice", "nccl_choice", "address_choice")
+        nested: dict[str, Any] = {n: fields[n] and Setting(*fields[n]) for n in settings}
+        nested["interfaces"] = [Interface(*each) for each in fields["interfaces"]]
+        return cls(**{**fields, **nested})
+
+
+def disagreement(what: str, lead: str, ours: object, host: str, theirs: object) -> str:
+    same = "Python environment" if what in ("torch", "ddplaunch") else "value"
+    return (
+        f"the nodes disagree on {what}: {lead} has {ours or 'none'}, "
+        f"{host} has {theirs or 'none'}. Give every node the same {same}."
+    )
+
+
+class Roll:
+    """The members so far, the lead first. Each arrival costs the same, however many there are."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.members: list[Member] = []
+        self._launch = launch
+        self._claims: dict[str, Member] = {}
+
+    def add(self, member: Member) -> None:
+        """Count `member`, and raise if it cannot run beside the others."""
+        self.members.append(member)
+        lead = self.members[0]
+        if member.problem:
+            where = "" if member.host in member.problem else f"on {member.host}: "
+            raise LaunchError(where + member.problem)
+        size = "--nnodes" if lead.whole_node else "the world size"
+        for what, ours, theirs in (
+            (size, lead.size, member.size),
+            ("torch", lead.torch, member.torch),
+            ("--backend", lead.backend, member.backend),
+        ):
+            if ours != theirs:
+                raise LaunchError(disagreement(what, lead.host, ours, member.host, theirs))
+        what, number = self._claim(member)
+        first = self._claims.setdefault(f"{what} {number}", member)
+        if number is not None and first is not member:
+            raise UsageError(
+                f"{what} {number} was given twice: to {first.host} and to {member.host}. "
+                f"Give each its own, from 0 to {lead.size - 1}."
+            )
+
+    @staticmethod
+    def _claim(member: Member) -> tuple[str, int | None]:
+        return ("node rank", member.node_rank) if member.whole_node else ("rank", member.rank)
+
+    def missing(self) -> str:
+        """Who has not come, by name where Slurm gave names."""
+        if task := self._launch.task:
+            waiting = dict(zip(task.hosts, task.tasks_per_node, strict=True))
+            for member in self.members:
+                waiting[member.host] = waiting.get(member.host, 0) - 1
+            return compress_hosts(host for host, count in waiting.items() if count > 0)
+        claims = [self._claim(member) for member in self.members]
+        here = compress_hosts(member.host for member in self.members)
+        numbers = {number for _, number in claims}
+        if None in numbers or not claims:
+            return f"{self._launch.size - len(claims)} more (here: {here})"
+        absent = set(range(self._launch.size)) - numbers
+        return f"{claims[0][0]} {compress_numbers(absent)} (here: {here})"

@@ -1,0 +1,49 @@
+"""A note on the shared file system, for members that cannot reach the lead by its name.
+
+The lead leaves one only while it waits for somebody. It holds the lead's port and addresses; a
+member that can reach none of them replaces these with its error.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ddplaunch.rendezvous.link import Message
+
+DELAY_S = 0.3
+READING_S = 1  # for all members to see an error before the note goes
+
+
+class Note:
+    def __init__(self, identity: str, env: Mapping[str, str]) -> None:
+        name = f".ddplaunch-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]}"
+        self._paths = [Path(folder, name) for folder in (".", env.get("HOME", "."))]
+
+    @contextlib.contextmanager
+    def left(self, **content: object) -> Iterator[None]:
+        try:
+            self._write(content, "w")
+            yield
+        finally:
+            for path in self._paths:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def _write(self, content: Message, mode: str) -> None:
+        for path in self._paths:
+            with contextlib.suppress(OSError), open(path, mode) as file:
+                json.dump(content, file)
+                file.truncate()
+
+    def answer(self, error: str) -> None:
+        self._write({"error": error}, "r+")  # never creates one, as nobody would remove it
+
+    def read(self) -> Message:
+        content: Message = {}
+        for path in self._paths:
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                content |= json.loads(path.read_bytes())
+        return content

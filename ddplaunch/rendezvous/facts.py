@@ -1,0 +1,51 @@
+"""Gather what this member will tell the roll call."""
+
+import os
+from collections.abc import Mapping
+
+from ddplaunch.detect import interfaces
+from ddplaunch.detect.interfaces import Setting
+from ddplaunch.detect.torch_facts import torch_version
+from ddplaunch.options import Options
+from ddplaunch.plan.devices import Share
+from ddplaunch.plan.members import Member
+from ddplaunch.plan.network import is_routable
+from ddplaunch.plan.shape import Launch
+
+
+def describe_member(
+    launch: Launch, options: Options, env: Mapping[str, str], host: str, share: Share | str
+) -> Member:
+    """`share` is the error's text if this member cannot run."""
+    interface = None
+    if options.interface:
+        interface = Setting(options.sources["interface"], ",".join(options.interface))
+    elif options.local_addr:
+        address = next(iter(interfaces.resolve(options.local_addr)), options.local_addr)
+        interface = Setting(options.sources["local_addr"], address)
+    elif env.get("GLOO_SOCKET_IFNAME"):
+        interface = Setting("GLOO_SOCKET_IFNAME", env["GLOO_SOCKET_IFNAME"])
+    master = options.master_addr
+    cards = interfaces.read_interfaces()
+    # Virtual machines restored from one snapshot differ in nothing but their addresses.
+    first_address = next((each.address for each in cards if is_routable(each.address)), "")
+    return Member(
+        host=host,
+        stack=f"{interfaces.network_stack_id()}/{first_address}",
+        token=os.urandom(16).hex(),
+        size=launch.size,
+        gpus=[] if isinstance(share, str) else [slot.gpu_id for slot in share.slots],
+        whole_node=launch.whole_node,
+        node_rank=launch.node_rank,
+        rank=launch.rank,
+        local_rank=launch.local_rank,
+        world_size=launch.world_size,
+        torch=torch_version(),
+        backend=options.backend,
+        may_share_gpus=bool(options.devices),
+        problem=share if isinstance(share, str) else None,
+        interfaces=cards,
+        interface_choice=interface,
+        nccl_choice=interfaces.nccl_interface_setting(env),
+        address_choice=Setting(options.sources["master_addr"], master) if master else None,
+    )

@@ -1,0 +1,139 @@
+"""Find the lead: try its ports on every address known for it, all at once."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Iterable, Mapping
+
+from ddplaunch.detect.interfaces import resolve
+from ddplaunch.errors import LaunchError
+from ddplaunch.plan.members import Member
+from ddplaunch.plan.network import is_routable
+from ddplaunch.plan.shape import Launch
+from ddplaunch.rendezvous import address_file
+from ddplaunch.rendezvous.link import Link, Message, in_thread
+from ddplaunch.rendezvous.sockets import NoAnswer, await_greeting, knock
+from ddplaunch.schedulers.slurm.env import Task
+
+_CONNECT_S = 2
+_HOPELESS_S = 8  # the lead is known to listen, and every address has failed for this long
+
+
+class Search:
+    def __init__(self, launch: Launch, env: Mapping[str, str], me: Member) -> None:
+        self._launch, self._env, self._me = launch, env, me
+        self._found: asyncio.Queue[tuple[Link, Message] | BaseException] = asyncio.Queue()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._addresses: list[str] = []
+        self._failures: dict[tuple[str, int], str] = {}
+        self._answered: set[tuple[str, int]] = set()  # the lead may be too busy to greet us yet
+        self._port = launch.ports[0]
+        self._own = {each.address for each in me.interfaces}  # the lead may have a bridge's too
+
+    async def find(self, chosen: Iterable[str] = ()) -> tuple[Link, Message]:
+        """`chosen` are the addresses of the user's MASTER_ADDR."""
+        task = self._launch.task
+        if task and self._me.host == task.hosts[0]:
+            self._add(["127.0.0.1"])
+            sources = [self._by_note()]
+        elif task:
+            self._add(filter(is_routable, chosen))
+            sources = [self._by_slurm(task), self._by_note()]
+        else:
+            sources = [self._by_endpoint()]
+        self._tasks += map(asyncio.ensure_future, sources)
+        try:
+            found = await self._found.get()
+        finally:
+            for running in self._tasks:
+                running.cancel()
+        if isinstance(found, BaseException):
+            raise found
+        return found
+
+    def progress(self) -> str:
+        """What stands between this member and the lead, and the fix."""
+        lead = self._launch.lead_host
+        tried = [
+            f"{each} port {self._port} {self._failure(each) or 'does not greet us'}"
+            for each in [a for a in self._addresses if a not in self._own] or self._addresses
+        ]
+        return (
+            f"{self._me.host} cannot reach the lead, {lead}: "
+            f"{'; '.join(tried) or 'its name does not resolve'}. Check that ddplaunch runs on "
+            f"{lead}; behind a firewall, give its open ports with --port-range."
+        )
+
+    def _failure(self, address: str) -> str:
+        return self._failures.get((address, self._port), "")
+
+    def _add(self, addresses: Iterable[str]) -> None:
+        for address in addresses:
+            if address not in self._addresses:
+                self._addresses.append(address)
+                self._tasks.append(asyncio.ensure_future(self._dial_all(address)))
+
+    async def _dial_all(self, address: str) -> None:
+        """The lead nearly always has the first port, so the others are tried later, and less."""
+        for position, port in enumerate(dict.fromkeys(self._launch.ports)):
+            pauses_s = (0.3, 2) if position else (0.02, 0.5)
+            self._tasks.append(asyncio.ensure_future(self._dial(address, port, *pauses_s)))
+            await asyncio.sleep(0.1)
+
+    async def _dial(self, address: str, port: int, pause_s: float, longest_s: float) -> None:
+        while True:
+            try:
+                link = await knock(address, port, _CONNECT_S)
+                self._answered.add((address, port))
+                greeting = await await_greeting(link, self._launch.identity)
+            except NoAnswer as reason:
+                self._failures[address, port] = str(reason)
+                self._answered.discard((address, port))
+            else:
+                self._failures.pop((address, port), None)
+                if "addresses" in greeting and greeting.get("token") != self._me.token:
+                    self._found.put_nowait((link, greeting))
+                    return
+                link.close()
+            await asyncio.sleep(pause_s)
+            pause_s = min(longest_s, pause_s * 1.3)
+
+    async def _by_endpoint(self) -> None:
+        while not (addresses := await in_thread(lambda: resolve(self._launch.lead_host or ""))):
+            await asyncio.sleep(1)  # a pod's name appears only when the pod does
+        self._add(addresses)
+
+    async def _by_name(self, name: str | None) -> list[str]:
+        found = await in_thread(lambda: resolve(name)) if name else []
+        self._add(addresses := list(filter(is_routable, found)))
+        return addresses
+
+    async def _by_slurm(self, task: Task) -> None:
+        addresses = await self._by_name(task.hosts[0])
+        if named := set(addresses) - self._own:
+            await asyncio.sleep(_CONNECT_S + address_file.DELAY_S)
+            if self._answered or any("refused" in self._failure(address) for address in named):
+                return  # the lead is only late, and the controller need not hear from every node
+        # A batch script's srun runs on the job's first node, which is often the lead.
+        await self._by_name(task.srun_address)
+        from ddplaunch.schedulers.slurm import commands
+
+        for record in await in_thread(lambda: commands.show("node", task.hosts[0], self._env)):
+            await self._by_name(record.get("NodeAddr"))
+
+    async def _by_note(self) -> None:
+        lead_note = address_file.Note(self._launch.identity, self._env)
+        hopeful_at = time.monotonic()
+        content: Message = {}  # kept, so that a lead that has come and gone is not waited for
+        while "error" not in content:
+            await asyncio.sleep(address_file.DELAY_S / 2)
+            content |= await in_thread(lead_note.read)
+            self._port = content.get("port", self._port)
+            self._add(addresses := content.get("addresses", []))
+            doors = {(address, self._port) for address in addresses}
+            if not doors or not doors <= self._failures.keys() - self._answered:
+                hopeful_at = time.monotonic()
+            if time.monotonic() - hopeful_at > _HOPELESS_S:
+                content.setdefault("error", self.progress())
+                await in_thread(functools.partial(lead_note.answer, content["error"]))
+        self._found.put_nowait(LaunchError(content["error"]))

@@ -1,0 +1,166 @@
+"""Attend the roll call, as its lead or not. Agents and init() share this code."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, NamedTuple
+
+from ddplaunch.detect.interfaces import resolve
+from ddplaunch.errors import LaunchError
+from ddplaunch.options import Options
+from ddplaunch.plan.environment import SECRET_VARIABLE
+from ddplaunch.plan.members import Member
+from ddplaunch.plan.network import is_loopback
+from ddplaunch.plan.rank_config import Placement
+from ddplaunch.plan.shape import Launch
+from ddplaunch.processes import allow_many_files
+from ddplaunch.rendezvous import address_file, member, sockets
+from ddplaunch.rendezvous.find_lead import Search
+from ddplaunch.rendezvous.link import Link, Message, in_thread
+from ddplaunch.rendezvous.server import NOTICE_S, Lead
+
+_LAST_WORD_S = 1  # for the lead to say who is missing
+_BRIEF_S = 8  # for a member that has nothing to wait for, and only brings or seeks an error
+
+
+class Meeting(NamedTuple):
+    placement: Placement
+    link: Link
+    lead: Lead | None
+
+
+async def attend(
+    launch: Launch, options: Options, env: Mapping[str, str], me: Member, say: Callable[[str], None]
+) -> Meeting:
+    """Returns or raises within the join timeout."""
+    return await _Attendee(launch, options, env, me, say).attend()
+
+
+class _Attendee:
+    def __init__(
+        self,
+        launch: Launch,
+        options: Options,
+        env: Mapping[str, str],
+        me: Member,
+        say: Callable[[str], None],
+    ) -> None:
+        self._launch, self._options, self._env, self._me, self._say = launch, options, env, me, say
+        self._search = Search(launch, env, me) if launch.size > 1 else None
+        self._link: Link | None = None
+        self._cleanup = contextlib.ExitStack()
+
+    async def attend(self) -> Meeting:
+        timeout_s = self._options.join_timeout
+        if self._me.problem:
+            timeout_s = min(timeout_s, _BRIEF_S)
+        with self._cleanup:
+            meeting = self._start(self._meet())
+            if self._search and not self._launch.local_rank:
+                self._start(self._give_notice(self._search))
+            await asyncio.wait([meeting], timeout=timeout_s)
+            if self._link and not meeting.done():
+                self._link.send("give_up", after_s=timeout_s)
+                await asyncio.wait([meeting], timeout=_LAST_WORD_S)
+            if meeting.done():
+                result: Meeting = meeting.result()
+                return result
+        why = "the lead stopped answering. See its log, or raise --join-timeout."
+        if self._search and not self._link:
+            why = self._search.progress()
+        raise LaunchError(self._me.problem or f"the roll call ended after {timeout_s:g} s: {why}")
+
+    def _start(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        task = asyncio.ensure_future(work)
+        self._cleanup.callback(task.cancel)
+        return task
+
+    async def _give_notice(self, search: Search) -> None:
+        await asyncio.sleep(NOTICE_S)
+        if not self._link:
+            self._say(f"still trying: {search.progress()}")
+
+    async def _meet(self) -> Meeting:
+        launch, task = self._launch, self._launch.task
+        if not self._search:
+            return await self._lead(None)
+        if (choice := self._me.address_choice) and not (task and len(task.hosts) == 1):
+            resolved = await in_thread(lambda: resolve(choice.value))
+            self._me = self._me._replace(address_resolved=resolved)
+        if not task:
+            return await self._meet_at_endpoint(self._search)
+        address = "127.0.0.1" if len(task.hosts) == 1 else ""
+        if (task.node_rank, task.local_rank) != (0, 0):
+            return await self._follow(await self._search.find(self._me.address_resolved), address)
+        listener = sockets.listen(address, launch.ports)
+        if listener is None:
+            error = sockets.no_free_port(self._me.host, launch.ports)
+            with address_file.Note(launch.identity, self._env).left(error=str(error)):
+                await asyncio.sleep(_BRIEF_S)
+            raise error
+        if launch.port_source and listener.getsockname()[1] != launch.ports[0]:
+            fix = f"Use {listener.getsockname()[1]}, which is free, or give no port."
+            self._me = self._me._replace(problem=f"{self._port_is_taken()} {fix}")
+        return await self._lead(listener)
+
+    def _port_is_taken(self) -> str:
+        launch = self._launch
+        return f"port {launch.ports[0]} (from {launch.port_source}) is taken on {self._me.host}."
+
+    async def _meet_at_endpoint(self, search: Search) -> Meeting:
+        """The lead is whoever holds the endpoint, whatever its node rank."""
+        launch, name = self._launch, self._launch.lead_host or ""
+        addresses = await in_thread(lambda: resolve(name))
+        own = {address for each in self._me.interfaces for address in each.addresses}
+        is_here = name == self._me.host or any(a in own or is_loopback(a) for a in addresses)
+        # A host's own name often resolves to loopback too, and yet others will come.
+        address = name if name in addresses and is_loopback(name) else ""
+        address = "127.0.0.1" if name == "localhost" else address
+        is_first = (launch.node_rank if launch.whole_node else launch.rank) == 0
+        listener = sockets.listen(address, launch.ports) if is_here or is_first else None
+        if listener and is_here:
+            return await self._lead(listener)
+        finding = self._start(search.find())
+        if listener:  # the endpoint may be forwarded to us, or may be another host's after all
+            leading = self._start(self._lead(listener))
+            await asyncio.wait([leading, finding], return_when=asyncio.FIRST_COMPLETED)
+            if leading.done():
+                return await leading  # type: ignore[no-any-return]
+            leading.cancel()
+        elif is_here and not (await asyncio.wait([finding], timeout=_BRIEF_S))[0]:
+            with sockets.listen_anywhere(address, self._options.port_range, name) as free:
+                fix = f"Give every host another, such as {free.getsockname()[1]}."
+            raise LaunchError(f"{self._port_is_taken()} {fix}")
+        return await self._follow(await finding, address)
+
+    async def _lead(self, listener: socket.socket | None) -> Meeting:
+        if listener:
+            allow_many_files()
+        routes = {each.address: each.address for each in self._me.interfaces}
+        me = self._me._replace(routes=routes, port=listener.getsockname()[1] if listener else None)
+        lead = Lead(self._launch, self._options, self._env, me, self._say)
+        ours, theirs = [await Link.over(end) for end in socket.socketpair()]
+        self._link = ours
+        leading = lead.run(listener, theirs)
+        waiting = member.await_plan(ours, me.host, self._launch.identity)
+        _, placement = await asyncio.gather(leading, waiting)
+        return Meeting(placement, ours, lead)
+
+    async def _follow(self, found: tuple[Link, Message], address: str) -> Meeting:
+        (link, greeting), me, identity = found, self._me, self._launch.identity
+
+        async def greet(visitor: Link) -> None:
+            visitor.send("greeting", launch=identity, token=me.token)
+
+        if not self._launch.local_rank and not address:  # one member tests for its whole node
+            try:
+                listener = sockets.listen_anywhere("", self._options.port_range, me.host)
+            except LaunchError as error:
+                me = me._replace(problem=str(error))
+            else:
+                me = me._replace(port=listener.getsockname()[1])
+                self._cleanup.callback((await sockets.open_door(listener, greet)).close)
+        await member.introduce(link, greeting, me, self._env.get(SECRET_VARIABLE, ""))
+        self._link = link
+        return Meeting(await member.await_plan(link, me.host, identity), link, None)

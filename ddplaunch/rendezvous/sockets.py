@@ -1,0 +1,101 @@
+"""Listening ports. Whoever connects is greeted first, so we send nothing to a stranger's server."""
+
+import asyncio
+import contextlib
+import errno
+import hmac
+import os
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+
+from ddplaunch.errors import LaunchError
+from ddplaunch.rendezvous.link import MAX_MESSAGE_BYTES, Link, LinkLost, Message
+
+BACKLOG = 4096
+ANSWER_S = 30  # for a process whose kernel has answered; it may be very busy
+_TICK_S = 0.05
+
+
+class NoAnswer(Exception):
+    """Its text completes the sentence "host:port ..."."""
+
+
+def listen(address: str, ports: Iterable[int]) -> socket.socket | None:
+    """Listen on the first free port. An empty address means all of them."""
+    both = not address and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
+    for port in ports:
+        with contextlib.suppress(OSError):
+            return socket.create_server(
+                (address, port), family=family, backlog=BACKLOG, dualstack_ipv6=both
+            )
+    return None
+
+
+def listen_anywhere(address: str, allowed: range | None, host: str) -> socket.socket:
+    if listener := listen(address, reversed(allowed) if allowed else [0]):
+        return listener
+    raise no_free_port(host, allowed or ())
+
+
+def no_free_port(host: str, tried: Sequence[int]) -> LaunchError:
+    within = f" from {min(tried)} to {max(tried)}" if tried else ""
+    return LaunchError(f"{host} has no free port{within}. Give a wider --port-range.")
+
+
+def proof(secret: str, nonce: object) -> str:
+    return hmac.new(os.fsencode(secret), ascii(nonce).encode(), "sha256").hexdigest()
+
+
+def is_proved(message: Message, secret: str, nonce: str) -> bool:
+    return hmac.compare_digest(ascii(message.get("proof")), ascii(proof(secret, nonce)))
+
+
+async def open_door(
+    listener: socket.socket, on_visit: Callable[[Link], Awaitable[None]]
+) -> asyncio.Server:
+    async def visit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link(reader, writer)
+        # Python 3.11 logs a traceback for a handler that is cancelled.
+        with contextlib.suppress(LinkLost, asyncio.TimeoutError, asyncio.CancelledError):
+            await on_visit(link)
+        link.close()
+
+    return await asyncio.start_server(
+        visit, sock=listener, backlog=BACKLOG, limit=MAX_MESSAGE_BYTES
+    )
+
+
+async def knock(address: str, port: int, patience_s: float) -> Link:
+    connecting = asyncio.ensure_future(Link.to(address, port))
+    try:
+        # Counted in ticks, so that time in which this process did not run is not held against it.
+        for _ in range(round(patience_s / _TICK_S)):
+            if (await asyncio.wait([connecting], timeout=_TICK_S))[0]:
+                break
+        else:
+            raise NoAnswer("dropped the connection (no answer: a firewall, or a dead link)")
+        return connecting.result()
+    except OSError as error:
+        if error.errno == errno.ECONNREFUSED:
+            raise NoAnswer(
+                "refused the connection (nothing listens, or a firewall rejects)"
+            ) from None
+        raise NoAnswer(f"cannot be reached ({os.strerror(error.errno or 0).lower()})") from None
+    finally:
+        if not connecting.cancel() and not connecting.cancelled():
+            connecting.exception()  # else asyncio logs it
+
+
+async def await_greeting(link: Link, identity: str) -> Message:
+    """Closes the link unless the door is one of this launch."""
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(link.close)
+        with contextlib.suppress(LinkLost, asyncio.TimeoutError):
+            greeting = await asyncio.wait_for(link.receive(), ANSWER_S)
+            if greeting.get("launch") == identity:
+                cleanup.pop_all()
+                return greeting
+            if "launch" in greeting:
+                raise NoAnswer("belongs to another launch (is --rdzv-id the same on all hosts?)")
+    raise NoAnswer("does not greet us (another program, or a frozen one)")

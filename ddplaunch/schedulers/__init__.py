@@ -1,0 +1,1 @@
+"""Who started this process, and what they can do for it."""

@@ -1,0 +1,80 @@
+"""Decide the srun line that gives one task on each node all of that node's GPUs and CPUs."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ddplaunch.errors import UsageError
+from ddplaunch.options import Options
+from ddplaunch.ranges import compress_counts
+from ddplaunch.schedulers.slurm.env import SAVED_TASKS, Component
+from ddplaunch.schedulers.torchrun import without_rank_variables
+
+# srun would take these as requests for each task, and silently hand it only a part of its node.
+_INHERITED_REQUESTS = re.compile(
+    r"(SLURM_(GPUS|GPUS_PER_(TASK|NODE|SOCKET)|NTASKS_PER_(GPU|CORE|SOCKET)|CPUS_PER_(GPU|TASK)"
+    r"|GPU_BIND|TRES_BIND|TRES_PER_TASK|DISTRIBUTION|HOSTFILE|ARBITRARY_NODELIST|LABELIO|PTY_PORT)"
+    r"|SRUN_CPUS_PER_TASK)(_(HET|PACK)_GROUP_[0-9]+)?"
+)
+
+
+class Step(NamedTuple):
+    srun: list[str]  # with COMMAND in its place or places
+    env: dict[str, str]
+    tasks_per_node: list[int]  # zeros where each node's GPUs decide
+    gpus: int
+
+
+def count_gpus(job_gres: str) -> int:
+    """The sum of the GPUs in a JOB_GRES value such as `gpu:a100:4,gpu:v100:0,nic:2`."""
+    entries = re.sub(r"\([^)]*\)", "", job_gres).split(",")
+    found = (re.fullmatch(r"(?:gres[:/])?gpu(?::.+)?:([0-9]+)", entry) for entry in entries)
+    return sum(int(match[1]) for match in found if match)
+
+
+def guess_gpus(component: Component, group: int, env: Mapping[str, str]) -> int:
+    """From the variables alone, where scontrol cannot be asked."""
+    suffix = f"_HET_GROUP_{group}" if "SLURM_HET_SIZE" in env else ""
+    tasks = sum(component.tasks_per_node) or component.nodes
+    requests = {"GPUS": 1, "GPUS_PER_NODE": component.nodes, "GPUS_PER_TASK": tasks}
+    for name, times in requests.items():
+        if match := re.search(r"[0-9]+$", env.get(f"SLURM_{name}{suffix}", "")):
+            return int(match[0]) * times
+    on_node = env.get("SLURM_GPUS_ON_NODE", "")
+    return int(on_node) * component.nodes if on_node.isdigit() and group == 0 else 0
+
+
+def plan_step(
+    components: Sequence[Component],
+    gpus: Sequence[int],
+    options: Options,
+    env: Mapping[str, str],
+    command: Sequence[str],
+) -> Step:
+    nodes = sum(component.nodes for component in components)
+    if options.nnodes not in (None, nodes):
+        raise UsageError(
+            f"{options.sources['nnodes']}={options.nnodes}, but the job has {nodes} nodes. Drop "
+            f"it, or use a part of the job with `srun -N{options.nnodes} --ntasks-per-node=1 "
+            "ddplaunch ...`."
+        )
+    srun = ["srun"]
+    for group, (component, total) in enumerate(zip(components, gpus, strict=True)):
+        srun += [":"] if group else []
+        srun += [f"--het-group={group}"] if len(components) > 1 else []
+        srun += [f"--nodes={component.nodes}", f"--ntasks={component.nodes}", "--ntasks-per-node=1"]
+        # A site's --kill-on-bad-exit would kill the lead before it has reported.
+        srun += ["--cpu-bind=none", "--export=ALL", "--kill-on-bad-exit=0"]
+        srun += [f"--gpus={total}"] if total else []
+        srun += [*options.srun_args, *command]
+    tasks = [count for component in components for count in component.tasks_per_node]
+    step_env = {
+        name: value
+        for name, value in without_rank_variables(env).items()
+        if not _INHERITED_REQUESTS.fullmatch(name)
+    }
+    memory = [name for name in step_env if name.startswith("SLURM_MEM_PER_")]
+    if len({name.split("_")[3] for name in memory}) > 1:  # one is inherited; srun refuses both
+        step_env = {name: value for name, value in step_env.items() if name not in memory}
+    step_env[SAVED_TASKS] = compress_counts(tasks)
+    return Step(srun, step_env, tasks, sum(gpus))

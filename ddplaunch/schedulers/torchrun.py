@@ -1,0 +1,72 @@
+"""Read the rank that torchrun, or anything that sets its variables, has given this process."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ddplaunch import parsing
+from ddplaunch.errors import UsageError
+
+_RANK_VARIABLES = {
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
+}
+_RANK_PREFIXES = ("TORCHELASTIC_", "DDPLAUNCH_INTERNAL_", "PMI_", "PMIX_")
+
+
+class GivenRank(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int | None
+    local_world_size: int | None
+    node_rank: int | None
+    num_nodes: int | None
+    run_id: str | None  # only a launcher sets it
+    has_store: bool
+    restart_count: int
+
+
+def without_rank_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """For a launch that is started from here, and must not take itself for one of our ranks."""
+    dropped = set(_RANK_VARIABLES)
+    if "TORCHELASTIC_RUN_ID" in env:  # then these are that launch's, not the user's choice
+        dropped |= {"MASTER_ADDR", "MASTER_PORT"}
+    return {k: v for k, v in env.items() if k not in dropped and not k.startswith(_RANK_PREFIXES)}
+
+
+def _position(env: Mapping[str, str], name: str, size_name: str) -> tuple[int | None, int | None]:
+    position = parsing.variable(env, name, parsing.index)
+    size = parsing.variable(env, size_name, parsing.count)
+    if position is not None and size is not None and position >= size:
+        raise UsageError(
+            f"{name}={position} does not fit {size_name}={size}. "
+            f"Set {name} from 0 to {size - 1}, or unset both."
+        )
+    return position, size
+
+
+def read_given_rank(env: Mapping[str, str], in_slurm: bool) -> GivenRank | None:
+    rank, world_size = _position(env, "RANK", "WORLD_SIZE")
+    local_rank, local_world_size = _position(env, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    node_rank, num_nodes = _position(env, "GROUP_RANK", "GROUP_WORLD_SIZE")
+    has_store = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if world_size == 1 and not has_store:
+        return None  # nobody to meet; init() leaves these behind in a notebook
+    needed = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    present = [name for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK") if name in env]
+    missing = [name for name in needed if name not in env]
+    if missing and present and not in_slurm:  # job scripts often export a few beside Slurm's
+        raise UsageError(
+            f"{present[0]} is set, but not {', '.join(missing)}. "
+            f"Set all of torchrun's variables, or unset {', '.join(present)}."
+        )
+    if missing or rank is None or world_size is None:
+        return None
+    if max(local_world_size or 0, (local_rank or 0) + 1) > world_size:
+        name = "LOCAL_WORLD_SIZE" if local_world_size else "LOCAL_RANK"
+        raise UsageError(
+            f"{name}={env[name]} does not fit WORLD_SIZE={world_size}. Correct it, or unset it."
+        )
+    restarts = parsing.variable(env, "TORCHELASTIC_RESTART_COUNT", parsing.index) or 0
+    run_id = env.get("TORCHELASTIC_RUN_ID")
+    place = (rank, world_size, local_rank, local_world_size, node_rank, num_nodes)
+    return GivenRank(*place, run_id, has_store, restarts)

@@ -1,0 +1,1 @@
+"""spawn(): in its caller, in its launcher and in its ranks."""

@@ -1,0 +1,68 @@
+"""The launcher behind spawn(). It owns the temporary folder, as its caller may be killed."""
+
+from ddplaunch.detect.entry import drop_working_directory
+
+if __name__ == "__main__":
+    drop_working_directory()
+
+import json
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from ddplaunch.cli import run
+from ddplaunch.errors import LaunchError, RankError
+from ddplaunch.processes import RELAYED_SIGNALS, end_descendants
+
+_GRACE_S = 2
+
+
+def main(mailbox_descriptor: str, *flags: str) -> None:
+    """Read the call from the mailbox, and replace it with the ranks' results or with an error."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)  # until the agent has handlers
+    threading.Thread(target=_stop_with_caller, args=[os.dup(0)], daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.set_inheritable(int(mailbox_descriptor), False)
+    with (
+        open(int(mailbox_descriptor), "r+b") as mailbox,
+        tempfile.TemporaryDirectory(prefix="ddplaunch-spawn-") as folder,
+    ):
+        Path(folder, "call").write_bytes(mailbox.read())
+        answer: list[bytes] | Exception
+        try:
+            answer = _launch(Path(folder), flags)
+        except (LaunchError, RankError) as error:
+            answer = error
+        mailbox.seek(0)
+        pickle.dump(answer, mailbox)
+
+
+def _stop_with_caller(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.kill(os.getpid(), signal.SIGINT)
+    end_descendants(os.getpid(), grace_s=_GRACE_S)
+
+
+def _launch(folder: Path, flags: Sequence[str]) -> list[bytes]:
+    fixed = ["--standalone", "--quiet", "--init=always", f"--log-dir={folder}"]
+    status = run.main(
+        [*fixed, *flags, "-m", "ddplaunch.spawning.call", str(folder)], dict(os.environ)
+    )
+    if not (folder / "report.json").exists():
+        raise LaunchError(f"spawn started no rank (status {status}). See the output above.")
+    report = json.loads((folder / "report.json").read_text())
+    if failure := report["attempts"][-1]["failure"]:
+        message = f"{failure['summary']}\n\n{failure['detail']}".rstrip()
+        raise RankError(message, min(failure["ranks"], default=None), status)
+    files = (folder / f"result-{rank}" for rank in range(len(report["hosts"])))
+    # A rank that leaves by sys.exit(0) returns nothing.
+    return [file.read_bytes() if file.exists() else pickle.dumps(None) for file in files]
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
