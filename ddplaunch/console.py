@@ -7,7 +7,7 @@ import threading
 from collections.abc import Hashable
 
 from ddplaunch import long_lines
-from ddplaunch.runs.result import Outcome
+from ddplaunch.runs.result import RunResult
 
 
 class Console:
@@ -44,7 +44,7 @@ class Console:
         if self._frame_tag:
             _write_all(2, long_lines.pack(b"", self._frame_tag))
 
-    def hand_over(self, outcome: Outcome) -> bool:
+    def hand_over(self, outcome: RunResult) -> bool:
         """Leave the last word to the shell that started this step, if there is one."""
         if self._frame_tag:
             with self._locks[1 if self.merged else 2], contextlib.suppress(OSError):

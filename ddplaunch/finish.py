@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from ddplaunch.console import Console
 from ddplaunch.options import Options
-from ddplaunch.runs.result import Outcome
+from ddplaunch.runs.result import RunResult
 from ddplaunch.schedulers.slurm.env import Job
 
 
 def conclude(
-    outcome: Outcome, console: Console, job: Job | None, options: Options, env: Mapping[str, str]
+    outcome: RunResult, console: Console, job: Job | None, options: Options, env: Mapping[str, str]
 ) -> int:
     if console.hand_over(outcome):
         return outcome.status

@@ -12,7 +12,7 @@ from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.machine import read_machine
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import Options, variable_name
-from ddplaunch.plan.devices import plan_share
+from ddplaunch.plan.devices import plan_devices
 from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.shape import Launch, plan_launch
 from ddplaunch.processes import RELAYED_SIGNALS, WARNING_SIGNALS, worker_command
@@ -62,10 +62,10 @@ def _start_agent(plan: Launch, options: Options, entry: Entry, env: Mapping[str,
     machine, preloader = read_machine(env), None
     try:
         check_exists(entry, env)
-        share = plan_share(plan, options, machine)
+        local = plan_devices(plan, options, machine)
         _check_log_dir(options)
         will_fork = entry.kind != "program" and options.start != "spawn"
-        preloader = start_preloader(entry, node_environment(env, share, options), will_fork)
+        preloader = start_preloader(entry, node_environment(env, local, options), will_fork)
 
         from ddplaunch.detect.script import scan
         from ddplaunch.plan.start import plan_start
@@ -82,7 +82,7 @@ def _start_agent(plan: Launch, options: Options, entry: Entry, env: Mapping[str,
     from ddplaunch.agent.main import run_agent
     from ddplaunch.agent.setup import Setup
 
-    return run_agent(Setup(plan, options, env, entry, machine.host, share, start), preloader)
+    return run_agent(Setup(plan, options, env, entry, machine.host, local, start), preloader)
 
 
 def _check_log_dir(options: Options) -> None:
@@ -111,7 +111,7 @@ def _become_rank(
             "Give it to the launcher that set them, or run ddplaunch without that launcher."
         )
     check_exists(entry, env)
-    plan_share(plan, options, read_machine(env))
+    plan_devices(plan, options, read_machine(env))
     start = plan_start(options, entry, scan(entry), env)
     rank_env = {variable_name(name): text for name, text in flags.items()}
     for number in WARNING_SIGNALS:

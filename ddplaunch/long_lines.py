@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from ddplaunch.runs.result import Outcome
+from ddplaunch.runs.result import RunResult
 
 FRAMES_VARIABLE = "DDPLAUNCH_INTERNAL_FRAMES"
 _LONGEST_LINE = 1000
@@ -42,7 +42,7 @@ def pack(data: bytes, tag: bytes) -> bytes:
     return _frames(data, tag, _OUTPUT)
 
 
-def pack_outcome(outcome: Outcome, tag: bytes) -> bytes:
+def pack_outcome(outcome: RunResult, tag: bytes) -> bytes:
     return _frames(json.dumps(outcome).encode(), tag, _OUTCOME)
 
 
@@ -52,7 +52,7 @@ class Unpacker:
         self._frame = re.compile(rb"(?m)^.*\x1e%s\.(\d+) (.) ([\w+/=]*)\n" % mark.encode())
         self._pieces: dict[int, list[bytes]] = {}
 
-    def feed(self, lines: bytes) -> Iterator[tuple[int | None, bytes | Outcome]]:
+    def feed(self, lines: bytes) -> Iterator[tuple[int | None, bytes | RunResult]]:
         """Yield each piece with its node, which is None for plain lines."""
         done = 0
         for match in self._frame.finditer(lines) if b"\x1e" in lines else ():
@@ -62,6 +62,6 @@ class Unpacker:
             self._pieces.setdefault(node, []).append(binascii.a2b_base64(match[3]))
             if match[2] != _MORE:
                 data = b"".join(self._pieces.pop(node))
-                yield node, Outcome(*json.loads(data)) if match[2] == _OUTCOME else data
+                yield node, RunResult(*json.loads(data)) if match[2] == _OUTCOME else data
         if done < len(lines):
             yield None, lines[done:]

@@ -17,7 +17,7 @@ from ddplaunch.finish import conclude
 from ddplaunch.options import Options
 from ddplaunch.plan.environment import SECRET_VARIABLE
 from ddplaunch.processes import RELAYED_SIGNALS, WARNING_SIGNALS, die_with_parent
-from ddplaunch.runs.result import Outcome
+from ddplaunch.runs.result import RunResult
 from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.env import Job
 from ddplaunch.schedulers.slurm.srun_line import Step
@@ -62,13 +62,13 @@ class _Srun:
         self._streams = {self._process.stdout.fileno(): 1, self._process.stderr.fileno(): 2}
         self._unpackers = {stream: long_lines.Unpacker(mark) for stream in (1, 2)}
         self._held = {1: b"", 2: b""}
-        self._outcomes: dict[int, Outcome] = {}
+        self._outcomes: dict[int, RunResult] = {}
         self._blame: list[bytes] = []  # shown only if no agent has a better story
         self._deadline = float("inf")
         self._agents_listen = long_lines.FRAMES_VARIABLE not in env
         self._pending: list[int] = []
 
-    def run(self) -> Outcome:
+    def run(self) -> RunResult:
         for number in RELAYED_SIGNALS:
             signal.signal(number, lambda number, _: self._pending.append(number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
@@ -87,10 +87,10 @@ class _Srun:
             return self._outcomes[min(self._outcomes)]
         status = code if code >= 0 else 128 - code
         if status == 0 or long_lines.FRAMES_VARIABLE not in self._env:
-            return Outcome(status)
+            return RunResult(status)
         how = f"by {signal_name(status - 128)}" if status > 128 else f"with status {status}"
         blame = "".join(line.decode(errors="replace") for line in self._blame)
-        return Outcome(status, f"{blame}ddplaunch: failed: the step ended {how}; see above.")
+        return RunResult(status, f"{blame}ddplaunch: failed: the step ended {how}; see above.")
 
     def _end_srun(self) -> None:
         self._process.terminate()
@@ -106,7 +106,7 @@ class _Srun:
         if not data:
             del self._streams[descriptor]
         for node, piece in self._unpackers[stream].feed(held[:end]):
-            if isinstance(piece, Outcome):
+            if isinstance(piece, RunResult):
                 self._outcomes[node or 0] = piece
             elif not piece:
                 self._agents_listen = True

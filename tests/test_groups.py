@@ -7,7 +7,7 @@ from support.gpus import REAL_GPU, cuda_calls, fake_gpus, needs_gpu
 from support.processes import ddplaunch, succeeded, write
 
 from ddplaunch import LaunchError
-from ddplaunch.plan.groups import Wish, plan_groups
+from ddplaunch.plan.groups import GroupRequest, plan_groups
 
 labels = st.lists(st.sampled_from([None, *"abcd"]), min_size=1, max_size=12)
 
@@ -20,8 +20,8 @@ def lists_for(labels):
 @given(labels, st.randoms(use_true_random=False))
 def test_each_group_is_made_once_however_its_members_order_it(labels, draw):
     lists = lists_for(labels)
-    groups = plan_groups([Wish(draw.sample(own, len(own))) for own in lists])
-    assert groups == plan_groups([Wish(own) for own in lists])
+    groups = plan_groups([GroupRequest(draw.sample(own, len(own))) for own in lists])
+    assert groups == plan_groups([GroupRequest(own) for own in lists])
     for rank, own in enumerate(lists):
         assert [list(g.ranks) for g in groups if rank in g.ranks] == ([own] if own else [])
 
@@ -32,7 +32,7 @@ def test_one_wrong_member_is_always_caught_and_its_caller_named(labels, data):
     rank, other, *_ = data.draw(st.permutations(range(len(labels))))
     lists[rank] = sorted(set(lists[rank]) ^ {other})
     with pytest.raises(LaunchError, match=rf"rank {rank} (named|called)"):
-        plan_groups([Wish(own) for own in lists])
+        plan_groups([GroupRequest(own) for own in lists])
 
 
 @pytest.mark.parametrize(
@@ -48,11 +48,11 @@ def test_one_wrong_member_is_always_caught_and_its_caller_named(labels, data):
 )
 def test_bad_lists_are_refused(lists, message):
     with pytest.raises(LaunchError, match=message):
-        plan_groups([Wish(own) for own in lists])
+        plan_groups([GroupRequest(own) for own in lists])
 
 
 @pytest.mark.parametrize(
-    ("seats", "labels", "backends"),
+    ("places", "labels", "backends"),
     [
         ("0:0 0:0 0:0 0:1 0:2 0:3", "abcabc", ["nccl", "nccl", "nccl"]),
         ("0:0 0:0 0:0 0:1 0:2 0:3", "aaabbb", [None, "nccl"]),
@@ -63,11 +63,11 @@ def test_bad_lists_are_refused(lists, message):
         ("0:0 0:1 1:0 1:1", "aabb", [None, None]),  # the world has NCCL, unless the user said no
     ],
 )
-def test_group_gets_nccl_when_each_member_has_a_gpu_of_its_own(seats, labels, backends):
-    places = [seat.split(":") for seat in seats.split()]
+def test_group_gets_nccl_when_each_member_has_a_gpu_of_its_own(places, labels, backends):
+    places = [config.split(":") for config in places.split()]
     pairs = zip(lists_for(labels), places, strict=True)
-    wishes = [Wish(own, int(node), gpu or None) for own, (node, gpu) in pairs]
-    assert [group.backend for group in plan_groups(wishes)] == backends
+    requests = [GroupRequest(own, int(node), gpu or None) for own, (node, gpu) in pairs]
+    assert [group.backend for group in plan_groups(requests)] == backends
 
 
 def test_masters_share_a_gpu_and_each_pair_gets_nccl_and_wrong_lists_raise_everywhere():

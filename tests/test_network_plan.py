@@ -67,9 +67,9 @@ def choose(members, default_route=None, dead=()):
     ],
 )
 def test_infiniband_then_speed_then_the_default_route(cards, default_route, dead, gloo, nccl):
-    for wiring in choose(alike(*cards), default_route, dead).wirings:
-        assert wiring.variables["GLOO_SOCKET_IFNAME"] == gloo
-        assert wiring.variables.get("NCCL_SOCKET_IFNAME") == nccl
+    for setting in choose(alike(*cards), default_route, dead).settings:
+        assert setting.variables["GLOO_SOCKET_IFNAME"] == gloo
+        assert setting.variables.get("NCCL_SOCKET_IFNAME") == nccl
 
 
 def test_network_is_as_fast_as_its_slowest_node():
@@ -84,7 +84,7 @@ def test_two_cards_in_one_subnet_are_two_networks():
     members = members_of(
         *([card("ib0", f"10.0.0.{n}"), card("ib1", f"10.0.0.1{n}")] for n in (1, 2))
     )
-    assert [each.interface for each in choose(members, dead=["ib0"]).wirings] == ["ib1", "ib1"]
+    assert [each.interface for each in choose(members, dead=["ib0"]).settings] == ["ib1", "ib1"]
 
 
 def test_lead_with_no_usable_address_is_told_so():
@@ -112,13 +112,13 @@ def test_nccls_reading_of_its_variable(setting, taken):
 def test_local_addr_picks_the_card_that_has_it():
     lead, other = alike(("eth0", 0), ("ib0", 0))
     other = other._replace(interface_choice=Setting("--local-addr", "10.0.0.2"))
-    assert [each.interface for each in choose([lead, other]).wirings] == ["eth0", "eth0"]
+    assert [each.interface for each in choose([lead, other]).settings] == ["eth0", "eth0"]
 
 
 def test_every_name_in_gloos_variable_must_work():
     choice = Setting("GLOO_SOCKET_IFNAME", "eth0,ib0")
     members = [each._replace(interface_choice=choice) for each in alike(("eth0", 0), ("ib0", 0))]
-    assert "GLOO_SOCKET_IFNAME" not in choose(members).wirings[0].variables
+    assert "GLOO_SOCKET_IFNAME" not in choose(members).settings[0].variables
     with pytest.raises(LaunchError, match=r"Use eth0, or drop it\.$"):
         choose(members, dead=["ib0"])
 
@@ -159,8 +159,8 @@ def test_all_nodes_get_one_best_network_that_works_or_there_is_none(cluster):
         return all(each.infiniband for each in cards), min(each.speed_mbps for each in cards)
 
     assert merit(chosen) == max(map(merit, working))
-    for node, member, wiring in zip(nodes, members, choice.wirings, strict=True):
-        assert wiring.variables["GLOO_SOCKET_IFNAME"] == node[chosen].name
-        taken = network.nccl_takes(wiring.variables.get("NCCL_SOCKET_IFNAME"), member.interfaces)
+    for node, member, setting in zip(nodes, members, choice.settings, strict=True):
+        assert setting.variables["GLOO_SOCKET_IFNAME"] == node[chosen].name
+        taken = network.nccl_takes(setting.variables.get("NCCL_SOCKET_IFNAME"), member.interfaces)
         assert taken
         assert set(taken) <= {node[pattern].name for pattern in working}

@@ -10,11 +10,11 @@ from ddplaunch.detect.machine import Gpus, Machine, read_gpus
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import OPTIONS, read_options
 from ddplaunch.plan.assign import plan_ranks
-from ddplaunch.plan.devices import plan_share
+from ddplaunch.plan.devices import plan_devices
 from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.shape import Launch, port_sequence
-from ddplaunch.runs.result import Outcome
+from ddplaunch.runs.result import RunResult
 from ddplaunch.schedulers.slurm.srun_line import count_gpus
 
 NODE_LISTS = (ROOT / "tests/cases/node-lists.tsv").read_text().splitlines()[1:]
@@ -107,9 +107,9 @@ def test_visible_gpus(env, nvidia, amd, visible, variable):
     assert gpus.variable == (variable and f"{variable}_VISIBLE_DEVICES")
 
 
-def share_of(flags, gpus, cpus=8, **launch):
+def local_ranks_of(flags, gpus, cpus=8, **launch):
     machine = Machine("a", cpus, None, Gpus(tuple(map(str, range(gpus))), "ROCR_VISIBLE_DEVICES"))
-    return plan_share(Launch("local", "", **launch), read_options(flags, {}), machine)
+    return plan_devices(Launch("local", "", **launch), read_options(flags, {}), machine)
 
 
 @pytest.mark.parametrize(
@@ -127,36 +127,41 @@ def share_of(flags, gpus, cpus=8, **launch):
     ],
 )
 def test_ranks_devices_and_threads_on_a_node(flags, gpus, job_tasks, devices, threads):
-    share = share_of(flags, gpus, job_tasks=job_tasks)
-    assert ([slot.gpu for slot in share.slots], share.threads) == (devices, threads)
+    local = local_ranks_of(flags, gpus, job_tasks=job_tasks)
+    assert ([device.gpu for device in local.devices], local.threads) == (devices, threads)
 
 
 def test_only_the_variable_that_lists_the_gpus_is_narrowed():
-    assert share_of({"virtual-local-rank": "1"}, 2).slots[1].narrowed == (
+    assert local_ranks_of({"virtual-local-rank": "1"}, 2).devices[1].narrowed == (
         "ROCR_VISIBLE_DEVICES",
         "1",
     )
 
 
 def test_fewer_cpus_than_gpu_ranks_is_a_warning():
-    assert "1 CPUs for 4 GPU ranks" in share_of({}, 4, cpus=1).warning
-    assert share_of({}, 4, cpus=4).warning is None
+    assert "1 CPUs for 4 GPU ranks" in local_ranks_of({}, 4, cpus=1).warning
+    assert local_ranks_of({}, 4, cpus=4).warning is None
 
 
 def test_mpi_variables_go_only_where_an_agent_has_several_ranks():
     env, options = {"PMI_RANK": "0", "OMP_NUM_THREADS": "5"}, read_options({}, {})
-    assert node_environment(env, share_of({}, 1), options) == env
-    assert node_environment(env, share_of({}, 2), options) == {"OMP_NUM_THREADS": "5"}
+    assert node_environment(env, local_ranks_of({}, 1), options) == env
+    assert node_environment(env, local_ranks_of({}, 2), options) == {"OMP_NUM_THREADS": "5"}
 
 
 @given(st.integers(1, 9), st.integers(1, 9))
 def test_no_local_rank_ever_wraps_around_the_gpus(ranks, gpus):
     if ranks > gpus:
         with pytest.raises(LaunchError, match=f"{ranks} ranks on {gpus} GPUs"):
-            share_of({"nproc-per-node": str(ranks)}, gpus)
+            local_ranks_of({"nproc-per-node": str(ranks)}, gpus)
     else:
         assert (
-            len({slot.gpu for slot in share_of({"nproc-per-node": str(ranks)}, gpus).slots})
+            len(
+                {
+                    device.gpu
+                    for device in local_ranks_of({"nproc-per-node": str(ranks)}, gpus).devices
+                }
+            )
             == ranks
         )
 
@@ -189,7 +194,7 @@ def test_ports_stay_in_their_range_and_do_not_repeat(identity, low, size):
 @given(st.lists(st.binary(max_size=2000), min_size=2, max_size=2), st.text(), st.randoms())
 def test_frames_of_two_nodes_are_joined_however_srun_mixes_them(pieces, report, random):
     sent = [long_lines.pack(piece, long_lines.make_tag("m", n)) for n, piece in enumerate(pieces)]
-    sent.append(long_lines.pack_outcome(Outcome(3, report), long_lines.make_tag("m", 2)))
+    sent.append(long_lines.pack_outcome(RunResult(3, report), long_lines.make_tag("m", 2)))
     queues, mixed = [text.splitlines(keepends=True) for text in sent], b""
     assert max(len(line) for queue in queues for line in queue) < 1024
     while queues := [queue for queue in queues if queue]:
@@ -197,5 +202,5 @@ def test_frames_of_two_nodes_are_joined_however_srun_mixes_them(pieces, report, 
     assert dict(long_lines.Unpacker("m").feed(mixed)) == {
         0: pieces[0],
         1: pieces[1],
-        2: Outcome(3, report),
+        2: RunResult(3, report),
     }

@@ -9,9 +9,9 @@ from ddplaunch.detect.machine import Machine, read_gpus
 from ddplaunch.errors import UsageError
 from ddplaunch.options import read_options
 from ddplaunch.plan.assign import plan_ranks
-from ddplaunch.plan.devices import plan_share
+from ddplaunch.plan.devices import plan_devices
 from ddplaunch.plan.members import Member
-from ddplaunch.plan.rank_config import Placement, plan_seats, rank_variables
+from ddplaunch.plan.rank_config import Assignment, plan_configs, rank_variables
 from ddplaunch.plan.shape import plan_launch
 from ddplaunch.schedulers.slurm.env import read_components
 from ddplaunch.schedulers.slurm.inherited import without_inherited
@@ -27,33 +27,39 @@ def cases(*patterns):
     return pytest.mark.parametrize("path", chosen, ids=lambda p: f"{p.parent.name}/{p.stem}")
 
 
-def seat_everyone(path, as_rank):
+def configure_everyone(path, as_rank):
     """Each process's seats and variables, as a roll call among them would give."""
     members, plans = [], []
     for number, process in enumerate(json.loads(path.read_text())["processes"]):
         env, host = process["env"], process["host"]
         launch = plan_launch(OPTIONS, env, as_rank)
-        share = plan_share(launch, OPTIONS, Machine(host, 8, None, read_gpus(env, 0, 0)))
+        local = plan_devices(launch, OPTIONS, Machine(host, 8, None, read_gpus(env, 0, 0)))
         claims = {
             name: getattr(launch, name)
             for name in ("whole_node", "node_rank", "rank", "local_rank")
         }
-        gpus = [slot.gpu_id for slot in share.slots]
+        gpus = [device.gpu_id for device in local.devices]
         members.append(Member(host, host, str(number), launch.size, gpus, **claims))
-        plans.append((process, launch, share))
+        plans.append((process, launch, local))
     assert {launch.size for _, launch, _ in plans} == {len(plans)}
     assert len({(launch.identity, launch.ports, launch.lead_host) for _, launch, _ in plans}) == 1
-    for (process, _, share), layout in zip(plans, plan_ranks(members), strict=True):
-        placement = Placement(layout, "", 0, None, {}, "")
-        for seat, slot in zip(plan_seats(placement, share, OPTIONS, 0), share.slots, strict=True):
-            yield process, seat, rank_variables(seat, slot, placement, OPTIONS, process["env"])
+    for (process, _, local), layout in zip(plans, plan_ranks(members), strict=True):
+        assignment = Assignment(layout, "", 0, None, {}, "")
+        for config, device in zip(
+            plan_configs(assignment, local, OPTIONS, 0), local.devices, strict=True
+        ):
+            yield (
+                process,
+                config,
+                rank_variables(config, device, assignment, OPTIONS, process["env"]),
+            )
 
 
 @cases("*")
 def test_init_finds_the_recorded_answer(path):
-    for process, seat, _ in seat_everyone(path, as_rank=True):
+    for process, config, _ in configure_everyone(path, as_rank=True):
         right = process["right_for_init"]
-        assert {name: getattr(seat, name) for name in right} == right
+        assert {name: getattr(config, name) for name in right} == right
 
 
 @cases("*")
@@ -65,22 +71,25 @@ def test_no_recorded_variable_is_taken_for_an_inherited_one(path):
 
 @cases("srun-cyclic", "srun-arbitrary", "srun-uneven", "srun-heterogeneous", "srun-*-per-gpu")
 def test_agents_that_are_several_to_a_node_keep_slurms_rank(path):
-    for process, _, variables in seat_everyone(path, as_rank=False):
+    for process, _, variables in configure_everyone(path, as_rank=False):
         for name in ("PROCID", "LOCALID", "GTIDS", "STEP_NUM_TASKS", "STEP_TASKS_PER_NODE"):
             assert variables[f"SLURM_{name}"] == process["env"][f"SLURM_{name}"]
 
 
 @cases("srun-task-per-node")
 def test_agent_with_a_whole_node_runs_a_rank_for_each_gpu(path):
-    seats = [seat for _, seat, _ in seat_everyone(path, as_rank=False)]
-    assert [(s.rank, s.gpu, s.backend) for s in seats] == [(n, n % 2, "nccl") for n in range(4)]
+    configs = [config for _, config, _ in configure_everyone(path, as_rank=False)]
+    assert [(s.rank, s.gpu, s.backend) for s in configs] == [(n, n % 2, "nccl") for n in range(4)]
 
 
 @cases("srun-gpus-per-task")
 def test_task_with_its_own_gpu_has_local_rank_0_in_its_variables(path):
-    for process, seat, variables in seat_everyone(path, as_rank=False):
-        assert (seat.gpu, variables["LOCAL_RANK"], variables["SLURM_LOCALID"]) == (0, "0", "0")
-        assert (seat.local_rank, seat.backend) == (process["right_for_init"]["local_rank"], "nccl")
+    for process, config, variables in configure_everyone(path, as_rank=False):
+        assert (config.gpu, variables["LOCAL_RANK"], variables["SLURM_LOCALID"]) == (0, "0", "0")
+        assert (config.local_rank, config.backend) == (
+            process["right_for_init"]["local_rank"],
+            "nccl",
+        )
 
 
 SHELLS = {

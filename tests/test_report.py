@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddplaunch.agent.rank_exit import Ending, ending_of_exit
-from ddplaunch.lead.blame import Evidence, Loss, explain
+from ddplaunch.agent.rank_exit import RankExit, exit_of_code
+from ddplaunch.lead.blame import Evidence, NodeLoss, explain
 
 HOSTS = {rank: f"gpu{8 + rank // 2:02}" for rank in range(4)}
 
@@ -15,7 +15,7 @@ def dump(file, line):
 
 def test_under_nccl_the_victims_wait_outside_the_collective():
     watchdog = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)"
-    aborted = ending_of_exit(0, -6, dump("/w/train.py", 41), watchdog, False)
+    aborted = exit_of_code(0, -6, dump("/w/train.py", 41), watchdog, False)
     stacks = {
         1: [("/w/train.py", 41, "f")],
         2: [("/w/train.py", 41, "f")],
@@ -29,11 +29,11 @@ def test_under_nccl_the_victims_wait_outside_the_collective():
 @given(st.permutations(range(3)), st.booleans())
 def test_blame_does_not_depend_on_the_order_of_arrival(order, node_lost):
     endings = [
-        Ending(0, "communication", 1, "raised RuntimeError", "Connection closed by peer"),
-        Ending(1, "returned"),
-        Ending(2, "exit", 3, "exited with status 3"),
+        RankExit(0, "communication", 1, "raised RuntimeError", "Connection closed by peer"),
+        RankExit(1, "returned"),
+        RankExit(2, "exit", 3, "exited with status 3"),
     ]
-    losses = [Loss("gpu09", [3], "its agent died")] * node_lost
+    losses = [NodeLoss("gpu09", [3], "its agent died")] * node_lost
     report = explain(Evidence(HOSTS, [endings[n] for n in order], losses))
     assert (report.ranks, report.status) == (([3], 1) if node_lost else ([2], 3))
 
@@ -49,7 +49,7 @@ def test_report_never_passes_25_lines(fates):
     hosts = {rank: f"n{rank}" for rank in range(len(fates))}
     stacks = {rank: [("t.py", size, "f")] * size for rank, (_, size) in enumerate(fates)}
     endings = [
-        Ending(rank, kind, 1, f"raised {'E' * size}", "timed out\n" * size, stacks[rank])
+        RankExit(rank, kind, 1, f"raised {'E' * size}", "timed out\n" * size, stacks[rank])
         for rank, (kind, size) in enumerate(fates)
     ]
     report = explain(Evidence(hosts, endings, stacks=stacks))

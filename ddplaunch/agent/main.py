@@ -12,7 +12,7 @@ from ddplaunch import long_lines
 from ddplaunch.agent.preloader_client import Preloader
 from ddplaunch.agent.rank_exit import signal_name
 from ddplaunch.agent.setup import Setup
-from ddplaunch.agent.supervisor import KILL_GRACE_S, Crew
+from ddplaunch.agent.supervisor import KILL_GRACE_S, Supervisor
 from ddplaunch.console import Console
 from ddplaunch.control import open_peephole
 from ddplaunch.errors import LaunchError
@@ -26,7 +26,7 @@ from ddplaunch.rendezvous.join import Meeting, attend
 from ddplaunch.rendezvous.link import SILENCE_S, Link, LinkLost
 from ddplaunch.rendezvous.server import Lead
 from ddplaunch.runs.report_json import write_run_report
-from ddplaunch.runs.result import Outcome
+from ddplaunch.runs.result import RunResult
 
 _SLURM_SIGNAL_S = 0.3  # for Slurm's own copy of a signal to arrive, so that ranks get just one
 
@@ -49,7 +49,7 @@ def spread_error(
         asyncio.run(attend(launch, options, env, me, console.say))
     except LaunchError as shared:
         if launch.shape != "hosts":
-            conclude(Outcome.of_error(shared), console, launch.job, options, env)
+            conclude(RunResult.of_error(shared), console, launch.job, options, env)
     return error.status
 
 
@@ -83,10 +83,10 @@ class _Agent:
 
     async def run(self, preloader: Preloader) -> int:
         setup, loop = self._setup, asyncio.get_running_loop()
-        self._crew = Crew(setup, preloader, self._console)
+        self._crew = Supervisor(setup, preloader, self._console)
         try:
             self._claim = _claim_task(setup.launch)
-            me = describe_member(setup.launch, setup.options, setup.env, setup.host, setup.share)
+            me = describe_member(setup.launch, setup.options, setup.env, setup.host, setup.local)
             attending = attend(setup.launch, setup.options, setup.env, me, self._console.say)
             self._attending = asyncio.ensure_future(attending)
             for number in RELAYED_SIGNALS:
@@ -95,11 +95,11 @@ class _Agent:
             try:
                 meeting = await self._attending
             except LaunchError as error:
-                return self._end_with(Outcome.of_error(error))
+                return self._end_with(RunResult.of_error(error))
             except asyncio.CancelledError:
                 last = self._signals[-1]
                 text = f"ddplaunch: {signal_name(last)} ended the roll call on {setup.host}"
-                return self._end_with(Outcome(128 + last, text))
+                return self._end_with(RunResult(128 + last, text))
             self._link = meeting.link
             if meeting.lead:
                 return await self._lead(meeting, meeting.lead)
@@ -110,7 +110,7 @@ class _Agent:
                 loop.remove_signal_handler(number)
                 signal.signal(number, signal.SIG_IGN)
 
-    def _end_with(self, outcome: Outcome) -> int:
+    def _end_with(self, outcome: RunResult) -> int:
         setup = self._setup
         return conclude(outcome, self._console, setup.launch.job, setup.options, setup.env)
 
@@ -128,15 +128,15 @@ class _Agent:
         setup, job = self._setup, self._setup.launch.job
         self._console.announce()
         if not setup.options.quiet:
-            self._console.say(setup.summary(meeting.placement))
-            if setup.share.warning:
-                self._console.say(f"warning: {setup.share.warning}")
+            self._console.say(setup.summary(meeting.assignment))
+            if setup.local.warning:
+                self._console.say(f"warning: {setup.local.warning}")
         judge = Judge(lead, setup.options, job is not None, self._console, self._crew.drop_store)
         if job:
             await open_peephole(job.id, judge.describe_stacks)
         obeying = asyncio.ensure_future(self._obey(meeting))
         outcome = await judge.run()
-        if folder := setup.log_folder(meeting.placement):
+        if folder := setup.log_folder(meeting.assignment):
             with contextlib.suppress(OSError):  # the ranks' files have warned of it already
                 write_run_report(folder, outcome, judge.hosts, judge.reports)
         # The report comes before any agent exits, which could make srun kill the others.
@@ -157,18 +157,21 @@ class _Agent:
                 if lost.silent
                 else "its agent died"
             )
-            text = f"ddplaunch: failed: the lead, with {meeting.placement.lead}, was lost: {how}"
+            text = f"ddplaunch: failed: the lead, with {meeting.assignment.lead}, was lost: {how}"
             # Where all share one log, one node speaks for the lead.
-            outcome, speaks = Outcome(1, text), launch.shape == "hosts" or meeting.placement.deputy
+            outcome, speaks = (
+                RunResult(1, text),
+                launch.shape == "hosts" or meeting.assignment.reports_lost_lead,
+            )
         return self._end_with(outcome) if speaks else outcome.status
 
-    async def _obey(self, meeting: Meeting) -> Outcome:
+    async def _obey(self, meeting: Meeting) -> RunResult:
         link, crew = meeting.link, self._crew
         store = meeting.lead.store_socket if meeting.lead else None
         while True:
             order = await link.receive()
             if order["kind"] == "start":
-                crew.begin(link, meeting.placement, store, order["attempt"])
+                crew.begin(link, meeting.assignment, store, order["attempt"])
             elif order["kind"] == "stop":
                 crew.stop(order["grace_s"])
             elif order["kind"] == "stacks":
@@ -177,7 +180,7 @@ class _Agent:
                 delay_s = _SLURM_SIGNAL_S if self._setup.launch.job else 0
                 asyncio.get_running_loop().call_later(delay_s, crew.relay, order["number"])
             elif order["kind"] == "end":
-                return Outcome(*order["outcome"])
+                return RunResult(*order["outcome"])
 
     async def _send_stacks(self, link: Link) -> None:
         running = [rank for rank in self._crew.ranks.values() if rank.ending is None]

@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 from ddplaunch.console import Console
 from ddplaunch.options import Options
-from ddplaunch.plan.rank_config import Seat
+from ddplaunch.plan.rank_config import RankConfig
 
 _READ_BYTES = 1 << 16
 _LONGEST_LINE_BYTES = 4 << 20  # a longer one is passed on in parts, to bound our memory
@@ -26,16 +26,16 @@ class Route(NamedTuple):
     logged: bool = False
 
 
-def plan_routes(seat: Seat, options: Options) -> dict[int, Route]:
+def plan_routes(config: RankConfig, options: Options) -> dict[int, Route]:
     teed, redirected = (
-        chosen.get(seat.local_rank, chosen.get(None, ()))
+        chosen.get(config.local_rank, chosen.get(None, ()))
         for chosen in (options.tee, options.redirects)
     )
-    selected = options.local_ranks_filter is None or seat.local_rank in options.local_ranks_filter
+    selected = options.local_ranks_filter is None or config.local_rank in options.local_ranks_filter
     return {
         stream: Route(
             shown=selected and (stream in teed or stream not in redirected),
-            tag=b"[rank %d] " % seat.rank if options.tag_output or stream in teed else b"",
+            tag=b"[rank %d] " % config.rank if options.tag_output or stream in teed else b"",
             logged="log_dir" in options.sources or stream in (*teed, *redirected),
         )
         for stream in (1, 2)

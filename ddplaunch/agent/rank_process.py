@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ddplaunch.agent.output import Output
-from ddplaunch.agent.rank_exit import Ending, ending_of_exit
+from ddplaunch.agent.rank_exit import RankExit, exit_of_code
 from ddplaunch.lead.stack_groups import Frames, parse_dump
 from ddplaunch.processes import STACK_SIGNAL
 from ddplaunch.rendezvous.link import in_thread
@@ -55,12 +55,12 @@ class Rank:
         number: int,
         output: Output,
         teardown_s: float,
-        on_ending: Callable[[Ending], None],
+        on_ending: Callable[[RankExit], None],
         on_record: Callable[["Rank", Mapping[str, Any]], None],
     ) -> None:
         self.number, self.output = number, output
         self.pid: int | None = None
-        self.ending: Ending | None = None
+        self.ending: RankExit | None = None
         self.exited = asyncio.Event()
         self.overdue = False  # killed, as its teardown passed the deadline
         self._teardown_s, self._on_ending, self._on_record = teardown_s, on_ending, on_record
@@ -108,15 +108,15 @@ class Rank:
             elif "status" not in record:
                 self._on_record(self, record)
             elif self.ending is None:
-                ending = Ending.of_record(self.number, record)
+                ending = RankExit.of_record(self.number, record)
                 # What a rank says after our TERM is its answer to that, not a cause.
-                self._conclude(Ending(self.number, "stopped") if self._signals_sent else ending)
+                self._conclude(RankExit(self.number, "stopped") if self._signals_sent else ending)
 
     def _end_overdue(self) -> None:
         self.overdue = not self.exited.is_set()
         self.end(signal.SIGKILL)
 
-    def _conclude(self, ending: Ending) -> None:
+    def _conclude(self, ending: RankExit) -> None:
         self.ending = ending
         self._on_ending(ending)
 
@@ -126,13 +126,13 @@ class Rank:
         self._dumps.drain()
         ours = bool(self._signals_sent)
         if self.ending is None and ours:
-            self._conclude(Ending(self.number, "stopped"))
+            self._conclude(RankExit(self.number, "stopped"))
         elif self.ending is None or (code and not ours and self.ending.kind == "returned"):
             if code:
                 await in_thread(self.output.catch_up)
             dump, tail = (text.decode(errors="replace") for text in (self._dump, self.output.tail))
             out_of_memory = _oom_kills() > self._oom_kills
-            self._conclude(ending_of_exit(self.number, code, dump, tail, out_of_memory))
+            self._conclude(exit_of_code(self.number, code, dump, tail, out_of_memory))
         self.exited.set()
 
     def close(self) -> None:

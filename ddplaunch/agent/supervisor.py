@@ -11,12 +11,18 @@ from typing import Any, BinaryIO
 
 from ddplaunch.agent.output import Output, Route, plan_routes
 from ddplaunch.agent.preloader_client import Preloader
-from ddplaunch.agent.rank_exit import Ending
+from ddplaunch.agent.rank_exit import RankExit
 from ddplaunch.agent.rank_process import Rank
 from ddplaunch.agent.setup import Setup
 from ddplaunch.console import Console
-from ddplaunch.plan.devices import Slot
-from ddplaunch.plan.rank_config import SEAT_VARIABLE, Placement, Seat, plan_seats, rank_variables
+from ddplaunch.plan.devices import RankDevice
+from ddplaunch.plan.rank_config import (
+    CONFIG_VARIABLE,
+    Assignment,
+    RankConfig,
+    plan_configs,
+    rank_variables,
+)
 from ddplaunch.processes import STORE, WARNING_SIGNALS, adopt_orphans, end_descendants
 from ddplaunch.rendezvous.link import Link, in_thread
 
@@ -24,7 +30,7 @@ KILL_GRACE_S = 2
 _LEFTOVER_GRACE_S = 0.3  # multiprocessing's helpers free shared memory once their rank is gone
 
 
-class Crew:
+class Supervisor:
     def __init__(self, setup: Setup, preloader: Preloader, console: Console) -> None:
         self.ranks: dict[int, Rank] = {}
         self.warned: int | None = None  # the last warning signal, for ranks that listen only later
@@ -45,14 +51,14 @@ class Crew:
         adopt_orphans()
 
     def begin(
-        self, lead: Link, placement: Placement, store: socket.socket | None, attempt: int
+        self, lead: Link, assignment: Assignment, store: socket.socket | None, attempt: int
     ) -> None:
         """Run one attempt, and tell the lead how each rank ends and when all are gone."""
         self._lead, self._stopping, self.ranks = lead, False, {}
-        self.attempt = asyncio.ensure_future(self._run(lead, placement, store, attempt))
+        self.attempt = asyncio.ensure_future(self._run(lead, assignment, store, attempt))
 
     async def _run(
-        self, lead: Link, placement: Placement, store: socket.socket | None, attempt: int
+        self, lead: Link, assignment: Assignment, store: socket.socket | None, attempt: int
     ) -> None:
         setup = self._setup
         await self._ready.wait()
@@ -63,11 +69,11 @@ class Crew:
                 store.close()  # the script's own first rank will listen there
             elif store:
                 self._preloader.order("store", [store.fileno()], debug=setup.options.debug)
-            seats = plan_seats(placement, setup.share, setup.options, attempt)
+            configs = plan_configs(assignment, setup.local, setup.options, attempt)
             try:
-                for seat, slot in zip(seats, setup.share.slots, strict=True):
+                for config, device in zip(configs, setup.local.devices, strict=True):
                     if not self._stopping and not self._broken:
-                        self._start_rank(lead, seat, slot, placement)
+                        self._start_rank(lead, config, device, assignment)
                     await asyncio.sleep(0)  # the preloader's answers must not back up
             except (OSError, RuntimeError) as error:  # no more files, terminals or threads
                 self._break(f"its agent could not start every rank ({error}); see `ulimit -a`")
@@ -94,27 +100,29 @@ class Crew:
         for rank in self.ranks.values():
             rank.output.finish()
 
-    def _start_rank(self, lead: Link, seat: Seat, slot: Slot, placement: Placement) -> None:
+    def _start_rank(
+        self, lead: Link, config: RankConfig, device: RankDevice, assignment: Assignment
+    ) -> None:
         setup, options = self._setup, self._setup.options
-        variables = rank_variables(seat, slot, placement, options, setup.env)
+        variables = rank_variables(config, device, assignment, options, setup.env)
         if setup.start.group == "none":
             variables["TORCHELASTIC_USE_AGENT_STORE"] = "False"
         else:
-            variables[SEAT_VARIABLE] = json.dumps(seat)
-        output = Output(self._console, self._open_log(seat, placement), seat.world_size == 1)
+            variables[CONFIG_VARIABLE] = json.dumps(config)
+        output = Output(self._console, self._open_log(config, assignment), config.world_size == 1)
 
-        def on_ending(ending: Ending) -> None:
+        def on_ending(ending: RankExit) -> None:
             lead.send("ending", ending=ending)
             if ending.kind != "exit" and ending.detail:
                 output.log(ending.detail)
 
-        rank = Rank(seat.rank, output, options.shutdown_timeout, on_ending, self._on_record)
-        descriptors = [*output.open(plan_routes(seat, options)), *rank.pipes]
-        self.ranks[seat.rank] = rank
+        rank = Rank(config.rank, output, options.shutdown_timeout, on_ending, self._on_record)
+        descriptors = [*output.open(plan_routes(config, options)), *rank.pipes]
+        self.ranks[config.rank] = rank
         self._preloader.order(
             "rank",
             descriptors,
-            rank=seat.rank,
+            rank=config.rank,
             variables=variables,
             entry=setup.entry,
             method=setup.start.method,
@@ -124,9 +132,9 @@ class Crew:
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _open_log(self, seat: Seat, placement: Placement) -> BinaryIO | None:
-        if folder := self._setup.log_folder(placement):
-            path = folder / f"attempt-{seat.restart_count}" / f"rank-{seat.rank}.log"
+    def _open_log(self, config: RankConfig, assignment: Assignment) -> BinaryIO | None:
+        if folder := self._setup.log_folder(assignment):
+            path = folder / f"attempt-{config.restart_count}" / f"rank-{config.rank}.log"
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 return open(path, "ab", buffering=0)

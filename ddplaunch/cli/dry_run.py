@@ -9,7 +9,7 @@ from ddplaunch.detect.machine import read_machine
 from ddplaunch.detect.script import scan
 from ddplaunch.options import Options
 from ddplaunch.plan.assign import plan_ranks
-from ddplaunch.plan.devices import plan_share
+from ddplaunch.plan.devices import plan_devices
 from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.network import choose_on_one_machine
 from ddplaunch.plan.shape import Launch, plan_launch
@@ -75,11 +75,11 @@ def _step(
 
 def _node(launch: Launch, options: Options, env: Mapping[str, str]) -> Iterator[Row]:
     machine = read_machine(env)
-    share = plan_share(launch, options, machine)
-    devices = ["cpu" if slot.gpu is None else f"cuda:{slot.gpu}" for slot in share.slots]
-    threads = node_environment(env, share, options)["OMP_NUM_THREADS"]
-    yield "ranks_here", len(share.slots), share.count_reason
-    yield "devices", devices, share.device_reason
+    local = plan_devices(launch, options, machine)
+    devices = ["cpu" if device.gpu is None else f"cuda:{device.gpu}" for device in local.devices]
+    threads = node_environment(env, local, options)["OMP_NUM_THREADS"]
+    yield "ranks_here", len(local.devices), local.count_reason
+    yield "devices", devices, local.device_reason
     own_threads = "1 for GPU ranks, an equal share for CPU ranks"
     yield "threads", threads, "OMP_NUM_THREADS" if "OMP_NUM_THREADS" in env else own_threads
     if launch.size > 1 or launch.given:
@@ -92,11 +92,11 @@ def _node(launch: Launch, options: Options, env: Mapping[str, str]) -> Iterator[
         for name in ("backend", "interface", "master_addr"):
             yield name, None, later
         return
-    me = describe_member(launch, options, env, machine.host, share)
+    me = describe_member(launch, options, env, machine.host, local)
     (layout,), choice = plan_ranks([me]), choose_on_one_machine([me])
     yield "world_size", layout.world_size, "one node"
     why = options.sources.get("backend") or layout.no_nccl or "each rank has its own GPU"
     yield "backend", layout.backend, why
     why = me.interface_choice.source if me.interface_choice else "one node"
-    yield "interface", choice.wirings[0].interface, why
+    yield "interface", choice.settings[0].interface, why
     yield "master_addr", choice.address, "one node listens on loopback only"

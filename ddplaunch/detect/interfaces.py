@@ -51,7 +51,7 @@ def _is_infiniband(name: str) -> bool:
     return name.startswith("ib") or os.path.exists(f"/sys/class/net/{name}/pkey")
 
 
-def network_stack_id() -> str:
+def network_id() -> str:
     """Equal for two processes exactly when loopback joins them."""
     try:
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

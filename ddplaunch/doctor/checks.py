@@ -34,22 +34,22 @@ _IMPORT_S = 300  # for the slowest node to load torch
 _SOURCE_LINE = re.compile(r"\[\S+:\d+\] ")  # Gloo starts its errors with one
 
 
-class Examination:
+class Checks:
     def __init__(self, speaks: bool) -> None:
         self._world = world.current()
-        self._seat = self._world.seat
-        self._speaks = speaks or self._seat.rank == 0
-        self._timeout_s = self._seat.timeout_s or _TIMEOUT_S
+        self._config = self._world.config
+        self._speaks = speaks or self._config.rank == 0
+        self._timeout_s = self._config.timeout_s or _TIMEOUT_S
         self._timeout = timedelta(seconds=self._timeout_s)
         self._store = self._connect("notes")
         self._device = torch.device("cpu")  # of the tensors that travel
         self._gpus_work = False
         self._findings: Record = {
-            "backend": self._seat.backend,
-            "interface": self._seat.interface,
+            "backend": self._config.backend,
+            "interface": self._config.interface,
             "networks": [
                 {"interface": name, "address": address, "error": error}
-                for name, address, error in self._seat.networks
+                for name, address, error in self._config.networks
             ],
             **{part: [] for part in ("ranks", "links", "collectives", "silent_ranks")},
         }
@@ -69,7 +69,7 @@ class Examination:
 
     def _connect(self, name: str) -> dist.Store:
         """A connection serves one call at a time, so work that may hang gets its own."""
-        return dist.PrefixStore(f"{self._world.prefix}/{name}", stores.connect_store(self._seat))
+        return dist.PrefixStore(f"{self._world.prefix}/{name}", stores.connect_store(self._config))
 
     def _attempt(self, work: Callable[..., Record | None], *arguments: object) -> Record:
         """The work's result, or its error. A rank that is `waiting` blames another."""
@@ -96,10 +96,10 @@ class Examination:
         store, silent = self._store, self._findings["silent_ranks"]
 
         def exchange() -> bytes:
-            store.set(f"{name}/{self._seat.rank}", json.dumps(mine))
-            if self._seat.rank == 0:
+            store.set(f"{name}/{self._config.rank}", json.dumps(mine))
+            if self._config.rank == 0:
                 deadline, values = time.monotonic() + patience_s, []
-                for rank in sorted(set(range(self._seat.world_size)) - set(silent)):
+                for rank in sorted(set(range(self._config.world_size)) - set(silent)):
                     while (
                         not (came := store.check([f"{name}/{rank}"]))
                         and time.monotonic() < deadline
@@ -115,35 +115,35 @@ class Examination:
             values = dict(json.loads(in_background(exchange).result(3 * patience_s)))
         except futures.TimeoutError:
             raise LaunchError(
-                f"rank 0, or the store at {self._seat.master_addr}, stopped answering. "
+                f"rank 0, or the store at {self._config.master_addr}, stopped answering. "
                 "Check that node's system log, and leave it out with --exclude."
             ) from None
-        silent[:] = sorted(set(range(self._seat.world_size)) - values.keys())
+        silent[:] = sorted(set(range(self._config.world_size)) - values.keys())
         return values
 
     def _describe(self, folder: str) -> None:
-        seat, token_file = self._seat, None
-        facts: Record = {"rank": seat.rank, "node_rank": seat.node_rank, "gpu": None}
+        config, token_file = self._config, None
+        facts: Record = {"rank": config.rank, "node_rank": config.node_rank, "gpu": None}
         with contextlib.ExitStack() as cleanup:
-            if seat.rank == 0:
+            if config.rank == 0:
                 with contextlib.suppress(OSError):
                     made = tempfile.NamedTemporaryFile(prefix=".ddplaunch-", dir=folder)  # noqa: SIM115
                     token_file = cleanup.enter_context(made).name
-            place = (folder, token_file) if seat.rank == 0 else None
+            place = (folder, token_file) if config.rank == 0 else None
             folder, token_file = self._gather("folder", place, _IMPORT_S)[0]
             facts["host"] = read_machine(os.environ).host
-            if seat.local_rank == 0:
+            if config.local_rank == 0:
                 facts["node"] = read_health(folder, token_file) | _versions()
-                facts["node"]["interface"] = seat.interface
-            if seat.gpu is not None:
-                tried = self._attempt(_try_gpu, torch.device("cuda", seat.gpu))
+                facts["node"]["interface"] = config.interface
+            if config.gpu is not None:
+                tried = self._attempt(_try_gpu, torch.device("cuda", config.gpu))
                 facts["gpu"] = {"name": tried.get("name"), "error": tried["error"]}
             ranks = list(self._gather("facts", facts).values())
         self._findings |= {"folder": folder, "ranks": ranks}
         self._gpus_work = not any(each["gpu"] and each["gpu"]["error"] for each in ranks)
-        if "nccl" in seat.backend and not self._gpus_work:
+        if "nccl" in config.backend and not self._gpus_work:
             self._findings["backend"] = "gloo"  # the network can still be tested
-        elif "nccl" in seat.backend and not seat.no_nccl:
+        elif "nccl" in config.backend and not config.no_nccl:
             self._device = self._world.device
 
     def _test_links(self) -> bool:
@@ -152,8 +152,8 @@ class Examination:
         for number, pairs in enumerate(ring_rounds(firsts)):
             result = None
             for pair in pairs:
-                if self._seat.rank in (ends := [end["rank"] for end in pair]):
-                    store, side = self._connect(f"link/{ends}"), ends.index(self._seat.rank)
+                if self._config.rank in (ends := [end["rank"] for end in pair]):
+                    store, side = self._connect(f"link/{ends}"), ends.index(self._config.rank)
                     how = (store, side, self._device, self._timeout)
                     result = self._attempt(traffic.measure_link, *how)
             results = self._gather(f"links/{number}", result)
@@ -169,7 +169,7 @@ class Examination:
         return not any(link["error"] for link in links)
 
     def _test_world(self) -> bool:
-        place = (self._seat.rank, self._seat.world_size, self._device)
+        place = (self._config.rank, self._config.world_size, self._device)
         return self._test_step("group start", self._start_group) and all(
             self._test_step(name, drill, *place) for name, drill in traffic.COLLECTIVES.items()
         )
@@ -204,7 +204,7 @@ def _versions() -> Record:
 def main() -> None:
     folder, *flags = sys.argv[1:]
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # else a hang aborts us before we report it
-    if not Examination(speaks="--every-rank" in flags).run(folder):
+    if not Checks(speaks="--every-rank" in flags).run(folder):
         os._exit(1)  # teardown would wait for what is stuck; the agents end the other ranks
 
 

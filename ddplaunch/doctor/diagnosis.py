@@ -80,19 +80,19 @@ def _resources(nodes: Sequence[Record], folder: str, in_slurm: bool) -> Iterator
     def uses_rdma(node: Record) -> bool:
         return len(nodes) > 1 and node["gpus"] and any(i["infiniband"] for i in node["interfaces"])
 
-    share = "Start from a folder on a file system that all nodes share."
+    local = "Start from a folder on a file system that all nodes share."
     yield from _on(
         "working directory",
         (node["host"] for node in nodes if node["working_directory"] == "missing"),
         f"{folder} does not exist there.",
-        share,
+        local,
         fatal=in_slurm,  # plain hosts each have a command line of their own
     )
     yield from _on(
         "working directory",
         (node["host"] for node in nodes if node["working_directory"] == "separate"),
         f"{folder} is not the folder that rank 0 sees, so its checkpoints will not be found.",
-        share,
+        local,
         fatal=False,
     )
     yield from _on(

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ddplaunch.agent.rank_exit import Ending, signal_name
+from ddplaunch.agent.rank_exit import RankExit, signal_name
 from ddplaunch.lead.stack_groups import Frames, as_traceback, group_stacks
 from ddplaunch.ranges import compress_hosts, ranks_named
 
@@ -30,7 +30,7 @@ _HINTS = {
 }
 
 
-class Loss(NamedTuple):
+class NodeLoss(NamedTuple):
     host: str
     ranks: Sequence[int]
     how: str
@@ -38,13 +38,13 @@ class Loss(NamedTuple):
 
 class Evidence(NamedTuple):
     hosts: Mapping[int, str]  # by rank
-    endings: Sequence[Ending] = ()  # in order of arrival, which only breaks ties
-    losses: Sequence[Loss] = ()
+    endings: Sequence[RankExit] = ()  # in order of arrival, which only breaks ties
+    losses: Sequence[NodeLoss] = ()
     stacks: Mapping[int, Frames] = {}
     signalled: tuple[int, str] | None = None  # a signal from outside, and the host that got it
 
 
-class Report(NamedTuple):
+class Failure(NamedTuple):
     status: int
     kind: str
     ranks: Sequence[int]
@@ -55,7 +55,7 @@ class Report(NamedTuple):
     detail: str = ""
 
 
-def explain(evidence: Evidence) -> Report | None:
+def explain(evidence: Evidence) -> Failure | None:
     """None if nothing failed. The order of these tests is the order of blame."""
     own = [e for e in evidence.endings if e.kind in OWN_FAULTS]
     victims = [e for e in evidence.endings if e.kind == "communication"]
@@ -98,12 +98,12 @@ def _folded(phrases: Sequence[str]) -> list[str]:
     return [*phrases[:8], *([f"and {len(phrases) - 8} more places"] if phrases[8:] else [])]
 
 
-def _followed(victims: Sequence[Ending]) -> list[str]:
+def _followed(victims: Sequence[RankExit]) -> list[str]:
     ranks = [e.rank for e in victims]
     return [f"{ranks_named(ranks)} then failed to communicate, as a result"] if ranks else []
 
 
-def _lost(evidence: Evidence, victims: Sequence[Ending]) -> Report:
+def _lost(evidence: Evidence, victims: Sequence[RankExit]) -> Failure:
     how = evidence.losses[0].how
     ranks = [rank for loss in evidence.losses if loss.how == how for rank in loss.ranks]
     notes = _followed([victim for victim in victims if victim.rank not in ranks])
@@ -112,7 +112,7 @@ def _lost(evidence: Evidence, victims: Sequence[Ending]) -> Report:
     return _word(evidence, 1, "lost node", ranks, what, "", notes)
 
 
-def _signalled(evidence: Evidence, number: int, host: str) -> Report:
+def _signalled(evidence: Evidence, number: int, host: str) -> Failure:
     headline = f"the job was stopped by {signal_name(number)} from outside, first seen on {host}"
     stacks = {e.rank: e.frames for e in evidence.endings if e.frames} | dict(evidence.stacks)
     notes = _folded(group_stacks(stacks, evidence.hosts)[0])
@@ -121,11 +121,11 @@ def _signalled(evidence: Evidence, number: int, host: str) -> Report:
             "hint: a cancel, the time limit or pre-emption. ctx.should_stop() lets you save."
         )
     text = "\n".join(f"ddplaunch: {line}" for line in (headline, *notes))
-    return Report(128 + number, "stopped", [], [host], headline, text)
+    return Failure(128 + number, "stopped", [], [host], headline, text)
 
 
-def _own_fault(evidence: Evidence, own: Sequence[Ending], victims: Sequence[Ending]) -> Report:
-    alike: dict[object, list[Ending]] = {}
+def _own_fault(evidence: Evidence, own: Sequence[RankExit], victims: Sequence[RankExit]) -> Failure:
+    alike: dict[object, list[RankExit]] = {}
     for ending in own:  # one error often differs between ranks in its numbers alone
         last_frame = tuple(ending.frames[-1]) if ending.frames else None
         key = ending.status, re.sub(r"\d+", "", ending.summary), last_frame
@@ -159,7 +159,7 @@ def _word(
     what: str,
     detail: str,
     notes: Sequence[str],
-) -> Report:
+) -> Failure:
     """The verdict comes last, since the end of the log is what people read."""
     headline = f"{_who(evidence, ranks)} {what}"
     lines = [f"ddplaunch: on {_who(evidence, ranks[:1])}:", *detail.splitlines()] if detail else []
@@ -175,6 +175,6 @@ def _word(
     shown = [line[:_MAX_LINE_LENGTH] for line in shown]
     overflow = _in_full(evidence, ranks[0], detail) if shown != lines else ""
     hosts = list(dict.fromkeys(evidence.hosts[rank] for rank in ranks))
-    return Report(
+    return Failure(
         status, kind, ranks, hosts, headline, "\n".join(shown + closing), overflow, detail
     )

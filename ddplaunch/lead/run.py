@@ -6,16 +6,16 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 
-from ddplaunch.agent.rank_exit import Ending
+from ddplaunch.agent.rank_exit import RankExit
 from ddplaunch.agent.supervisor import KILL_GRACE_S
 from ddplaunch.console import Console
-from ddplaunch.lead.blame import OWN_FAULTS, Evidence, Loss, Report, explain
+from ddplaunch.lead.blame import OWN_FAULTS, Evidence, Failure, NodeLoss, explain
 from ddplaunch.lead.stack_groups import Frames, group_stacks
 from ddplaunch.options import Options
 from ddplaunch.processes import INTERRUPT_SIGNALS, WARNING_SIGNALS
 from ddplaunch.rendezvous.link import SILENCE_S, Message
 from ddplaunch.rendezvous.server import Lead, Peer
-from ddplaunch.runs.result import Outcome
+from ddplaunch.runs.result import RunResult
 
 _COLLECT_S = 0.2  # for the same error from other ranks
 _SEEK_CAUSE_S = 0.3  # for the error behind a communication error
@@ -35,34 +35,34 @@ class Judge:
         console: Console,
         drop_store: Callable[[], Awaitable[None]],
     ) -> None:
-        self.reports: list[Report | None] = []  # one for each attempt
+        self.reports: list[Failure | None] = []  # one for each attempt
         self.hosts = {r: p.member.host for p in lead.peers for r in lead.ranks[p.member.token]}
         self._lead, self._options, self._in_slurm = lead, options, in_slurm
         self._console, self._drop_store = console, drop_store
-        self._losses: dict[str, Loss] = {}
+        self._losses: dict[str, NodeLoss] = {}
         self._signalled: tuple[int, str] | None = None
         self._relayed_at: dict[int, float] = {}
         self._forced = self._requeue = False
-        self._endings: dict[int, Ending] = {}
+        self._endings: dict[int, RankExit] = {}
         self._kinds: set[str] = set()
         self._stacks: dict[int, Frames] = {}
         self._busy: set[str] = set()
         self._asked: set[str] = set()
         self._stacks_taken = asyncio.Event()
 
-    async def run(self) -> Outcome:
+    async def run(self) -> RunResult:
         while True:
             report = await self._attempt()
             self.reports.append(report)
             if self._requeue and (report is None or report.kind in ("early exit", "stopped")):
-                return Outcome(requeue=True)
+                return RunResult(requeue=True)
             if report is None:
-                return Outcome()
+                return RunResult()
             if report.overflow:
                 self._console.print(report.overflow)
             final = self._busy or self._losses or self._signalled or report.kind == "refused"
             if final or len(self.reports) > self._options.max_restarts:
-                return Outcome(report.status, report.text)
+                return RunResult(report.status, report.text)
             self._console.print(report.text)
             self._console.say(f"restart {len(self.reports)} of {self._options.max_restarts}")
             await self._drop_store()
@@ -79,7 +79,7 @@ class Judge:
         running = {r: self._stacks.get(r, ()) for r in self.hosts if r not in self._endings}
         return group_stacks(running, self.hosts)[0]
 
-    async def _attempt(self) -> Report | None:
+    async def _attempt(self) -> Failure | None:
         self._endings, self._kinds, self._stacks = {}, set(), {}
         self._busy = {peer.member.token for peer in self._lead.peers} - self._losses.keys()
         self.tell_all("start", attempt=len(self.reports))
@@ -116,14 +116,14 @@ class Judge:
     def _signalled_by(self, *numbers: int) -> bool:
         return self._signalled is not None and self._signalled[0] in numbers
 
-    def _blamed(self) -> list[Loss]:
+    def _blamed(self) -> list[NodeLoss]:
         """When every other node falls silent at once, it is the lead that was cut off."""
         me, *others = self._lead.peers
         silent = [loss for loss in self._losses.values() if "no answer" in loss.how]
         elsewhere = [peer for peer in others if peer.member.host != me.member.host]
         if len(silent) == len(elsewhere) and len({loss.host for loss in silent}) > 1:
             ranks = [rank for rank, host in self.hosts.items() if host == me.member.host]
-            return [Loss(me.member.host, ranks, f"it reached no other node for {SILENCE_S} s")]
+            return [NodeLoss(me.member.host, ranks, f"it reached no other node for {SILENCE_S} s")]
         return list(self._losses.values())
 
     def _has_cause(self) -> bool:
@@ -158,7 +158,7 @@ class Judge:
         if token not in self._lead.ranks:
             peer.link.close()  # it came as the roll call closed
         elif kind == "ending":
-            ending = Ending(*message["ending"])
+            ending = RankExit(*message["ending"])
             self._endings[ending.rank] = ending
             self._kinds.add(ending.kind)
         elif kind == "idle":
@@ -175,7 +175,7 @@ class Judge:
         elif kind in ("lost", "broken"):
             silence = f"no answer to {self._lead.peers[0].member.host} for {SILENCE_S} s"
             how = message.get("how") or (silence if message["silent"] else "its agent died")
-            self._losses.setdefault(token, Loss(host, self._lead.ranks[token], how))
+            self._losses.setdefault(token, NodeLoss(host, self._lead.ranks[token], how))
             if kind == "lost":
                 self._busy.discard(token)
                 self._asked.discard(token)

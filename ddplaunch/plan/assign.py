@@ -55,7 +55,7 @@ def _nodes(members: Sequence[Member]) -> list[list[Member]]:
     """Group members into nodes, by node rank. Those that claim none get the lowest free ones."""
     groups: dict[object, list[Member]] = {}
     for member in sorted(members, key=lambda m: (m.rank or 0, m is not members[0], m.host)):
-        unclaimed = member.token if member.whole_node else member.stack
+        unclaimed = member.token if member.whole_node else member.network_id
         key = unclaimed if member.node_rank is None else member.node_rank
         groups.setdefault(key, []).append(member)
     free = (number for number in range(len(groups)) if number not in groups)

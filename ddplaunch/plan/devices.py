@@ -8,7 +8,7 @@ from ddplaunch.options import Options
 from ddplaunch.plan.shape import Launch
 
 
-class Slot(NamedTuple):
+class RankDevice(NamedTuple):
     """One rank's device. All is None on the CPU."""
 
     gpu: int | None = None  # the index that torch will know it by
@@ -17,15 +17,15 @@ class Slot(NamedTuple):
     narrowed: tuple[str, str] | None = None  # the variable and value that hide the others
 
 
-class Share(NamedTuple):
-    slots: tuple[Slot, ...]
+class LocalRanks(NamedTuple):
+    devices: tuple[RankDevice, ...]
     threads: int
     count_reason: str
     device_reason: str
     warning: str | None = None
 
 
-def plan_share(launch: Launch, options: Options, machine: Machine) -> Share:
+def plan_devices(launch: Launch, options: Options, machine: Machine) -> LocalRanks:
     gpus = _usable_gpus(launch, options, machine)
     cpus = min(machine.cpus, machine.allocated_cpus or machine.cpus)
     if launch.whole_node:
@@ -40,7 +40,7 @@ def plan_share(launch: Launch, options: Options, machine: Machine) -> Share:
         cpus = min(machine.cpus * on_node, machine.allocated_cpus or machine.cpus)
     own_gpus = not launch.whole_node and _has_own_gpus(launch, machine)
     indices, device_reason = _devices(options, machine, gpus, on_node, own_gpus)
-    slots = tuple(_slot(indices[n], n, own_gpus, options, machine) for n in local_ranks)
+    devices = tuple(_device(indices[n], n, own_gpus, options, machine) for n in local_ranks)
     on_gpus = sum(index is not None for index in indices)
     if options.backend and needs_gpus(options.backend) and on_gpus < on_node:
         raise LaunchError(
@@ -54,8 +54,8 @@ def plan_share(launch: Launch, options: Options, machine: Machine) -> Share:
             f"{machine.host} has {cpus} CPUs for {on_gpus} GPU ranks, which will starve them. "
             "Ask Slurm for more, as with --cpus-per-gpu=4."
         )
-    threads = 1 if any(slot.gpu is not None for slot in slots) else max(1, cpus // on_node)
-    return Share(slots, threads, count_reason, device_reason, warning)
+    threads = 1 if any(device.gpu is not None for device in devices) else max(1, cpus // on_node)
+    return LocalRanks(devices, threads, count_reason, device_reason, warning)
 
 
 def needs_gpus(backend: str) -> bool:
@@ -141,16 +141,16 @@ def _devices(
     return tuple(range(ranks)), f"{gpus} GPUs are visible"
 
 
-def _slot(
+def _device(
     index: int | None, local_rank: int, own_gpus: bool, options: Options, machine: Machine
-) -> Slot:
+) -> RankDevice:
     if index is None:
-        return Slot()
+        return RankDevice()
     visible = machine.gpus.visible
     entry = visible[index]
     # Under device cgroups every task's own GPU is called 0, which proves no sharing.
     gpu_id = f"{entry} of task {local_rank}" if own_gpus and entry.isdigit() else entry
     # A process can use one MIG instance only.
     if len(visible) > 1 and (options.virtual_local_rank or entry.startswith("MIG-")):
-        return Slot(0, gpu_id, True, (machine.gpus.variable or "CUDA_VISIBLE_DEVICES", entry))
-    return Slot(index, gpu_id, own_gpus or len(visible) == 1)
+        return RankDevice(0, gpu_id, True, (machine.gpus.variable or "CUDA_VISIBLE_DEVICES", entry))
+    return RankDevice(index, gpu_id, own_gpus or len(visible) == 1)

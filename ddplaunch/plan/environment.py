@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ddplaunch.options import Options
-from ddplaunch.plan.devices import Share
+from ddplaunch.plan.devices import LocalRanks
 
 SECRET_VARIABLE = "DDPLAUNCH_SECRET"
 DEBUG_VARIABLES = {
@@ -14,9 +14,9 @@ DEBUG_VARIABLES = {
 }
 
 
-def node_environment(env: Mapping[str, str], share: Share, options: Options) -> dict[str, str]:
+def node_environment(env: Mapping[str, str], local: LocalRanks, options: Options) -> dict[str, str]:
     dropped: tuple[str, ...] = (SECRET_VARIABLE, "DDPLAUNCH_INTERNAL_")
-    if len(share.slots) > 1:  # they describe one task; MPI would take each rank for that task
+    if len(local.devices) > 1:  # they describe one task; MPI would take each rank for that task
         dropped += ("PMI_", "PMIX_")
-    defaults = {"OMP_NUM_THREADS": str(share.threads), **(DEBUG_VARIABLES if options.debug else {})}
+    defaults = {"OMP_NUM_THREADS": str(local.threads), **(DEBUG_VARIABLES if options.debug else {})}
     return defaults | {name: value for name, value in env.items() if not name.startswith(dropped)}

@@ -9,7 +9,7 @@ from ddplaunch.ranges import ranks_named
 _LISTS_SHOWN = 8
 
 
-class Wish(NamedTuple):
+class GroupRequest(NamedTuple):
     """What one rank asks for, and where it sits."""
 
     ranks: Sequence[int]  # empty for no group
@@ -22,12 +22,12 @@ class Group(NamedTuple):
     backend: str | None  # None for the world's
 
 
-def plan_groups(wishes: Sequence[Wish]) -> list[Group]:
+def plan_groups(requests: Sequence[GroupRequest]) -> list[Group]:
     """Every rank works out the same groups in the same order, or raises the same error."""
-    lists = [tuple(sorted(wish.ranks)) for wish in wishes]
+    lists = [tuple(sorted(request.ranks)) for request in requests]
     for rank, members in enumerate(lists):
         if members and (fix := _fix_for(rank, members, len(lists))):
-            raise LaunchError(f"rank {rank} called group({list(wishes[rank].ranks)}). {fix}.")
+            raise LaunchError(f"rank {rank} called group({list(requests[rank].ranks)}). {fix}.")
     groups = sorted(set(filter(None, lists)))
     disputed = {rank for group in groups for rank in group if lists[rank] != group}
     if disputed:
@@ -37,9 +37,11 @@ def plan_groups(wishes: Sequence[Wish]) -> list[Group]:
             "Give all members of a group the same list, and a rank that is in none an empty one."
         )
     # Where NCCL could span the world, the world's backend is either NCCL or the user's choice.
-    upgrade = not _suits_nccl(wishes)
+    upgrade = not _suits_nccl(requests)
     return [
-        Group(group, "nccl" if upgrade and _suits_nccl([wishes[rank] for rank in group]) else None)
+        Group(
+            group, "nccl" if upgrade and _suits_nccl([requests[rank] for rank in group]) else None
+        )
         for group in groups
     ]
 
@@ -64,7 +66,7 @@ def _fix_for(rank: int, members: Sequence[int], world_size: int) -> str | None:
     return None
 
 
-def _suits_nccl(members: Sequence[Wish]) -> bool:
+def _suits_nccl(members: Sequence[GroupRequest]) -> bool:
     """NCCL needs a GPU for each member, and takes all MIG instances of a node for one."""
     gpus = {
         (member.node_rank, "MIG" if member.gpu_id.startswith("MIG-") else member.gpu_id)

@@ -13,7 +13,7 @@ class Member(NamedTuple):
     """An agent, or under init() a rank."""
 
     host: str
-    stack: str  # equal where loopback joins two members
+    network_id: str  # equal where loopback joins two members
     token: str  # names this member alone
     size: int
     gpus: Sequence[str | None]  # for each of its ranks, the GPU's id
@@ -50,7 +50,7 @@ def disagreement(what: str, lead: str, ours: object, host: str, theirs: object) 
     )
 
 
-class Roll:
+class Membership:
     """The members so far, the lead first. Each arrival costs the same, however many there are."""
 
     def __init__(self, launch: Launch) -> None:

@@ -17,16 +17,16 @@ class Network(NamedTuple):
     problem: str | None = None
 
 
-class Wiring(NamedTuple):
+class InterfaceSettings(NamedTuple):
     """What one member is told."""
 
     interface: str
     variables: Mapping[str, str]
 
 
-class Choice(NamedTuple):
+class NetworkChoice(NamedTuple):
     address: str  # the store's
-    wirings: Sequence[Wiring]
+    settings: Sequence[InterfaceSettings]
     warning: str | None = None
 
 
@@ -39,7 +39,7 @@ def is_routable(address: str) -> bool:
 
 
 def on_one_machine(members: Sequence[Member]) -> bool:
-    return len({member.stack for member in members}) == 1
+    return len({member.network_id for member in members}) == 1
 
 
 def candidates(members: Sequence[Member], default_route: str | None) -> list[Network]:
@@ -48,7 +48,7 @@ def candidates(members: Sequence[Member], default_route: str | None) -> list[Net
     for member in members:
         for interface in member.interfaces:
             for address in interface.addresses:
-                owners.setdefault(address, set()).add(member.stack)
+                owners.setdefault(address, set()).add(member.network_id)
     networks = [
         _network(interface, members, owners)
         for interface in members[0].interfaces
@@ -98,18 +98,20 @@ def describe(networks: Sequence[Network]) -> str:
     )
 
 
-def choose_on_one_machine(members: Sequence[Member]) -> Choice:
-    wirings = []
+def choose_on_one_machine(members: Sequence[Member]) -> NetworkChoice:
+    settings = []
     for member in members:
         wanted = _wanted(member)
         loopback = next(each.name for each in member.interfaces if is_loopback(each.address))
         name = wanted[0] if wanted else loopback
-        wirings.append(_wiring(member, name, nccl=[name] if wanted else [loopback]))
+        settings.append(_settings(member, name, nccl=[name] if wanted else [loopback]))
     warning = _check_nccl(members, lambda member: [each.name for each in member.interfaces])
-    return Choice("127.0.0.1", wirings, warning)
+    return NetworkChoice("127.0.0.1", settings, warning)
 
 
-def choose(members: Sequence[Member], networks: Sequence[Network], strict_address: bool) -> Choice:
+def choose(
+    members: Sequence[Member], networks: Sequence[Network], strict_address: bool
+) -> NetworkChoice:
     """Pick among tested networks. With `strict_address`, MASTER_ADDR must be the lead's own."""
     passed = [network for network in networks if not network.problem]
     if not passed:
@@ -135,14 +137,14 @@ def choose(members: Sequence[Member], networks: Sequence[Network], strict_addres
                 )
     network = allowed[0]
     best = [each for each in passed if _kind(each) == _kind(passed[0])]
-    wirings = []
+    settings = []
     for member in members:
         name, nccl = network.facing[member.token].name, []
         if not set(nccl_takes(None, member.interfaces)) <= set(good(member)):
             nccl = list(dict.fromkeys(each.facing[member.token].name for each in best))
-        wirings.append(_wiring(member, name, nccl))
+        settings.append(_settings(member, name, nccl))
     address = _chosen_address(members, passed, networks, strict_address) or network.lead.address
-    return Choice(address, wirings, _check_nccl(members, good))
+    return NetworkChoice(address, settings, _check_nccl(members, good))
 
 
 def _wanted(member: Member) -> list[str]:
@@ -167,7 +169,7 @@ def _wanted(member: Member) -> list[str]:
     return present if source == "GLOO_SOCKET_IFNAME" else present[:1]
 
 
-def _wiring(member: Member, name: str, nccl: Sequence[str]) -> Wiring:
+def _settings(member: Member, name: str, nccl: Sequence[str]) -> InterfaceSettings:
     source = member.interface_choice.source if member.interface_choice else None
     variables = {}
     if source != "GLOO_SOCKET_IFNAME":
@@ -176,7 +178,7 @@ def _wiring(member: Member, name: str, nccl: Sequence[str]) -> Wiring:
         variables["NCCL_SOCKET_IFNAME"] = f"={name}"
     elif nccl and not member.nccl_choice:
         variables["NCCL_SOCKET_IFNAME"] = "=" + ",".join(nccl)
-    return Wiring(name, variables)
+    return InterfaceSettings(name, variables)
 
 
 def _names_nccl_interface(member: Member) -> bool:

@@ -1,4 +1,4 @@
-"""Decide all that one rank is told: its seat, and the variables that say the same."""
+"""Decide all that one rank is told: its configuration, and the variables that say the same."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from ddplaunch.options import Options
 from ddplaunch.plan.assign import Layout
-from ddplaunch.plan.devices import Share, Slot
+from ddplaunch.plan.devices import LocalRanks, RankDevice
 from ddplaunch.plan.shape import Launch
 from ddplaunch.ranges import compress_counts
 from ddplaunch.schedulers.slurm.inherited import ORIGIN_VARIABLE, origin
 
-SEAT_VARIABLE = "DDPLAUNCH_INTERNAL_SEAT"
+CONFIG_VARIABLE = "DDPLAUNCH_INTERNAL_RANK"
 
 
-class Placement(NamedTuple):
+class Assignment(NamedTuple):
     """The roll call's answer to one member."""
 
     layout: Layout
@@ -25,10 +25,10 @@ class Placement(NamedTuple):
     run_id: str
     networks: Sequence[Sequence[Any]] = ()  # the lead's interface, its address, the problem or None
     lead: str = ""  # its ranks and host, for when it is lost
-    deputy: bool = False  # whether this member then speaks for it
+    reports_lost_lead: bool = False  # whether this member then speaks for it
 
     @classmethod
-    def from_json(cls, fields: Sequence[Any]) -> "Placement":
+    def from_json(cls, fields: Sequence[Any]) -> "Assignment":
         return cls(Layout(*fields[0]), *fields[1:])
 
     def summary(self, on_gpus: bool) -> str:
@@ -48,7 +48,7 @@ class Placement(NamedTuple):
         )
 
 
-class Seat(NamedTuple):
+class RankConfig(NamedTuple):
     rank: int
     world_size: int
     local_rank: int
@@ -71,9 +71,9 @@ class Seat(NamedTuple):
     debug: bool
 
 
-def placement_as_given(
-    launch: Launch, share: Share, options: Options, ifname: str | None
-) -> Placement:
+def assignment_as_given(
+    launch: Launch, local: LocalRanks, options: Options, ifname: str | None
+) -> Assignment:
     """Under torchrun there is no roll call: each rank knows only what its variables say."""
     given = launch.given
     assert given is not None
@@ -82,91 +82,97 @@ def placement_as_given(
     nodes = given.num_nodes or max(1, given.world_size // on_node)
     node_rank = given.rank // on_node if given.node_rank is None else given.node_rank
     node_ranks = range(given.rank - local_rank, given.rank - local_rank + on_node)
-    devices = options.devices or (share.slots[0].gpu,)
+    devices = options.devices or (local.devices[0].gpu,)
     no_nccl = None
-    if share.slots[0].gpu is None or None in devices:
+    if local.devices[0].gpu is None or None in devices:
         no_nccl = "ranks are on the CPU"
     elif len(set(devices)) < len(devices):
         no_nccl = "ranks share a GPU"
     backend = options.backend or ("gloo" if no_nccl else "nccl")
     world = (nodes, given.world_size, compress_counts([on_node] * nodes), backend, no_nccl)
     layout = Layout([given.rank], node_ranks, node_rank, *world)
-    return Placement(
+    return Assignment(
         layout, launch.lead_host or "", launch.ports[0], ifname, {}, given.run_id or ""
     )
 
 
-def plan_seats(placement: Placement, share: Share, options: Options, attempt: int) -> list[Seat]:
-    layout = placement.layout
+def plan_configs(
+    assignment: Assignment, local: LocalRanks, options: Options, attempt: int
+) -> list[RankConfig]:
+    layout = assignment.layout
     return [
-        Seat(
+        RankConfig(
             rank=rank,
             world_size=layout.world_size,
             local_rank=layout.node_ranks.index(rank),
             local_world_size=len(layout.node_ranks),
             node_rank=layout.node_rank,
             num_nodes=layout.num_nodes,
-            gpu=slot.gpu,
-            gpu_id=slot.gpu_id,
+            gpu=device.gpu,
+            gpu_id=device.gpu_id,
             backend=layout.backend,
             no_nccl=layout.no_nccl,
-            master_addr=placement.address,
-            master_port=placement.port,
-            interface=placement.interface,
-            networks=placement.networks,
-            run_id=placement.run_id,
+            master_addr=assignment.address,
+            master_port=assignment.port,
+            interface=assignment.interface,
+            networks=assignment.networks,
+            run_id=assignment.run_id,
             restart_count=attempt,
             timeout_s=options.timeout,
             shutdown_timeout_s=options.shutdown_timeout,
             max_requeues=options.max_requeues,
             debug=options.debug,
         )
-        for rank, slot in zip(layout.ranks, share.slots, strict=True)
+        for rank, device in zip(layout.ranks, local.devices, strict=True)
     ]
 
 
 def rank_variables(
-    seat: Seat, slot: Slot, placement: Placement, options: Options, env: Mapping[str, str]
+    config: RankConfig,
+    device: RankDevice,
+    assignment: Assignment,
+    options: Options,
+    env: Mapping[str, str],
 ) -> dict[str, str]:
     """torchrun's whole set, and Slurm's task variables rewritten to agree with it."""
     # Scripts use these two as a device index.
-    local_rank = 0 if slot.alone else seat.local_rank
+    local_rank = 0 if device.alone else config.local_rank
     variables: dict[str, object] = {
-        "RANK": seat.rank,
+        "RANK": config.rank,
         "LOCAL_RANK": local_rank,
-        "GROUP_RANK": seat.node_rank,
-        "ROLE_RANK": seat.rank,
+        "GROUP_RANK": config.node_rank,
+        "ROLE_RANK": config.rank,
         "ROLE_NAME": options.role,
-        "WORLD_SIZE": seat.world_size,
-        "LOCAL_WORLD_SIZE": seat.local_world_size,
-        "GROUP_WORLD_SIZE": seat.num_nodes,
-        "ROLE_WORLD_SIZE": seat.world_size,
-        "MASTER_ADDR": seat.master_addr,
-        "MASTER_PORT": seat.master_port,
-        "TORCHELASTIC_RUN_ID": seat.run_id,
-        "TORCHELASTIC_RESTART_COUNT": seat.restart_count,
+        "WORLD_SIZE": config.world_size,
+        "LOCAL_WORLD_SIZE": config.local_world_size,
+        "GROUP_WORLD_SIZE": config.num_nodes,
+        "ROLE_WORLD_SIZE": config.world_size,
+        "MASTER_ADDR": config.master_addr,
+        "MASTER_PORT": config.master_port,
+        "TORCHELASTIC_RUN_ID": config.run_id,
+        "TORCHELASTIC_RESTART_COUNT": config.restart_count,
         "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_ERROR_FILE": os.devnull,
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
-        **placement.variables,
+        **assignment.variables,
     }
-    if slot.narrowed:
-        variables[slot.narrowed[0]] = slot.narrowed[1]
-    if slot.gpu is None and seat.world_size > 1:
+    if device.narrowed:
+        variables[device.narrowed[0]] = device.narrowed[1]
+    if device.gpu is None and config.world_size > 1:
         # Without it, accelerate's CPU ranks connect and then each trains alone.
         variables["ACCELERATE_USE_CPU"] = env.get("ACCELERATE_USE_CPU", "true")
     if "SLURM_JOB_ID" in env:
         variables |= {
             ORIGIN_VARIABLE: origin(env),
-            "SLURM_PROCID": seat.rank,
+            "SLURM_PROCID": config.rank,
             "SLURM_LOCALID": local_rank,
-            "SLURM_GTIDS": ",".join(map(str, placement.layout.node_ranks)),
-            "SLURM_NTASKS": seat.world_size,
-            "SLURM_NPROCS": seat.world_size,
-            "SLURM_NTASKS_PER_NODE": seat.local_world_size,
-            "SLURM_STEP_NUM_TASKS": seat.world_size,
-            "SLURM_STEP_TASKS_PER_NODE": placement.layout.ranks_per_node,
+            "SLURM_GTIDS": ",".join(map(str, assignment.layout.node_ranks)),
+            "SLURM_NTASKS": config.world_size,
+            "SLURM_NPROCS": config.world_size,
+            "SLURM_NTASKS_PER_NODE": config.local_world_size,
+            "SLURM_STEP_NUM_TASKS": config.world_size,
+            "SLURM_STEP_TASKS_PER_NODE": assignment.layout.ranks_per_node,
         }
     return {name: str(value) for name, value in variables.items()}

@@ -36,7 +36,7 @@ def ask_for_requeue(world: World) -> None:
 
         with contextlib.suppress(RuntimeError):  # a rank that died never says that it left
             stores.await_release(world.store, "left")
-        requeue(read_job(os.environ), world.seat.max_requeues, os.environ, say)
+        requeue(read_job(os.environ), world.config.max_requeues, os.environ, say)
 
     if world.store.add("requeue", 1) == 1:
         world.after_leaving.append(requeue_last)
@@ -46,11 +46,11 @@ def leave(world: World) -> None:
     def say_so() -> None:
         signal.alarm(0)
         with contextlib.suppress(RuntimeError):
-            if world.store.add("left/count", 1) == world.seat.world_size:
+            if world.store.add("left/count", 1) == world.config.world_size:
                 stores.release(world.store, "left")
 
     if world.is_this_process():
         world.after_leaving.append(say_so)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # teardown's deadline
-        signal.alarm(max(1, round(world.seat.shutdown_timeout_s)))
+        signal.alarm(max(1, round(world.config.shutdown_timeout_s)))
         world.leave()

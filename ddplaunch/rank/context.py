@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ddplaunch import parsing
 from ddplaunch.errors import LaunchError
-from ddplaunch.plan.rank_config import SEAT_VARIABLE
+from ddplaunch.plan.rank_config import CONFIG_VARIABLE
 from ddplaunch.rank import agent_pipe, agentless, devices, stores, world
 from ddplaunch.rank.stop import Stopper
 
@@ -37,14 +37,14 @@ def init(
     kinds = parsing.one_of("auto", "cuda", "cpu")
     flags = {"device": parsing.checked("init: device", str(device), kinds)} if device else {}
     # A spawned DataLoader worker runs the top of the script again, but is no rank.
-    if SEAT_VARIABLE in os.environ and hasattr(multiprocessing.current_process(), "_inheriting"):
+    if CONFIG_VARIABLE in os.environ and hasattr(multiprocessing.current_process(), "_inheriting"):
         return Context(world.current(), None)
     current = world.current(flags)
     if _context is None:
         current.choose_device(flags.get("device", "auto"))
         if current.group_is_ours and (backend or timeout or device):
             current.end_group()
-        stopper = Stopper(current.seat, f"{current.prefix}/{current.next_key('stop')}")
+        stopper = Stopper(current.config, f"{current.prefix}/{current.next_key('stop')}")
         current.before_leaving.append(stopper.close)
         if not agent_pipe.tell("listening"):
             atexit.register(agentless.leave, current)
@@ -60,19 +60,19 @@ class Context:
     """One rank's view of the job. Get it from `init()`."""
 
     def __init__(self, current: world.World, stopper: Stopper | None) -> None:
-        seat = current.seat
+        config = current.config
         self._world, self._stopper = current, stopper
-        self.rank: int = seat.rank
-        self.world_size: int = seat.world_size
-        self.local_rank: int = seat.local_rank
-        self.local_world_size: int = seat.local_world_size
-        self.node_rank: int = seat.node_rank
-        self.num_nodes: int = seat.num_nodes
-        self.is_main: bool = seat.rank == 0
-        self.restart_count: int = seat.restart_count
-        self.master_addr: str = seat.master_addr
-        self.master_port: int = seat.master_port
-        self.interface: str | None = seat.interface
+        self.rank: int = config.rank
+        self.world_size: int = config.world_size
+        self.local_rank: int = config.local_rank
+        self.local_world_size: int = config.local_world_size
+        self.node_rank: int = config.node_rank
+        self.num_nodes: int = config.num_nodes
+        self.is_main: bool = config.rank == 0
+        self.restart_count: int = config.restart_count
+        self.master_addr: str = config.master_addr
+        self.master_port: int = config.master_port
+        self.interface: str | None = config.interface
 
     @property
     def device(self) -> torch.device:
@@ -81,7 +81,7 @@ class Context:
     @property
     def backend(self) -> str:
         name = str(dist.get_backend()) if dist.is_initialized() else "undefined"
-        return self._world.seat.backend if name == "undefined" else name
+        return self._world.config.backend if name == "undefined" else name
 
     @property
     def store(self) -> dist.Store:

@@ -5,29 +5,29 @@ import os
 import torch
 
 from ddplaunch.errors import LaunchError
-from ddplaunch.plan.rank_config import Seat
+from ddplaunch.plan.rank_config import RankConfig
 
 
 class CudaError(LaunchError):
     """A fresh process may succeed where a forked one met this."""
 
 
-def check(seat: Seat) -> None:
+def check(config: RankConfig) -> None:
     """As far as it can be told without starting CUDA, which the script may yet configure."""
-    if seat.gpu is not None and not torch.backends.cuda.is_built():
+    if config.gpu is not None and not torch.backends.cuda.is_built():
         raise _unusable(f"torch {torch.__version__} is built without CUDA")
 
 
-def find(seat: Seat) -> torch.device:
-    if seat.gpu is None:
+def find(config: RankConfig) -> torch.device:
+    if config.gpu is None:
         return torch.device("cpu")
-    check(seat)
+    check(config)
     count = torch.cuda.device_count()
     if count == 1:  # the script may have hidden the others itself
         return torch.device("cuda", 0)
-    if seat.gpu >= count:
+    if config.gpu >= count:
         raise _unusable(f"torch sees {count} GPUs")
-    return torch.device("cuda", seat.gpu)
+    return torch.device("cuda", config.gpu)
 
 
 def select(device: torch.device) -> None:

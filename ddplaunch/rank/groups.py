@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch.distributed as dist
 
 from ddplaunch.errors import LaunchError
-from ddplaunch.plan.groups import Wish, plan_groups
+from ddplaunch.plan.groups import GroupRequest, plan_groups
 from ddplaunch.rank import peers, world
 
 
@@ -17,16 +17,20 @@ def group(ranks: Iterable[int]) -> dist.ProcessGroup | None:
     """
     job = peers.in_group("group")
     try:
-        wish = Wish([operator.index(rank) for rank in ranks])
+        request = GroupRequest([operator.index(rank) for rank in ranks])
     except TypeError:
         raise LaunchError(
             f"group was given {ranks!r}. Pass a list of ranks, as in [0, 3]."
         ) from None
     if world.entered:
-        wish = Wish(wish.ranks, world.entered.seat.node_rank, world.entered.seat.gpu_id)
+        request = GroupRequest(
+            request.ranks, world.entered.config.node_rank, world.entered.config.gpu_id
+        )
     own = None
     # torch numbers groups by counting calls, so every rank has to make each of them.
-    for members, backend in plan_groups([Wish(*fields) for fields in job.gather("group", wish)]):
+    for members, backend in plan_groups(
+        [GroupRequest(*fields) for fields in job.gather("group", request)]
+    ):
         made = dist.new_group(list(members), job.store.timeout, backend)
         if job.rank in members:
             own = made

@@ -1,4 +1,4 @@
-"""Find this process's seat when it has no agent: under torchrun, bare srun, or plain python."""
+"""Find this process's rank when it has no agent: under torchrun, bare srun, or plain python."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,14 @@ import torch
 from ddplaunch.detect.machine import read_machine
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.options import Options, read_options
-from ddplaunch.plan.devices import Share, plan_share
+from ddplaunch.plan.devices import LocalRanks, plan_devices
 from ddplaunch.plan.environment import DEBUG_VARIABLES
 from ddplaunch.plan.rank_config import (
-    SEAT_VARIABLE,
-    Placement,
-    Seat,
-    placement_as_given,
-    plan_seats,
+    CONFIG_VARIABLE,
+    Assignment,
+    RankConfig,
+    assignment_as_given,
+    plan_configs,
     rank_variables,
 )
 from ddplaunch.plan.shape import Launch, plan_launch
@@ -33,7 +33,7 @@ from ddplaunch.schedulers.slurm.env import read_components
 
 
 class Joined(NamedTuple):
-    seat: Seat
+    config: RankConfig
     hosted: torch.distributed.TCPStore | None = None
     links: Sequence[socket.socket] = ()  # each closes when the process at its other end is gone
 
@@ -51,7 +51,7 @@ def join(env: Mapping[str, str], flags: Mapping[str, str]) -> Joined:
     launch = plan_launch(options, env, as_rank=True)
     machine = read_machine(env)
     try:
-        share = plan_share(launch, options, machine)
+        local = plan_devices(launch, options, machine)
     except LaunchError as error:
         if launch.size > 1 and launch.shape != "given":
             with contextlib.suppress(LaunchError):  # so that the others need not wait for us
@@ -60,34 +60,34 @@ def join(env: Mapping[str, str], flags: Mapping[str, str]) -> Joined:
     listener: socket.socket | None = None
     links: list[socket.socket] = []
     if launch.shape == "given":
-        placement = placement_as_given(launch, share, options, env.get("GLOO_SOCKET_IFNAME"))
+        assignment = assignment_as_given(launch, local, options, env.get("GLOO_SOCKET_IFNAME"))
     else:
         _warn_if_alone_in_job(launch, env)
         # In a thread, since a notebook's own event loop is running in this one.
-        attending = _attend(launch, options, env, machine.host, share)
-        placement, listener, links = in_background(lambda: asyncio.run(attending)).result()
+        attending = _attend(launch, options, env, machine.host, local)
+        assignment, listener, links = in_background(lambda: asyncio.run(attending)).result()
     attempt = launch.given.restart_count if launch.given else 0
-    (seat,) = plan_seats(placement, share, options, attempt)
+    (config,) = plan_configs(assignment, local, options, attempt)
     if launch.shape != "given":
-        _export(seat, share, placement, options, env)
+        _export(config, local, assignment, options, env)
         if listener and launch.size > 1 and not options.quiet:
-            say(placement.summary(on_gpus=seat.gpu is not None))
+            say(assignment.summary(on_gpus=config.gpu is not None))
     if options.debug:
         os.environ.update({name: env.get(name, value) for name, value in DEBUG_VARIABLES.items()})
         torch.distributed.set_debug_level_from_env()
-    return Joined(seat, host_store(listener) if listener else None, links)
+    return Joined(config, host_store(listener) if listener else None, links)
 
 
 async def _attend(
-    launch: Launch, options: Options, env: Mapping[str, str], host: str, share: Share | str
-) -> tuple[Placement, socket.socket | None, list[socket.socket]]:
-    me = describe_member(launch, options, env, host, share)
-    placement, own_link, lead = await attend(launch, options, env, me, say)
+    launch: Launch, options: Options, env: Mapping[str, str], host: str, local: LocalRanks | str
+) -> tuple[Assignment, socket.socket | None, list[socket.socket]]:
+    me = describe_member(launch, options, env, host, local)
+    assignment, own_link, lead = await attend(launch, options, env, me, say)
     peers = [peer.link for peer in lead.peers] if lead else []
     kept = [link.socket.dup() for link in (peers[1:] if lead else [own_link])]
     for link in (own_link, *peers):
         link.close()
-    return placement, lead.store_socket if lead else None, kept
+    return assignment, lead.store_socket if lead else None, kept
 
 
 def _warn_if_alone_in_job(launch: Launch, env: Mapping[str, str]) -> None:
@@ -102,16 +102,20 @@ def _warn_if_alone_in_job(launch: Launch, env: Mapping[str, str]) -> None:
 
 
 def _export(
-    seat: Seat, share: Share, placement: Placement, options: Options, env: Mapping[str, str]
+    config: RankConfig,
+    local: LocalRanks,
+    assignment: Assignment,
+    options: Options,
+    env: Mapping[str, str],
 ) -> None:
-    variables = rank_variables(seat, share.slots[0], placement, options, env)
-    if seat.world_size == 1:
+    variables = rank_variables(config, local.devices[0], assignment, options, env)
+    if config.world_size == 1:
         # A launch started from here later, as from a notebook, must not take this for its own.
         kept = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
         variables = {name: variables[name] for name in kept}
     else:
-        variables[SEAT_VARIABLE] = json.dumps(seat)
+        variables[CONFIG_VARIABLE] = json.dumps(config)
     os.environ.update(variables)
-    if seat.world_size > 1 and "OMP_NUM_THREADS" not in env:
-        os.environ["OMP_NUM_THREADS"] = str(share.threads)
-        torch.set_num_threads(share.threads)
+    if config.world_size > 1 and "OMP_NUM_THREADS" not in env:
+        os.environ["OMP_NUM_THREADS"] = str(local.threads)
+        torch.set_num_threads(local.threads)

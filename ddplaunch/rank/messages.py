@@ -26,17 +26,17 @@ _ROOM = _ENVELOPE_BYTES - _LABEL.size
 
 def send(value: object, dst: int) -> None:
     """Send a tensor, or lists, tuples and dicts of tensors and plain values. Waits for `recv`."""
-    post = _post_office("send")
-    dst = post.other_rank("dst", dst)
+    transport = _transport("send")
+    dst = transport.other_rank("dst", dst)
     tensors: list[torch.Tensor] = []
     outline = packing.outline(value, tensors)
     kinds = [(str(t.dtype).removeprefix("torch."), t.shape, t.is_cpu) for t in tensors]
     header = json.dumps([outline, kinds], separators=(",", ":")).encode()
-    envelope = bytearray(_LABEL.pack(post.job.rank, len(header)) + header[:_ROOM].ljust(_ROOM))
+    envelope = bytearray(_LABEL.pack(transport.job.rank, len(header)) + header[:_ROOM].ljust(_ROOM))
     contents = [_over(bytearray(header[_ROOM:]))] if len(header) > _ROOM else []
     contents += [t.detach().cpu().resolve_conj().resolve_neg().contiguous() for t in tensors]
-    with post.sending[dst]:
-        link, peer = post.call(dst)
+    with transport.sending[dst]:
+        link, peer = transport.call(dst)
         works = [link.send([_over(envelope)], peer, _ENVELOPE_TAG)]
         works += [link.send([part], peer, _CONTENT_TAG) for part in contents if part.numel()]
         for work in works:
@@ -48,13 +48,13 @@ def recv(src: int | None = None) -> tuple[Any, int]:
 
     Tensors sent from a GPU arrive on this rank's device.
     """
-    post = _post_office("recv")
-    if src is not None or post.job.size == 1:
-        src = post.other_rank("src", src)
+    transport = _transport("recv")
+    if src is not None or transport.job.size == 1:
+        src = transport.other_rank("src", src)
     envelope = bytearray(_ENVELOPE_BYTES)
-    post.await_envelope(_over(envelope), src)
+    transport.await_envelope(_over(envelope), src)
     sender, length = _LABEL.unpack_from(envelope)
-    link, peer = post.link_to(sender)
+    link, peer = transport.link_to(sender)
     rest = bytearray(max(0, length - _ROOM))
     if rest:
         link.recv([_over(rest)], peer, _CONTENT_TAG).wait()
@@ -72,7 +72,7 @@ def _over(data: bytearray) -> torch.Tensor:
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
-class _OverWorld:
+class _WorldTransport:
     """The way for messages where the world has Gloo."""
 
     def __init__(self, job: peers.Peers) -> None:
@@ -105,7 +105,7 @@ class _OverWorld:
             link.recv([envelope], peer, _ENVELOPE_TAG).wait()
 
 
-class _BesideWorld(_OverWorld):
+class _PairTransport(_WorldTransport):
     """NCCL has no tags, no CPU tensors and no receive from any rank.
 
     So two ranks open a Gloo link of their own on first use, which needs no other rank's help, and
@@ -140,12 +140,12 @@ class _BesideWorld(_OverWorld):
         super().await_envelope(envelope, sender)
 
 
-_offices: "weakref.WeakKeyDictionary[Any, _OverWorld]" = weakref.WeakKeyDictionary()
+_transports: "weakref.WeakKeyDictionary[Any, _WorldTransport]" = weakref.WeakKeyDictionary()
 
 
-def _post_office(call: str) -> _OverWorld:
-    if not dist.is_initialized() or dist.group.WORLD not in _offices:
+def _transport(call: str) -> _WorldTransport:
+    if not dist.is_initialized() or dist.group.WORLD not in _transports:
         job = peers.in_group(call)
-        kind = _OverWorld if "cpu:gloo" in dist.get_backend_config() else _BesideWorld
-        _offices.setdefault(dist.group.WORLD, kind(job))
-    return _offices[dist.group.WORLD]
+        kind = _WorldTransport if "cpu:gloo" in dist.get_backend_config() else _PairTransport
+        _transports.setdefault(dist.group.WORLD, kind(job))
+    return _transports[dist.group.WORLD]

@@ -49,7 +49,7 @@ def find() -> Peers:
     if dist.is_initialized() or world.entered or dist.is_torchelastic_launched():
         current = world.current()
         store = dist.PrefixStore("peers", current.store)
-        return Peers(current.seat.rank, current.seat.world_size, store)
+        return Peers(current.config.rank, current.config.world_size, store)
     return Peers(0, 1, dist.HashStore())
 
 
@@ -61,7 +61,7 @@ def in_group(call: str) -> Peers:
 
 
 def own_device() -> torch.device:
-    """The seat's; with no seat, the one that the script has chosen."""
+    """The planned one; with no plan, the one that the script has chosen."""
     if world.entered:
         return world.entered.device
     if torch.cuda.is_initialized() or (dist.is_initialized() and dist.get_backend() == "nccl"):

@@ -11,7 +11,7 @@ from types import FrameType
 
 from torch.distributed import PrefixStore, Store
 
-from ddplaunch.plan.rank_config import Seat
+from ddplaunch.plan.rank_config import RankConfig
 from ddplaunch.processes import WARNING_SIGNALS
 from ddplaunch.rank import loader_workers
 from ddplaunch.rank.stores import connect_store
@@ -21,8 +21,8 @@ _POLLS_PER_S = 2000  # from all ranks together, which one store serves with ease
 
 
 class Stopper:
-    def __init__(self, seat: Seat, prefix: str) -> None:
-        self._size = seat.world_size
+    def __init__(self, config: RankConfig, prefix: str) -> None:
+        self._size = config.world_size
         self._warned = False
         self._calls = 0
         self._stop_at: float = float("inf")
@@ -32,7 +32,7 @@ class Stopper:
         self._thread: threading.Thread | None = None
         if self._size > 1:
             # A connection of its own, since the script may block on the main one.
-            store = PrefixStore(f"{prefix}/stop", connect_store(seat))
+            store = PrefixStore(f"{prefix}/stop", connect_store(config))
             self._thread = threading.Thread(
                 target=self._agree, args=[store], name="ddplaunch-stop", daemon=True
             )

@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 from torch.distributed import Store, TCPStore
 
-from ddplaunch.plan.rank_config import Seat
+from ddplaunch.plan.rank_config import RankConfig
 
 CONNECT = timedelta(minutes=10)  # the store's node may still be importing torch
 _GO = b"go"
@@ -49,9 +49,9 @@ def host_store(listener: socket.socket) -> TCPStore:
         )
 
 
-def connect_store(seat: Seat) -> TCPStore:
+def connect_store(config: RankConfig) -> TCPStore:
     with _without_name_warning():
-        return TCPStore(seat.master_addr, seat.master_port, is_master=False, timeout=CONNECT)
+        return TCPStore(config.master_addr, config.master_port, is_master=False, timeout=CONNECT)
 
 
 def meet(store: Store, key: str, size: int) -> None:

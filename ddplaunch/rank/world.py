@@ -1,4 +1,4 @@
-"""This process's place in the job: its seat, its store, its device and its process group."""
+"""This process's place in the job: its rank, its store, its device and its process group."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.devices import needs_gpus
-from ddplaunch.plan.rank_config import SEAT_VARIABLE, Seat
+from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig
 from ddplaunch.rank import devices, stores, torch_private
 from ddplaunch.schedulers.slurm.inherited import without_inherited
 
@@ -25,26 +25,28 @@ _TORCH_SIGNATURE = inspect.signature(_torch_init)
 
 
 def current(flags: Mapping[str, str] | None = None) -> "World":
-    """The seat that an agent gave us, else the one that we find. `flags` are init()'s options."""
+    """The place that an agent gave us, else the one that we find. `flags` are init()'s options."""
     global entered
     if entered is None:
         env = without_inherited(os.environ)
-        seat = Seat(*json.loads(env[SEAT_VARIABLE])) if SEAT_VARIABLE in env else None
-        if seat and seat.run_id == env.get("TORCHELASTIC_RUN_ID"):
-            entered = World(seat)
+        config = RankConfig(*json.loads(env[CONFIG_VARIABLE])) if CONFIG_VARIABLE in env else None
+        if config and config.run_id == env.get("TORCHELASTIC_RUN_ID"):
+            entered = World(config)
         else:
             from ddplaunch.rank.join import join
 
             joined = join(env, flags or {})
-            entered = World(joined.seat)
+            entered = World(joined.config)
             entered.after_leaving.append(joined.outlast_peers)
     return entered
 
 
 class World:
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
-        self.prefix = f"ddplaunch/{seat.restart_count}"  # torchrun keeps its store across restarts
+    def __init__(self, config: RankConfig) -> None:
+        self.config = config
+        self.prefix = (
+            f"ddplaunch/{config.restart_count}"  # torchrun keeps its store across restarts
+        )
         self.groups_started = 0
         self.group_is_ours = False
         self.took_gpu_first = False
@@ -57,7 +59,7 @@ class World:
             self._init_for_script(_TORCH_SIGNATURE.bind(*args, **kwargs).arguments)
 
         torch_private.replace_in_distributed("init_process_group", init_process_group)
-        if seat.debug:
+        if config.debug:
             from ddplaunch.rank.debug import install_checks
 
             install_checks()
@@ -65,22 +67,24 @@ class World:
     @functools.cached_property
     def store(self) -> dist.Store:
         """Our own keys, apart from any other attempt's."""
-        return dist.PrefixStore(self.prefix, stores.connect_store(self.seat))
+        return dist.PrefixStore(self.prefix, stores.connect_store(self.config))
 
     @functools.cached_property
     def device(self) -> torch.device:
-        return devices.find(self.seat)
+        return devices.find(self.config)
 
     def choose_device(self, kind: str) -> None:
         """init(device=...) comes after an agent has made the plan."""
-        if kind == "cuda" and self.seat.gpu is None:
+        if kind == "cuda" and self.config.gpu is None:
             raise LaunchError(
                 'init(device="cuda"), but this rank has no GPU. Ask for one, or drop the argument.'
             )
-        if kind == "cpu" and self.seat.gpu is not None:
-            backend = "gloo" if needs_gpus(self.seat.backend) else self.seat.backend
+        if kind == "cpu" and self.config.gpu is not None:
+            backend = "gloo" if needs_gpus(self.config.backend) else self.config.backend
             on_cpu = 'init(device="cpu") keeps it on the CPU'
-            self.seat = self.seat._replace(gpu=None, gpu_id=None, backend=backend, no_nccl=on_cpu)
+            self.config = self.config._replace(
+                gpu=None, gpu_id=None, backend=backend, no_nccl=on_cpu
+            )
             self.device = torch.device("cpu")
 
     @staticmethod
@@ -89,7 +93,7 @@ class World:
 
     def next_key(self, name: str) -> str:
         """Equal on every rank's nth call. Kept in the store, as a rank may be several programs."""
-        return f"{name}/{self.store.add(f'{name}/calls/{self.seat.rank}', 1)}"
+        return f"{name}/{self.store.add(f'{name}/calls/{self.config.rank}', 1)}"
 
     def start_group(
         self,
@@ -98,11 +102,11 @@ class World:
         before_script: bool = False,
     ) -> None:
         if before_script:  # --timeout is for the script, not for a node that imports slowly
-            stores.meet(self.store, "started", self.seat.world_size)
-            self.took_gpu_first = self.seat.gpu is not None
+            stores.meet(self.store, "started", self.config.world_size)
+            self.took_gpu_first = self.config.gpu is not None
         self.end_group()
         devices.select(self.device)
-        self._init({"backend": backend or self.seat.backend, "timeout": timeout})
+        self._init({"backend": backend or self.config.backend, "timeout": timeout})
         self.group_is_ours = True
 
     def end_group(self) -> None:
@@ -119,7 +123,7 @@ class World:
             _torch_init(**arguments)
             self.groups_started += 1
             return
-        for name, planned in (("rank", self.seat.rank), ("world_size", self.seat.world_size)):
+        for name, planned in (("rank", self.config.rank), ("world_size", self.config.world_size)):
             asked = arguments.get(name, -1)
             asked = os.environ.get(name.upper(), planned) if asked in (-1, None) else asked
             if str(asked) != str(planned):
@@ -128,40 +132,40 @@ class World:
                     fix = "To start ranks from the script, use --nproc-per-node 1 --init never."
                 raise LaunchError(
                     f"init_process_group was given {name}={asked}, but this is rank "
-                    f"{self.seat.rank} of {self.seat.world_size}. {fix}"
+                    f"{self.config.rank} of {self.config.world_size}. {fix}"
                 )
         if not torch.cuda.is_initialized():
             devices.select(self.device)
-        if arguments.get("backend") is None and self.seat.backend != "nccl":
-            arguments["backend"] = self.seat.backend
+        if arguments.get("backend") is None and self.config.backend != "nccl":
+            arguments["backend"] = self.config.backend
         self._init(arguments)
 
     def _init(self, arguments: dict[str, Any]) -> None:
-        seat = self.seat
-        if needs_gpus(str(arguments.get("backend"))) and seat.no_nccl:
+        config = self.config
+        if needs_gpus(str(arguments.get("backend"))) and config.no_nccl:
             raise LaunchError(
-                f"the script asks for NCCL, which needs a GPU for each rank, but {seat.no_nccl}. "
+                f"the script asks for NCCL, which needs a GPU for each rank, but {config.no_nccl}. "
                 'Ask for GPUs, as with --gpus-per-node=2, or use the backend "gloo".'
             )
-        if arguments.get("timeout") is None and seat.timeout_s:
-            arguments["timeout"] = timedelta(seconds=seat.timeout_s)
+        if arguments.get("timeout") is None and config.timeout_s:
+            arguments["timeout"] = timedelta(seconds=config.timeout_s)
         self.store.set_timeout(arguments.get("timeout") or dist.constants.default_pg_timeout)
         # A new prefix each time: the keys of a destroyed group would mislead a rank that is late.
         key = self.next_key("group")
-        stores.meet(self.store, f"{key}/before", seat.world_size)
-        arguments |= {"init_method": None, "rank": seat.rank, "world_size": seat.world_size}
+        stores.meet(self.store, f"{key}/before", config.world_size)
+        arguments |= {"init_method": None, "rank": config.rank, "world_size": config.world_size}
         excepthook = sys.excepthook
         _torch_init(**arguments, store=dist.PrefixStore(key, self.store))
         sys.excepthook = excepthook  # torch's would print once more what the report shows
         self.groups_started += 1
         # Else a rank with nothing to do could leave while its peers are still connecting to it.
-        stores.meet(self.store, f"{key}/after", seat.world_size)
+        stores.meet(self.store, f"{key}/after", config.world_size)
 
     def call_off_group(self) -> None:
         """Peers that wait for this rank to start the group would otherwise wait out the timeout."""
-        if not self.groups_started and self.seat.world_size > 1:
+        if not self.groups_started and self.config.world_size > 1:
             with contextlib.suppress(RuntimeError):
-                problem = f"rank {self.seat.rank} ended without starting the process group"
+                problem = f"rank {self.config.rank} ended without starting the process group"
                 stores.release(self.store, "group/1/before", problem)
 
     def is_this_process(self) -> bool:

@@ -1,6 +1,6 @@
-"""A note on the shared file system, for members that cannot reach the lead by its name.
+"""The lead's address on the shared file system, for members that cannot reach the lead by its name.
 
-The lead leaves one only while it waits for somebody. It holds the lead's port and addresses; a
+The lead writes the file only while it waits for somebody. It holds the lead's port and addresses; a
 member that can reach none of them replaces these with its error.
 """
 
@@ -14,10 +14,10 @@ from pathlib import Path
 from ddplaunch.rendezvous.link import Message
 
 DELAY_S = 0.3
-READING_S = 1  # for all members to see an error before the note goes
+READING_S = 1  # for all members to see an error before the file goes
 
 
-class Note:
+class AddressFile:
     def __init__(self, identity: str, env: Mapping[str, str]) -> None:
         name = f".ddplaunch-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]}"
         self._paths = [Path(folder, name) for folder in (".", env.get("HOME", "."))]

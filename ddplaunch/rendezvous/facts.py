@@ -7,14 +7,14 @@ from ddplaunch.detect import interfaces
 from ddplaunch.detect.interfaces import Setting
 from ddplaunch.detect.torch_facts import torch_version
 from ddplaunch.options import Options
-from ddplaunch.plan.devices import Share
+from ddplaunch.plan.devices import LocalRanks
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_routable
 from ddplaunch.plan.shape import Launch
 
 
 def describe_member(
-    launch: Launch, options: Options, env: Mapping[str, str], host: str, share: Share | str
+    launch: Launch, options: Options, env: Mapping[str, str], host: str, local: LocalRanks | str
 ) -> Member:
     """`share` is the error's text if this member cannot run."""
     interface = None
@@ -31,10 +31,10 @@ def describe_member(
     first_address = next((each.address for each in cards if is_routable(each.address)), "")
     return Member(
         host=host,
-        stack=f"{interfaces.network_stack_id()}/{first_address}",
+        network_id=f"{interfaces.network_id()}/{first_address}",
         token=os.urandom(16).hex(),
         size=launch.size,
-        gpus=[] if isinstance(share, str) else [slot.gpu_id for slot in share.slots],
+        gpus=[] if isinstance(local, str) else [device.gpu_id for device in local.devices],
         whole_node=launch.whole_node,
         node_rank=launch.node_rank,
         rank=launch.rank,
@@ -43,7 +43,7 @@ def describe_member(
         torch=torch_version(),
         backend=options.backend,
         may_share_gpus=bool(options.devices),
-        problem=share if isinstance(share, str) else None,
+        problem=local if isinstance(local, str) else None,
         interfaces=cards,
         interface_choice=interface,
         nccl_choice=interfaces.nccl_interface_setting(env),

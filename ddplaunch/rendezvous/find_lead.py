@@ -12,7 +12,7 @@ from ddplaunch.plan.network import is_routable
 from ddplaunch.plan.shape import Launch
 from ddplaunch.rendezvous import address_file
 from ddplaunch.rendezvous.link import Link, Message, in_thread
-from ddplaunch.rendezvous.sockets import NoAnswer, await_greeting, knock
+from ddplaunch.rendezvous.sockets import NoAnswer, await_greeting, connect
 from ddplaunch.schedulers.slurm.env import Task
 
 _CONNECT_S = 2
@@ -35,10 +35,10 @@ class Search:
         task = self._launch.task
         if task and self._me.host == task.hosts[0]:
             self._add(["127.0.0.1"])
-            sources = [self._by_note()]
+            sources = [self._by_address_file()]
         elif task:
             self._add(filter(is_routable, chosen))
-            sources = [self._by_slurm(task), self._by_note()]
+            sources = [self._by_slurm(task), self._by_address_file()]
         else:
             sources = [self._by_endpoint()]
         self._tasks += map(asyncio.ensure_future, sources)
@@ -83,7 +83,7 @@ class Search:
     async def _dial(self, address: str, port: int, pause_s: float, longest_s: float) -> None:
         while True:
             try:
-                link = await knock(address, port, _CONNECT_S)
+                link = await connect(address, port, _CONNECT_S)
                 self._answered.add((address, port))
                 greeting = await await_greeting(link, self._launch.identity)
             except NoAnswer as reason:
@@ -121,19 +121,19 @@ class Search:
         for record in await in_thread(lambda: commands.show("node", task.hosts[0], self._env)):
             await self._by_name(record.get("NodeAddr"))
 
-    async def _by_note(self) -> None:
-        lead_note = address_file.Note(self._launch.identity, self._env)
+    async def _by_address_file(self) -> None:
+        file = address_file.AddressFile(self._launch.identity, self._env)
         hopeful_at = time.monotonic()
         content: Message = {}  # kept, so that a lead that has come and gone is not waited for
         while "error" not in content:
             await asyncio.sleep(address_file.DELAY_S / 2)
-            content |= await in_thread(lead_note.read)
+            content |= await in_thread(file.read)
             self._port = content.get("port", self._port)
             self._add(addresses := content.get("addresses", []))
-            doors = {(address, self._port) for address in addresses}
-            if not doors or not doors <= self._failures.keys() - self._answered:
+            targets = {(address, self._port) for address in addresses}
+            if not targets or not targets <= self._failures.keys() - self._answered:
                 hopeful_at = time.monotonic()
             if time.monotonic() - hopeful_at > _HOPELESS_S:
                 content.setdefault("error", self.progress())
-                await in_thread(functools.partial(lead_note.answer, content["error"]))
+                await in_thread(functools.partial(file.answer, content["error"]))
         self._found.put_nowait(LaunchError(content["error"]))

@@ -12,7 +12,7 @@ from ddplaunch.options import Options
 from ddplaunch.plan.environment import SECRET_VARIABLE
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_loopback
-from ddplaunch.plan.rank_config import Placement
+from ddplaunch.plan.rank_config import Assignment
 from ddplaunch.plan.shape import Launch
 from ddplaunch.processes import allow_many_files
 from ddplaunch.rendezvous import address_file, member, sockets
@@ -25,7 +25,7 @@ _BRIEF_S = 8  # for a member that has nothing to wait for, and only brings or se
 
 
 class Meeting(NamedTuple):
-    placement: Placement
+    assignment: Assignment
     link: Link
     lead: Lead | None
 
@@ -96,7 +96,7 @@ class _Attendee:
         listener = sockets.listen(address, launch.ports)
         if listener is None:
             error = sockets.no_free_port(self._me.host, launch.ports)
-            with address_file.Note(launch.identity, self._env).left(error=str(error)):
+            with address_file.AddressFile(launch.identity, self._env).left(error=str(error)):
                 await asyncio.sleep(_BRIEF_S)
             raise error
         if launch.port_source and listener.getsockname()[1] != launch.ports[0]:
@@ -144,8 +144,8 @@ class _Attendee:
         self._link = ours
         leading = lead.run(listener, theirs)
         waiting = member.await_plan(ours, me.host, self._launch.identity)
-        _, placement = await asyncio.gather(leading, waiting)
-        return Meeting(placement, ours, lead)
+        _, assignment = await asyncio.gather(leading, waiting)
+        return Meeting(assignment, ours, lead)
 
     async def _follow(self, found: tuple[Link, Message], address: str) -> Meeting:
         (link, greeting), me, identity = found, self._me, self._launch.identity
@@ -160,7 +160,7 @@ class _Attendee:
                 me = me._replace(problem=str(error))
             else:
                 me = me._replace(port=listener.getsockname()[1])
-                self._cleanup.callback((await sockets.open_door(listener, greet)).close)
+                self._cleanup.callback((await sockets.serve(listener, greet)).close)
         await member.introduce(link, greeting, me, self._env.get(SECRET_VARIABLE, ""))
         self._link = link
         return Meeting(await member.await_plan(link, me.host, identity), link, None)

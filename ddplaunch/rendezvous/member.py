@@ -11,7 +11,7 @@ from ddplaunch.detect.interfaces import source_address
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.plan.environment import SECRET_VARIABLE
 from ddplaunch.plan.members import Member
-from ddplaunch.plan.rank_config import Placement
+from ddplaunch.plan.rank_config import Assignment
 from ddplaunch.rendezvous import sockets
 from ddplaunch.rendezvous.link import Link, LinkLost, Message
 
@@ -34,7 +34,7 @@ async def introduce(link: Link, greeting: Message, me: Member, secret: str) -> N
         )
 
 
-async def await_plan(link: Link, host: str, identity: str) -> Placement:
+async def await_plan(link: Link, host: str, identity: str) -> Assignment:
     async def test(order: Message) -> None:
         probes = (_probe(each, host, identity, order["patience_s"]) for each in order["targets"])
         link.send("probed", failures=list(filter(None, await asyncio.gather(*probes))))
@@ -45,7 +45,7 @@ async def await_plan(link: Link, host: str, identity: str) -> Placement:
             cleanup.callback(asyncio.ensure_future(test(message)).cancel)
     if message["kind"] == "error":
         raise (UsageError if message["status"] == 2 else LaunchError)(message["text"])
-    return Placement.from_json(message["placement"])
+    return Assignment.from_json(message["assignment"])
 
 
 async def _receive(link: Link) -> Message:
@@ -62,7 +62,7 @@ async def _probe(
 ) -> tuple[int, str] | None:
     network, other, address, port, token = target
     try:
-        link = await sockets.knock(address, port, patience_s)
+        link = await sockets.connect(address, port, patience_s)
         greeting = await sockets.await_greeting(link, identity)
         link.close()
         if greeting.get("token") != token:

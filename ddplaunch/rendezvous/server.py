@@ -14,8 +14,8 @@ from ddplaunch.options import Options
 from ddplaunch.plan import network
 from ddplaunch.plan.assign import plan_ranks
 from ddplaunch.plan.environment import SECRET_VARIABLE
-from ddplaunch.plan.members import Member, Roll, disagreement
-from ddplaunch.plan.rank_config import Placement
+from ddplaunch.plan.members import Member, Membership, disagreement
+from ddplaunch.plan.rank_config import Assignment
 from ddplaunch.plan.shape import Launch
 from ddplaunch.ranges import compress_hosts, ranks_named
 from ddplaunch.rendezvous import address_file, sockets
@@ -50,7 +50,7 @@ class Lead:
         self._launch, self._options, self._env, self._me, self._say = launch, options, env, me, say
         self._secret = env.get(SECRET_VARIABLE, "")
         self._addresses = [i.address for i in me.interfaces if network.is_routable(i.address)]
-        self._roll = Roll(launch)
+        self._membership = Membership(launch)
         self._testing: dict[str, str] = {}  # hosts that owe their verdicts, by member's token
         self._error: LaunchError | None = None
         self._own_reader: asyncio.Future[None] | None = None
@@ -60,10 +60,10 @@ class Lead:
         self._own_reader = asyncio.ensure_future(self._listen(Peer(self._me, own_link)))
         with contextlib.ExitStack() as cleanup:
             if listener:
-                cleanup.callback((await sockets.open_door(listener, self._admit)).close)
+                cleanup.callback((await sockets.serve(listener, self._admit)).close)
                 cleanup.callback(asyncio.ensure_future(self._give_notice()).cancel)
                 if self._launch.task and len(self._launch.task.hosts) > 1:
-                    cleanup.callback(asyncio.ensure_future(self._leave_note(listener)).cancel)
+                    cleanup.callback(asyncio.ensure_future(self._publish_address(listener)).cancel)
             try:
                 while len(self.peers) < self._launch.size:
                     await self._next()
@@ -131,7 +131,7 @@ class Lead:
         host, size = peer.member.host, self._launch.size
         if message["kind"] == "arrived":
             self.peers.append(peer)
-            self._roll.add(peer.member)
+            self._membership.add(peer.member)
             if len(self.peers) > size:
                 raise LaunchError(
                     f"{host} came to a launch that already has its {size} members. "
@@ -153,7 +153,7 @@ class Lead:
 
     def _awaited(self) -> str:
         if len(self.peers) < self._launch.size:
-            return self._roll.missing()
+            return self._membership.missing()
         return f"{compress_hosts(self._testing.values()) or self._me.host} to test the networks"
 
     async def _give_notice(self) -> None:
@@ -164,19 +164,19 @@ class Lead:
                 self._say(f"{self._me.host} is still waiting for {self._awaited()}")
             pause_s *= 2
 
-    async def _leave_note(self, listener: socket.socket) -> None:
+    async def _publish_address(self, listener: socket.socket) -> None:
         await asyncio.sleep(address_file.DELAY_S)
         if len(self.peers) == self._launch.size:
             return
-        lead_note = address_file.Note(self._launch.identity, self._env)
-        with lead_note.left(port=listener.getsockname()[1], addresses=self._addresses):
-            while "error" not in (content := await in_thread(lead_note.read)):
+        file = address_file.AddressFile(self._launch.identity, self._env)
+        with file.left(port=listener.getsockname()[1], addresses=self._addresses):
+            while "error" not in (content := await in_thread(file.read)):
                 await asyncio.sleep(address_file.DELAY_S)
             await asyncio.sleep(address_file.READING_S)
         self.inbox.put_nowait((self.peers[0], {"kind": "unreachable", "text": content["error"]}))
 
     async def _place(self) -> None:
-        members = self._roll.members
+        members = self._membership.members
         layouts = plan_ranks(members)
         networks: list[network.Network] = []
         if network.on_one_machine(members):
@@ -192,25 +192,27 @@ class Lead:
         named = "rdzv_id" in self._options.sources
         run_id = self._options.rdzv_id if named else self._me.token[:12]
         lead = f"{ranks_named(layouts[0].ranks)} on {self._me.host}"
-        deputy = next((m for m in members if m.stack != self._me.stack), members[-1])
-        for peer, layout, wiring in zip(self.peers, layouts, choice.wirings, strict=True):
+        reports_lost_lead = next(
+            (m for m in members if m.network_id != self._me.network_id), members[-1]
+        )
+        for peer, layout, setting in zip(self.peers, layouts, choice.settings, strict=True):
             self.ranks[peer.member.token] = layout.ranks
-            placement = Placement(
+            assignment = Assignment(
                 layout=layout,
                 address=choice.address,
                 port=self.store_socket.getsockname()[1],
-                interface=wiring.interface,
-                variables=wiring.variables,
+                interface=setting.interface,
+                variables=setting.variables,
                 run_id=run_id,
                 networks=verdicts,
                 lead=lead,
-                deputy=peer.member is deputy,
+                reports_lost_lead=peer.member is reports_lost_lead,
             )
-            peer.link.send("plan", placement=placement)
+            peer.link.send("plan", assignment=assignment)
 
     async def _choose_network(
         self, members: Sequence[Member]
-    ) -> tuple[network.Choice, list[network.Network]]:
+    ) -> tuple[network.NetworkChoice, list[network.Network]]:
         networks = network.candidates(members, None)
         if network.is_tied(networks):
             networks = network.candidates(members, await in_thread(default_route_interface))

@@ -51,7 +51,7 @@ def is_proved(message: Message, secret: str, nonce: str) -> bool:
     return hmac.compare_digest(ascii(message.get("proof")), ascii(proof(secret, nonce)))
 
 
-async def open_door(
+async def serve(
     listener: socket.socket, on_visit: Callable[[Link], Awaitable[None]]
 ) -> asyncio.Server:
     async def visit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -66,7 +66,7 @@ async def open_door(
     )
 
 
-async def knock(address: str, port: int, patience_s: float) -> Link:
+async def connect(address: str, port: int, patience_s: float) -> Link:
     connecting = asyncio.ensure_future(Link.to(address, port))
     try:
         # Counted in ticks, so that time in which this process did not run is not held against it.
@@ -88,7 +88,7 @@ async def knock(address: str, port: int, patience_s: float) -> Link:
 
 
 async def await_greeting(link: Link, identity: str) -> Message:
-    """Closes the link unless the door is one of this launch."""
+    """Closes the link unless the port belongs to this launch."""
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(link.close)
         with contextlib.suppress(LinkLost, asyncio.TimeoutError):

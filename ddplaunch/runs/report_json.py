@@ -5,14 +5,14 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ddplaunch.lead.blame import Report
-from ddplaunch.runs.result import Outcome
+from ddplaunch.lead.blame import Failure
+from ddplaunch.runs.result import RunResult
 
 FORMAT_VERSION = 1
 
 
 def write_run_report(
-    folder: Path, outcome: Outcome, hosts: Mapping[int, str], attempts: Sequence[Report | None]
+    folder: Path, outcome: RunResult, hosts: Mapping[int, str], attempts: Sequence[Failure | None]
 ) -> None:
     failures = [
         report

@@ -5,11 +5,11 @@ from typing import NamedTuple
 from ddplaunch.errors import LaunchError
 
 
-class Outcome(NamedTuple):
+class RunResult(NamedTuple):
     status: int = 0
     report: str = ""
     requeue: bool = False
 
     @classmethod
-    def of_error(cls, error: LaunchError) -> "Outcome":
+    def of_error(cls, error: LaunchError) -> "RunResult":
         return cls(error.status, f"ddplaunch: error: {error}")

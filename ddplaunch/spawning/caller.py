@@ -38,13 +38,13 @@ def spawn(
         listed = devices if isinstance(devices, str | int) else ",".join(map(str, devices))
         flags.append(f"--devices={listed}")
     # A file with no name, so that nothing is left if this process is killed.
-    with tempfile.TemporaryFile() as mailbox:
-        mailbox.write(_pack_call(fn, args))
-        mailbox.seek(0)
-        if status := _launch(mailbox, flags):
+    with tempfile.TemporaryFile() as exchange_file:
+        exchange_file.write(_pack_call(fn, args))
+        exchange_file.seek(0)
+        if status := _launch(exchange_file, flags):
             raise LaunchError(f"spawn's launcher ended with status {status}. See its output above.")
-        mailbox.seek(0)
-        answer = pickle.load(mailbox)
+        exchange_file.seek(0)
+        answer = pickle.load(exchange_file)
     if isinstance(answer, Exception):
         raise answer
     return [pickle.loads(result) for result in answer]
@@ -81,18 +81,18 @@ def _pack_call(fn: Callable[..., object], args: tuple[object, ...]) -> bytes:
     return pickle.dumps((sys.path, cells, call.getvalue()))
 
 
-def _launch(mailbox: IO[bytes], flags: Sequence[str]) -> int:
+def _launch(exchange_file: IO[bytes], flags: Sequence[str]) -> int:
     streams = (sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__)
     stdout, stderr = (None if now is original else subprocess.PIPE for now, original in streams)
     for stream, _ in streams:
         stream.flush()
     launcher = subprocess.Popen(
-        [sys.executable, "-m", "ddplaunch.spawning.launcher", str(mailbox.fileno()), *flags],
+        [sys.executable, "-m", "ddplaunch.spawning.launcher", str(exchange_file.fileno()), *flags],
         env=without_rank_variables(os.environ),
         stdin=subprocess.PIPE,  # it stops the ranks when this closes, however that comes about
         stdout=stdout,
         stderr=stderr,
-        pass_fds=[mailbox.fileno()],
+        pass_fds=[exchange_file.fileno()],
         start_new_session=True,  # to outlive a kill of our process group, and clear up
     )
     assert launcher.stdin

@@ -22,24 +22,24 @@ from ddplaunch.processes import RELAYED_SIGNALS, end_descendants
 _GRACE_S = 2
 
 
-def main(mailbox_descriptor: str, *flags: str) -> None:
-    """Read the call from the mailbox, and replace it with the ranks' results or with an error."""
+def main(exchange_descriptor: str, *flags: str) -> None:
+    """Read the call from the file, and replace it with the ranks' results or with an error."""
     signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)  # until the agent has handlers
     threading.Thread(target=_stop_with_caller, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.set_inheritable(int(mailbox_descriptor), False)
+    os.set_inheritable(int(exchange_descriptor), False)
     with (
-        open(int(mailbox_descriptor), "r+b") as mailbox,
+        open(int(exchange_descriptor), "r+b") as exchange_file,
         tempfile.TemporaryDirectory(prefix="ddplaunch-spawn-") as folder,
     ):
-        Path(folder, "call").write_bytes(mailbox.read())
+        Path(folder, "call").write_bytes(exchange_file.read())
         answer: list[bytes] | Exception
         try:
             answer = _launch(Path(folder), flags)
         except (LaunchError, RankError) as error:
             answer = error
-        mailbox.seek(0)
-        pickle.dump(answer, mailbox)
+        exchange_file.seek(0)
+        pickle.dump(answer, exchange_file)
 
 
 def _stop_with_caller(lifeline: int) -> None:

@@ -78,7 +78,7 @@ def _set_up(order: Order) -> None:
 
     current = world.current()
     if not (order.expected or "").startswith("ddplaunch.init"):  # which may yet choose the CPU
-        devices.check(current.seat)
+        devices.check(current.config)
     if order.group == "ours":
         try:
             devices.select(current.device)

@@ -48,8 +48,8 @@ async def members():
         await asyncio.sleep(0)  # else all nodes' retry timers would expire on this one core
     meetings = await asyncio.gather(*attending)
     print(time.perf_counter() - started)
-    assert [each.placement.layout.ranks for each in meetings] == [[n] for n in range(1, size)]
-    assert {each.placement.interface for each in meetings} == {"ib0"}
+    assert [each.assignment.layout.ranks for each in meetings] == [[n] for n in range(1, size)]
+    assert {each.assignment.interface for each in meetings} == {"ib0"}
 
 
 asyncio.run(node(0) if role == "lead" else members())
