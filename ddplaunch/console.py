@@ -1,40 +1,55 @@
-"""This process's two output streams, shared by many writers without tearing their lines."""
+"""This process's output, shared by many writers without tearing their lines. It never blocks."""
 
-import contextlib
+import asyncio
+import functools
 import os
-import select
 import threading
-from collections.abc import Hashable
+import weakref
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
 
 from ddplaunch import long_lines
 from ddplaunch.runs.result import RunResult
+from ddplaunch.sink import Sink
+
+_ROOM_BYTES, _MORE_ROOM_BYTES = 1 << 20, 64 << 20
+_NAMES = {1: "standard output", 2: "standard error"}
 
 
 class Console:
-    def __init__(self, frame_tag: bytes | None = None) -> None:
-        """With `frame_tag`, our output goes through srun to a shell that joins it up again."""
+    def __init__(self, env: Mapping[str, str], node: int = 0) -> None:
+        """If a process of ours reads this one's output, `node` tells it who is writing."""
+        mark = env.get(long_lines.FRAMES_VARIABLE)
+        self._frame_tag = long_lines.make_tag(mark, node) if mark else None
         self.merged = os.path.sameopenfile(1, 2)
-        self._frame_tag = frame_tag
-        self._locks = {1: threading.Lock(), 2: threading.Lock()}
-        self._mid_line: dict[int, Hashable] = {}  # by file, the writer whose line is unfinished
+        self.room_bytes = _ROOM_BYTES  # for each file; beyond it, whoever writes has to wait
+        self._more_room = asyncio.Event()
+        self.sinks = {1: Sink(1, functools.partial(self._on_loss, 1))}
+        self.sinks[2] = (
+            self.sinks[1] if self.merged else Sink(2, functools.partial(self._on_loss, 2))
+        )
+        self._files: weakref.WeakSet[Sink] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._mid_line: dict[Sink, Hashable] = {}  # the writer whose line is unfinished
 
-    def write(self, stream: int, data: bytes, writer: Hashable = "ddplaunch") -> None:
+    def write(self, stream: int, data: bytes, writer: Hashable, precious: bool = True) -> None:
         if not data:
             return
-        file = 1 if self.merged else stream
-        with self._locks[file]:
-            continues = file in self._mid_line
-            if self._mid_line.pop(file, writer) != writer:
+        sink = self.sinks[stream]
+        with self._lock:
+            continues = sink in self._mid_line
+            if self._mid_line.pop(sink, writer) != writer:
                 data = b"\n" + data
             if not data.endswith(b"\n"):
-                self._mid_line[file] = writer
+                self._mid_line[sink] = writer
             if self._frame_tag and (continues or not long_lines.passes_whole(data)):
                 data = long_lines.pack(data, self._frame_tag)
-            _write_all(stream, data)
+            sink.put(data, precious)
 
     def print(self, text: str) -> None:
-        with contextlib.suppress(OSError):
-            self.write(2, text.encode(errors="backslashreplace") + b"\n")
+        if text:
+            self.write(2, text.encode(errors="backslashreplace") + b"\n", self, precious=False)
 
     def say(self, text: str) -> None:
         self.print(f"ddplaunch: {text}")
@@ -42,20 +57,64 @@ class Console:
     def announce(self) -> None:
         """An empty frame tells the shell that signals no longer kill the agents."""
         if self._frame_tag:
-            _write_all(2, long_lines.pack(b"", self._frame_tag))
+            self.sinks[2].put(long_lines.pack(b"", self._frame_tag), precious=False)
 
-    def hand_over(self, outcome: RunResult) -> bool:
-        """Leave the last word to the shell that started this step, if there is one."""
+    def hand_over(self, result: RunResult) -> bool:
+        """Leave the last word to the process of ours that started this one, if there is one."""
         if self._frame_tag:
-            with self._locks[1 if self.merged else 2], contextlib.suppress(OSError):
-                _write_all(2, long_lines.pack_outcome(outcome, self._frame_tag))
+            self.sinks[2].put(long_lines.pack_result(result, self._frame_tag), precious=False)
         return self._frame_tag is not None
 
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    view = memoryview(data)
-    while view:
+    def open_file(self, path: Path) -> Sink | None:
+        """A rank's own log. A full disk must not end the training."""
         try:
-            view = view[os.write(descriptor, view) :]
-        except BlockingIOError:  # whoever shares the file may have made it non-blocking
-            select.select([], [descriptor], [])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        except OSError as error:
+            self.say(f"warning: cannot write {path}: {error.strerror}")
+            return None
+        file = Sink(descriptor, lambda e: self.say(f"warning: {path} ends here: {e.strerror}"))
+        self._files.add(file)
+        return file
+
+    def make_room(self) -> None:
+        """A rank that has to save now must not be stuck in a print."""
+        self.room_bytes = _MORE_ROOM_BYTES
+        self._more_room.set()
+
+    async def await_room(self, sink: Sink) -> None:
+        while sink.waiting_bytes > self.room_bytes:
+            tasks: list[asyncio.Future[Any]] = []
+            tasks.append(asyncio.ensure_future(sink.drained(self.room_bytes // 2)))
+            if not self._more_room.is_set():
+                tasks.append(asyncio.ensure_future(self._more_room.wait()))
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    async def flush(self, patience_s: float) -> bool:
+        """Whether all was written in time."""
+
+        async def drained() -> None:
+            for sink in (*self._files, *self.sinks.values()):
+                await sink.drained()
+
+        try:
+            await asyncio.wait_for(drained(), patience_s)
+        except asyncio.TimeoutError:
+            return False
+        return True
+
+    @property
+    def loss(self) -> str | None:
+        """Why some of the ranks' output is missing, unless its reader had just left."""
+        for stream, sink in self.sinks.items():
+            if sink.loss and not sink.reader_left:
+                return f"{_NAMES[stream]} on {os.uname().nodename}: {sink.loss.strerror}"
+        return None
+
+    def _on_loss(self, stream: int, error: OSError) -> None:
+        if not self.sinks[stream].reader_left:
+            self.say(f"warning: cannot write {_NAMES[stream]}: {error.strerror}; the job goes on")

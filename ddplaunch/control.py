@@ -1,14 +1,19 @@
-"""A local socket through which `ddplaunch stacks` asks a job's lead where its ranks stand."""
+"""Each agent's local socket, for `ddplaunch stacks`, its shell, and processes below its ranks.
+
+The name is in Linux's abstract namespace, so it leaves no file behind. A connection carries one
+request of protocol.py, and one answer or none.
+"""
 
 import asyncio
 import contextlib
-import json
 import os
 import socket
 import struct
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+
+from ddplaunch import wire
 
 _PATIENCE_S = 20
 
@@ -17,33 +22,45 @@ def _prefix(job_id: str) -> str:
     return f"ddplaunch/{os.getuid()}/{job_id}/"
 
 
-def _is_our_user(connection: socket.socket) -> bool:
+def _own_users_pid(connection: socket.socket) -> int | None:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return bool(struct.unpack("3i", credentials)[1] == os.getuid())
+    pid, uid, _ = struct.unpack("3i", credentials)
+    return int(pid) if uid == os.getuid() else None
 
 
-async def open_peephole(job_id: str, describe: Callable[[], Awaitable[list[str]]]) -> None:
-    """Its name is in Linux's abstract namespace, so it leaves no file behind."""
+async def serve(
+    job_id: str, mark: str, answer: Callable[[object, int], Awaitable[object]]
+) -> str | None:
+    """`answer` is given a request and its sender's pid. Returns the socket's name."""
 
-    async def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(asyncio.CancelledError):
-            if _is_our_user(writer.get_extra_info("socket")):
-                writer.write(json.dumps(await describe()).encode())
+    async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(asyncio.CancelledError, OSError, ValueError):
+            if (pid := _own_users_pid(writer.get_extra_info("socket"))) is not None:
+                writer.write(wire.encode(await answer(wire.decode(await reader.readline()), pid)))
         writer.close()
 
-    if sys.platform == "linux":
-        await asyncio.start_unix_server(answer, f"\0{_prefix(job_id)}{os.urandom(8).hex()}")
+    if sys.platform != "linux":
+        return None
+    name = f"{_prefix(job_id)}{mark}/{os.urandom(8).hex()}"
+    await asyncio.start_unix_server(attend, f"\0{name}")
+    return name
 
 
-def look(job_id: str) -> list[list[str]]:
-    """The answer of each launch of this job that is led from this node."""
-    rows = Path("/proc/net/unix").read_text(errors="replace").splitlines()
-    names = {row.rpartition(" @")[2] for row in rows if f" @{_prefix(job_id)}" in row}
-    answers = []
-    for name in sorted(names):
-        with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(OSError, ValueError):
-            connection.settimeout(_PATIENCE_S)
-            connection.connect(f"\0{name}")
-            if _is_our_user(connection):
-                answers.append(json.load(connection.makefile("rb")))
-    return answers
+def find_agents(job_id: str, mark: str = "") -> list[str]:
+    """The sockets' names, on this node."""
+    with contextlib.suppress(OSError):
+        rows = Path("/proc/net/unix").read_text(errors="replace").splitlines()
+        return sorted({r.rpartition(" @")[2] for r in rows if f" @{_prefix(job_id)}{mark}" in r})
+    return []
+
+
+def ask(name: str, request: object) -> object:
+    """None if there is no answer."""
+    with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(OSError, ValueError):
+        connection.settimeout(_PATIENCE_S)
+        connection.connect(f"\0{name}")
+        if _own_users_pid(connection) is not None:
+            connection.sendall(wire.encode(request))
+            with connection.makefile("rb") as answer:
+                return wire.decode(answer.readline())
+    return None

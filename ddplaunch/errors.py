@@ -24,6 +24,17 @@ class RankError(RuntimeError):
         self.status = status
 
 
+def error_of_status(status: int, message: str) -> LaunchError:
+    """An error that has come from another process."""
+    return (UsageError if status == UsageError.status else LaunchError)(message)
+
+
+def cause_and_fix(message: str) -> tuple[str, str]:
+    """The last sentence of each error and warning of ours is its fix."""
+    cause, _, fix = message.rpartition(". ")
+    return (f"{cause}.", fix) if cause else (message, "")
+
+
 def say(text: str) -> None:
     """Write to standard error in one piece; standard output is the user's."""
     sys.stderr.write(f"ddplaunch: {text}\n")

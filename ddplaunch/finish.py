@@ -1,22 +1,86 @@
-"""The job's last word: its report, and a requeue if the script asked for one."""
+"""The job's last word: its report, a requeue if the script asked for one, and the log's end."""
 
-from collections.abc import Mapping
+import asyncio
+import contextlib
+import math
+import time
+from pathlib import Path
 
 from ddplaunch.console import Console
 from ddplaunch.options import Options
+from ddplaunch.processes import INTERRUPT_SIGNALS, signal_name
 from ddplaunch.runs.result import RunResult
-from ddplaunch.schedulers.slurm.env import Job
+from ddplaunch.runs.text import describe_run
+from ddplaunch.schedulers.base import Scheduler
+from ddplaunch.signals import Signals
+from ddplaunch.threads import in_thread
+
+_FLUSH_S = 10  # before a requeue, which a blocked log must not hold up
+_TICK_S = 0.1
 
 
-def conclude(
-    outcome: RunResult, console: Console, job: Job | None, options: Options, env: Mapping[str, str]
-) -> int:
-    if console.hand_over(outcome):
-        return outcome.status
-    if outcome.report:
-        console.print(outcome.report)
-    if not outcome.requeue:
-        return outcome.status
-    from ddplaunch.schedulers.slurm.requeue import requeue
+class Finish:
+    def __init__(
+        self, console: Console, signals: Signals, scheduler: Scheduler, options: Options
+    ) -> None:
+        self._console, self._signals = console, signals
+        self._scheduler, self._options = scheduler, options
 
-    return requeue(job, options.max_requeues, env, console.say)
+    def report_paths(self, folder: Path | None = None) -> list[Path]:
+        """In --log-dir, else in `folder`."""
+        pattern, scheduler = self._options.log_dir, self._scheduler
+        if not pattern:
+            return [folder / "report.json"] if folder else []
+        own = [f"report-{scheduler.job_id}.json"] if scheduler.shares_folder(pattern) else []
+        return [Path(scheduler.log_folder(pattern), name) for name in ("report.json", *own)]
+
+    async def conclude(self, result: RunResult) -> RunResult:
+        """Say how the run went, and requeue it if that is due."""
+        console = self._console
+        handed_over = console.hand_over(result.brief())
+        if not handed_over:
+            console.print(describe_run(result, self._scheduler.advice))
+        flushed = await console.flush(_FLUSH_S if result.requeue else 1)
+        if not result.requeue or (handed_over and flushed):
+            return result
+        if status := await self._requeue():
+            return self._amend(result, status, "it was not requeued. See the log for why.")
+        return result._replace(status=0)
+
+    async def drain(self, result: RunResult) -> RunResult:
+        """Wait for the log's reader, as python would. Only a signal sets that a deadline."""
+        signals, console = self._signals, self._console
+        stops, give_up_at = 0, math.inf
+        while not await console.flush(_TICK_S):
+            if len(signals.stops) > stops:
+                give_up_at = time.monotonic() + (1 if stops else self._options.shutdown_timeout)
+                stops = len(signals.stops)
+            if time.monotonic() > give_up_at:
+                if result.status or result.requeue:
+                    return result
+                number = signals.stops[-1]
+                error = f"{signal_name(number)} cut the log short. Check what reads it."
+                return self._amend(result, 128 + number, error)
+        if console.loss and not result.status and not result.requeue:
+            error = f"output was lost, writing to {console.loss}. Make room, or send it elsewhere."
+            console.say(f"error: {error}")
+            await console.flush(1)
+            return self._amend(result, 1, error)
+        return result
+
+    async def _requeue(self) -> int:
+        limit, say, seen = self._options.max_requeues, self._console.say, len(self._signals.seen)
+        requeueing = asyncio.ensure_future(in_thread(lambda: self._scheduler.requeue(limit, say)))
+        while not (await asyncio.wait([requeueing], timeout=_TICK_S))[0]:
+            for number in set(self._signals.seen[seen:]).intersection(INTERRUPT_SIGNALS):
+                say(f"not requeued: {signal_name(number)} came first. Submit the job again.")
+                return 128 + number
+        return requeueing.result()
+
+    def _amend(self, result: RunResult, status: int, error: str) -> RunResult:
+        from ddplaunch.runs.report_json import amend_report
+
+        for path in self.report_paths():
+            with contextlib.suppress(OSError):
+                amend_report(path, result.run_id, status, error)
+        return result._replace(status=status)

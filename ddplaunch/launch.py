@@ -5,17 +5,21 @@ Imports are late on purpose: torch is the slow part, so the preloader must start
 
 import os
 import signal
+import sys
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from ddplaunch import schedulers
 from ddplaunch.detect.entry import Entry, check_exists
-from ddplaunch.detect.machine import read_machine
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import Options, variable_name
-from ddplaunch.plan.devices import plan_devices
-from ddplaunch.plan.environment import node_environment
-from ddplaunch.plan.shape import Launch, plan_launch
-from ddplaunch.processes import RELAYED_SIGNALS, WARNING_SIGNALS, worker_command
+from ddplaunch.plan.environment import RUN_ID_VARIABLE, SECRET_VARIABLE, node_environment
+from ddplaunch.plan.prepare import Setup, prepare
+from ddplaunch.plan.shape import Launch, as_shell, plan_launch
+from ddplaunch.processes import RELAYED_SIGNALS, SHELL_VARIABLE, WARNING_SIGNALS, die_with_parent
+
+if TYPE_CHECKING:
+    from ddplaunch.runs.result import RunResult
 
 _NEED_AN_AGENT = (
     *("max-restarts", "log-dir", "tag-output", "tee", "redirects", "local-ranks-filter"),
@@ -29,43 +33,66 @@ def launch(
     entry: Entry,
     arguments: Sequence[str],
     env: Mapping[str, str],
-) -> int:
+) -> "RunResult":
     """`arguments` are for the agents of a step; `flags` are the same, parsed."""
-    plan = plan_launch(options, env)
+    scheduler = schedulers.detect(env)
+    plan = plan_launch(options, env, scheduler)
     if plan.given:
-        _become_rank(plan, options, flags, entry, env)
-    if plan.job and plan.job.terminal_tasks and env.get("SLURM_PROCID") != "0":
-        return 0  # under `srun --pty ddplaunch`, the task with the terminal runs all the ranks
+        _become_rank(prepare(plan, options, env), flags, entry)
+    if scheduler.stands_by:
+        from ddplaunch.runs.result import RunResult
+
+        return RunResult()
     signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)  # until there are handlers
     if plan.shape == "shell":
-        return _start_step(plan, options, entry, arguments, env)
-    return _start_agent(plan, options, entry, env)
+        if not options.srun_args:  # else the script may exist only in the step's container
+            check_exists(entry, env)
+        if not (in_place := scheduler.without_starter()):
+            return _start_agents(plan, options, arguments, env)
+        plan = as_shell(in_place, scheduler)
+    return _become_agent(prepare(plan, options, env), entry)
 
 
-def _start_step(
-    plan: Launch, options: Options, entry: Entry, arguments: Sequence[str], env: Mapping[str, str]
-) -> int:
-    from ddplaunch.schedulers.slurm.allocation import find_step, without_srun
-    from ddplaunch.shell import run_step
-
-    assert plan.job is not None
-    if not options.srun_args:  # else the script may exist only in the step's container
-        check_exists(entry, env)
-    if in_place := without_srun(plan, env):
-        return _start_agent(in_place, options, entry, env)
-    return run_step(find_step(plan.job, options, arguments, env), plan.job, options, env)
+def agent_command(arguments: Sequence[str]) -> list[str]:
+    return [sys.executable, "-m", "ddplaunch", *arguments]
 
 
-def _start_agent(plan: Launch, options: Options, entry: Entry, env: Mapping[str, str]) -> int:
+def _start_agents(
+    plan: Launch, options: Options, arguments: Sequence[str], env: Mapping[str, str]
+) -> "RunResult":
+    import subprocess
+
+    from ddplaunch.long_lines import FRAMES_VARIABLE
+
+    def in_child() -> None:
+        die_with_parent(signal.SIGTERM)  # on which srun kills its tasks
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
+
+    starter = plan.scheduler.starter(options, agent_command(arguments))
+    mark = os.urandom(4).hex()
+    their_env = {SECRET_VARIABLE: os.urandom(32).hex(), **starter.env, SHELL_VARIABLE: mark}
+    process = subprocess.Popen(
+        starter.command,
+        env=their_env | ({FRAMES_VARIABLE: mark} if starter.carries_output else {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=in_child,
+    )
+    from ddplaunch.shell import watch_starter
+
+    return watch_starter(process, mark, starter, plan.scheduler, options, env)
+
+
+def _become_agent(setup: Setup, entry: Entry) -> "RunResult":
     from ddplaunch.agent.preloader_client import start_preloader
 
-    machine, preloader = read_machine(env), None
+    options, env, preloader = setup.options, setup.env, None
     try:
         check_exists(entry, env)
-        local = plan_devices(plan, options, machine)
-        _check_log_dir(options)
+        _check_log_dir(setup.checked())
         will_fork = entry.kind != "program" and options.start != "spawn"
-        preloader = start_preloader(entry, node_environment(env, local, options), will_fork)
+        preloader = start_preloader(entry, node_environment(env, setup.local, options), will_fork)
 
         from ddplaunch.detect.script import scan
         from ddplaunch.plan.start import plan_start
@@ -74,50 +101,47 @@ def _start_agent(plan: Launch, options: Options, entry: Entry, env: Mapping[str,
     except LaunchError as error:
         if preloader:
             preloader.kill()
-        if plan.size == 1:
+        if setup.launch.size == 1:
             raise
         from ddplaunch.agent.main import spread_error
 
-        return spread_error(error, plan, options, env, machine.host)
+        return spread_error(setup.failing(error))
     from ddplaunch.agent.main import run_agent
-    from ddplaunch.agent.setup import Setup
+    from ddplaunch.agent.node_plan import NodePlan
 
-    return run_agent(Setup(plan, options, env, entry, machine.host, local, start), preloader)
+    return run_agent(NodePlan(setup, entry, start), preloader)
 
 
-def _check_log_dir(options: Options) -> None:
-    if options.log_dir:
+def _check_log_dir(setup: Setup) -> None:
+    if pattern := setup.options.log_dir:
+        folder = setup.launch.scheduler.log_folder(pattern)
         try:
-            os.makedirs(options.log_dir, exist_ok=True)
+            os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise UsageError(
-                f"cannot make {options.log_dir!r} for {options.sources['log_dir']}: "
+                f"cannot make {folder!r} for {setup.options.sources['log_dir']}: "
                 f"{error.strerror}. Name a folder that you can write to."
             ) from None
 
 
-def _become_rank(
-    plan: Launch, options: Options, flags: Mapping[str, str], entry: Entry, env: Mapping[str, str]
-) -> NoReturn:
+def _become_rank(setup: Setup, flags: Mapping[str, str], entry: Entry) -> NoReturn:
     """Another launcher has made this process a rank, so there is no agent."""
-    import json
-
     from ddplaunch.detect.script import scan
+    from ddplaunch.plan.rank_config import given_run_id
     from ddplaunch.plan.start import plan_start
+    from ddplaunch.protocol import RunScript
+    from ddplaunch.worker.order import Order
 
     if flag := next((name for name in _NEED_AN_AGENT if name in flags), None):
         raise UsageError(
-            f"--{flag} needs ddplaunch to start the ranks, but {plan.reason}. "
+            f"--{flag} needs ddplaunch to start the ranks, but {setup.launch.reason}. "
             "Give it to the launcher that set them, or run ddplaunch without that launcher."
         )
-    check_exists(entry, env)
-    plan_devices(plan, options, read_machine(env))
-    start = plan_start(options, entry, scan(entry), env)
+    check_exists(entry, setup.env)
+    start = plan_start(setup.checked().options, entry, scan(entry), setup.env)
     rank_env = {variable_name(name): text for name, text in flags.items()}
+    if run_id := given_run_id(setup.launch):
+        rank_env[RUN_ID_VARIABLE] = run_id
     for number in WARNING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    order = json.dumps([entry[:3], start.group, start.group_expected, []])
-    command = worker_command("rank", order, *entry.arguments)
-    if entry.kind == "program":
-        command = [entry.target, *entry.arguments]
-    os.execvpe(command[0], command, {**env, **rank_env})
+    Order(RunScript.of(entry, start)).spawn({**setup.env, **rank_env})

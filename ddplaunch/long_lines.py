@@ -5,16 +5,20 @@ into short lines of the form `TAG KIND BASE64`, which the shell that started sru
 """
 
 import binascii
-import json
+import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 
+from ddplaunch import wire
+from ddplaunch.errors import LaunchError
 from ddplaunch.runs.result import RunResult
 
 FRAMES_VARIABLE = "DDPLAUNCH_INTERNAL_FRAMES"
 _LONGEST_LINE = 1000
 _PIECE_BYTES = 690
-_MORE, _OUTPUT, _OUTCOME = b"+", b"o", b"!"
+_ANY_NODE = 1 << 30  # above every real one, since the lowest node's result counts
+_MORE, _OUTPUT, _RESULT = b"+", b"o", b"!"
 
 
 def make_tag(mark: str, node: int) -> bytes:
@@ -42,8 +46,17 @@ def pack(data: bytes, tag: bytes) -> bytes:
     return _frames(data, tag, _OUTPUT)
 
 
-def pack_outcome(outcome: RunResult, tag: bytes) -> bytes:
-    return _frames(json.dumps(outcome).encode(), tag, _OUTCOME)
+def pack_result(result: RunResult, tag: bytes) -> bytes:
+    return _frames(wire.encode(result), tag, _RESULT)
+
+
+def hand_over_error(error: LaunchError, env: Mapping[str, str]) -> bool:
+    """For a process that does not know its node yet. False if nobody of ours reads it."""
+    if mark := env.get(FRAMES_VARIABLE):
+        tag = make_tag(mark, _ANY_NODE + int.from_bytes(os.urandom(3), "big"))
+        sys.stderr.buffer.write(pack_result(RunResult.of_error(error), tag))
+        sys.stderr.flush()
+    return bool(mark)
 
 
 class Unpacker:
@@ -51,9 +64,13 @@ class Unpacker:
         # Anything before the tag is a label that srun added.
         self._frame = re.compile(rb"(?m)^.*\x1e%s\.(\d+) (.) ([\w+/=]*)\n" % mark.encode())
         self._pieces: dict[int, list[bytes]] = {}
+        self._unfinished = b""
 
-    def feed(self, lines: bytes) -> Iterator[tuple[int | None, bytes | RunResult]]:
-        """Yield each piece with its node, which is None for plain lines."""
+    def feed(self, data: bytes) -> Iterator[tuple[int | None, bytes | RunResult]]:
+        """Yield each piece with its node, which is None for plain lines. Empty `data` is the end."""
+        held = self._unfinished + data
+        end = held.rfind(b"\n") + 1 if data else len(held)
+        lines, self._unfinished = held[:end], held[end:]
         done = 0
         for match in self._frame.finditer(lines) if b"\x1e" in lines else ():
             if match.start() > done:
@@ -61,7 +78,7 @@ class Unpacker:
             done, node = match.end(), int(match[1])
             self._pieces.setdefault(node, []).append(binascii.a2b_base64(match[3]))
             if match[2] != _MORE:
-                data = b"".join(self._pieces.pop(node))
-                yield node, RunResult(*json.loads(data)) if match[2] == _OUTCOME else data
+                whole = b"".join(self._pieces.pop(node))
+                yield node, wire.decode(whole) if match[2] == _RESULT else whole
         if done < len(lines):
             yield None, lines[done:]

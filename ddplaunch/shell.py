@@ -1,135 +1,142 @@
-"""In a batch script or an salloc shell: run srun, pass signals in, and keep the report for last."""
+"""In a batch script or an salloc shell: start the agents, pass signals in, and report last."""
 
+import asyncio
 import contextlib
-import os
-import re
-import select
 import signal
 import subprocess
 import time
 from collections.abc import Mapping
+from typing import IO
 
-from ddplaunch import long_lines
-from ddplaunch.agent.rank_exit import signal_name
+from ddplaunch import control, long_lines, protocol
 from ddplaunch.console import Console
-from ddplaunch.errors import LaunchError
-from ddplaunch.finish import conclude
+from ddplaunch.finish import Finish
 from ddplaunch.options import Options
-from ddplaunch.plan.environment import SECRET_VARIABLE
-from ddplaunch.processes import RELAYED_SIGNALS, WARNING_SIGNALS, die_with_parent
-from ddplaunch.runs.result import RunResult
-from ddplaunch.schedulers.slurm import commands
-from ddplaunch.schedulers.slurm.env import Job
-from ddplaunch.schedulers.slurm.srun_line import Step
+from ddplaunch.processes import WARNING_SIGNALS, signal_name
+from ddplaunch.runs.result import Failure, RunResult
+from ddplaunch.schedulers.base import Scheduler, Starter
+from ddplaunch.signals import Signals
+from ddplaunch.threads import in_thread
 
-_STRAGGLER_S = 6  # after the outcome; srun would wait for a lost node until Slurm gives it up
-_TICK_S = 0.25
-# Every agent exits with the job's status, so these lines would blame each node in turn.
-_SRUN_BLAME = re.compile(rb"(?m)^srun: error: \S+: tasks? [\d,-]+: Exited with exit code \d+\n")
-_NO_BINDING = b"srun: cluster configuration lacks support for cpu binding\n"  # we asked for none
-_DIVERTS_OUTPUT = re.compile(r"-[oe].*|--(output|error)(=.*)?")
+_STRAGGLER_S = 6  # after the result; srun would wait for a lost node until Slurm gives it up
+_TICK_S, _RETRY_S = 0.25, 2
 
 
-def run_step(step: Step, job: Job, options: Options, env: Mapping[str, str]) -> int:
-    mark = os.urandom(4).hex()
-    step_env = {SECRET_VARIABLE: os.urandom(32).hex(), **step.env}
-    if not any(map(_DIVERTS_OUTPUT.fullmatch, options.srun_args)):
-        step_env[long_lines.FRAMES_VARIABLE] = mark
-    console = Console()
-    outcome = _Srun(step, step_env, job, console, mark).run()
-    return conclude(outcome, console, job, options, env)
+def watch_starter(
+    process: "subprocess.Popen[bytes]",
+    mark: str,
+    starter: Starter,
+    scheduler: Scheduler,
+    options: Options,
+    env: Mapping[str, str],
+) -> RunResult:
+    return asyncio.run(_Shell(process, mark, starter, scheduler, env).run(options))
 
 
-def _prepare_srun() -> None:
-    die_with_parent(signal.SIGTERM)  # on which srun kills its tasks
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
-
-
-class _Srun:
+class _Shell:
     def __init__(
-        self, step: Step, env: Mapping[str, str], job: Job, console: Console, mark: str
+        self,
+        process: "subprocess.Popen[bytes]",
+        mark: str,
+        starter: Starter,
+        scheduler: Scheduler,
+        env: Mapping[str, str],
     ) -> None:
-        self._env, self._job, self._console = env, job, console
-        self._process = subprocess.Popen(
-            step.srun,
-            env=env,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-            preexec_fn=_prepare_srun,
-        )
-        assert self._process.stdout and self._process.stderr
-        self._streams = {self._process.stdout.fileno(): 1, self._process.stderr.fileno(): 2}
-        self._unpackers = {stream: long_lines.Unpacker(mark) for stream in (1, 2)}
-        self._held = {1: b"", 2: b""}
-        self._outcomes: dict[int, RunResult] = {}
-        self._blame: list[bytes] = []  # shown only if no agent has a better story
-        self._deadline = float("inf")
-        self._agents_listen = long_lines.FRAMES_VARIABLE not in env
-        self._pending: list[int] = []
+        self._process, self._mark, self._scheduler = process, mark, scheduler
+        self._hears_agents = starter.carries_output
+        self._console = Console(env)
+        self._console.make_room()  # a blocked log should not keep the result from us
+        self._signals = Signals(self._on_signal)
+        self._results: dict[int, RunResult] = {}
+        self._blame = b""  # shown only if no agent has a better story
+        self._heard_at = time.monotonic()
+        self._agents_listen = not starter.carries_output
+        self._relays: list[asyncio.Future[None]] = []
 
-    def run(self) -> RunResult:
-        for number in RELAYED_SIGNALS:
-            signal.signal(number, lambda number, _: self._pending.append(number))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
-        while self._streams:
-            for descriptor in select.select(list(self._streams), [], [], _TICK_S)[0]:
-                self._read(descriptor)
-                self._deadline = (
-                    time.monotonic() + _STRAGGLER_S if self._outcomes else self._deadline
-                )
-            self._pending[:] = [n for n in list(self._pending) if not self._relay(n)]
-            if time.monotonic() > self._deadline:
-                self._end_srun()
+    async def run(self, options: Options) -> RunResult:
+        with self._signals:
+            result = await self._await_result()
+            for relay in self._relays:
+                relay.cancel()
+            finish = Finish(self._console, self._signals, self._scheduler, options)
+            return await finish.drain(await finish.conclude(result))
+
+    async def _await_result(self) -> RunResult:
+        process, hung_up = self._process, False
+        assert process.stdout and process.stderr
+        copying = asyncio.gather(self._copy(process.stdout, 1), self._copy(process.stderr, 2))
+        while not (await asyncio.wait([copying], timeout=_TICK_S))[0]:
+            if self._results and time.monotonic() > self._heard_at + _STRAGGLER_S:
+                process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+                process.kill()
                 break
-        code = self._process.wait()
-        if self._outcomes:
-            return self._outcomes[min(self._outcomes)]
+            if not hung_up and any(s.loss and s.reader_left for s in self._console.sinks.values()):
+                hung_up = True
+                self._console.say("whatever read the job's output has left, so the job ends")
+                self._signals.take(signal.SIGHUP)
+        else:
+            copying.result()
+        code = await in_thread(process.wait)
+        if self._results:
+            return self._results[min(self._results)]
         status = code if code >= 0 else 128 - code
-        if status == 0 or long_lines.FRAMES_VARIABLE not in self._env:
+        if status == 0 or not self._hears_agents:
             return RunResult(status)
+        self._console.write(2, self._blame, None, precious=False)
         how = f"by {signal_name(status - 128)}" if status > 128 else f"with status {status}"
-        blame = "".join(line.decode(errors="replace") for line in self._blame)
-        return RunResult(status, f"{blame}ddplaunch: failed: the step ended {how}; see above.")
+        summary = f"the step ended {how}; see above."
+        return RunResult.of_failure(Failure("stopped", status, [], [], summary))
 
-    def _end_srun(self) -> None:
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
-        self._process.kill()
+    async def _copy(self, pipe: IO[bytes], stream: int) -> None:
+        reader, unpacker = asyncio.StreamReader(), long_lines.Unpacker(self._mark)
+        loop, sink = asyncio.get_running_loop(), self._console.sinks[stream]
+        await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
+        while True:
+            data = await reader.read(1 << 16)
+            self._heard_at = time.monotonic()
+            for node, piece in unpacker.feed(data):
+                self._take(stream, node, piece)
+            if not data:
+                return
+            # Once the job is over or told to end, little more can come.
+            while sink.waiting_bytes > self._console.room_bytes and not self._is_ending():
+                await self._console.flush(_TICK_S)
 
-    def _read(self, descriptor: int) -> None:
-        stream, data = self._streams[descriptor], os.read(descriptor, 1 << 16)
-        held = self._held[stream] + data
-        end = held.rfind(b"\n") + 1 if data else len(held)
-        self._held[stream] = held[end:]
-        if not data:
-            del self._streams[descriptor]
-        for node, piece in self._unpackers[stream].feed(held[:end]):
-            if isinstance(piece, RunResult):
-                self._outcomes[node or 0] = piece
-            elif not piece:
-                self._agents_listen = True
-            else:
-                if stream == 2 and b"srun: " in piece:
-                    self._blame += _SRUN_BLAME.findall(piece)
-                    piece = _SRUN_BLAME.sub(b"", piece).replace(_NO_BINDING, b"")
-                with contextlib.suppress(OSError):
-                    self._console.write(stream, piece, writer=node)
+    def _is_ending(self) -> bool:
+        return bool(self._results or (self._signals.stops and self._process.poll() is not None))
 
-    def _relay(self, number: int) -> bool:
-        """False if it must be tried again later."""
-        if number in WARNING_SIGNALS:
-            if self._agents_listen:  # before that, it would kill them
-                self._process.send_signal(number)
-            return self._agents_listen
-        # srun itself would answer TERM by killing its tasks, so Slurm delivers it.
-        steps = commands.show("step", self._job.id, self._env)
-        ours = f":{self._process.pid}"
-        ids = [step["StepId"] for step in steps if step.get("SrunHost:Pid", "").endswith(ours)]
-        if not ids and not self._agents_listen:
-            self._process.terminate()
-        with contextlib.suppress(LaunchError):  # refused if the job is ending, and has got it
-            if ids:
-                commands.call(["scancel", f"--signal={number}", *ids], self._env)
-        return True
+    def _take(self, stream: int, node: int | None, piece: bytes | RunResult) -> None:
+        if isinstance(piece, RunResult):
+            self._results[node or 0] = piece
+        elif not piece:
+            self._agents_listen = True
+        else:
+            if stream == 2:
+                piece, blame = self._scheduler.sift(piece)
+                self._blame += blame
+            self._console.write(stream, piece, writer=node)
+
+    def _on_signal(self, number: int, again: bool) -> None:
+        self._relays.append(asyncio.ensure_future(self._relay(number)))
+
+    async def _relay(self, number: int) -> None:
+        scheduler, process, told = self._scheduler, self._process, False
+        while number in WARNING_SIGNALS and not self._agents_listen:  # it would kill them
+            await asyncio.sleep(_TICK_S)
+        while process.poll() is None and not await in_thread(lambda: self._tell_agent(number)):
+            delivery = await in_thread(lambda: scheduler.signal_agents(process.pid, number))
+            if delivery != "sent" and not self._agents_listen:
+                process.terminate()  # no rank has started
+            if delivery != "try again":
+                return
+            if not told:
+                told = True
+                self._console.say(f"the controller is away; {signal_name(number)} waits for it")
+            await asyncio.sleep(_RETRY_S)
+
+    def _tell_agent(self, number: int) -> bool:
+        """One on this node passes it on to all, with no need for the scheduler's controller."""
+        names = control.find_agents(self._scheduler.job_id, self._mark)
+        return any(control.ask(name, protocol.Signalled(number)) for name in names)

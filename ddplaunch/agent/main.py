@@ -1,61 +1,50 @@
-"""One agent, from the roll call to the job's end. It obeys the lead, which may be itself."""
+"""One agent, from the rendezvous to the job's end. It obeys the lead, which may be itself."""
 
 import asyncio
 import contextlib
 import os
 import signal
 import socket
+import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Coroutine
+from typing import Any
 
-from ddplaunch import long_lines
+from ddplaunch import control, protocol
+from ddplaunch.agent.attempt import NodeAttempt
+from ddplaunch.agent.node_plan import NodePlan
 from ddplaunch.agent.preloader_client import Preloader
-from ddplaunch.agent.rank_exit import signal_name
-from ddplaunch.agent.setup import Setup
-from ddplaunch.agent.supervisor import KILL_GRACE_S, Supervisor
+from ddplaunch.agent.supervisor import Supervisor
 from ddplaunch.console import Console
-from ddplaunch.control import open_peephole
 from ddplaunch.errors import LaunchError
-from ddplaunch.finish import conclude
-from ddplaunch.lead.run import Judge
-from ddplaunch.options import Options
+from ddplaunch.finish import Finish
+from ddplaunch.lead.attempt import REAP_S
+from ddplaunch.lead.blame import lost_lead
+from ddplaunch.lead.driver import Driver
+from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.shape import Launch
-from ddplaunch.processes import RELAYED_SIGNALS, WARNING_SIGNALS, allow_many_files
+from ddplaunch.processes import SHELL_VARIABLE, WARNING_SIGNALS, allow_many_files, signal_name
 from ddplaunch.rendezvous.facts import describe_member
 from ddplaunch.rendezvous.join import Meeting, attend
 from ddplaunch.rendezvous.link import SILENCE_S, Link, LinkLost
-from ddplaunch.rendezvous.server import Lead
-from ddplaunch.runs.report_json import write_run_report
-from ddplaunch.runs.result import RunResult
+from ddplaunch.rendezvous.server import Gathered
+from ddplaunch.runs.result import AttemptResult, RunResult
+from ddplaunch.runs.text import describe_run
+from ddplaunch.signals import Signals
+from ddplaunch.threads import in_thread
 
-_SLURM_SIGNAL_S = 0.3  # for Slurm's own copy of a signal to arrive, so that ranks get just one
+_LAST_WORD_S = 5
+_REPORT_S = 10
 
 
-def run_agent(setup: Setup, preloader: Preloader) -> int:
+def run_agent(plan: NodePlan, preloader: Preloader) -> RunResult:
     allow_many_files()  # the preloader has started, so the ranks keep the original limit
-    return asyncio.run(_Agent(setup).run(preloader))
+    return asyncio.run(_Agent(plan, preloader).run())
 
 
-def spread_error(
-    error: LaunchError, launch: Launch, options: Options, env: Mapping[str, str], host: str
-) -> int:
+def spread_error(setup: Setup) -> RunResult:
     """This member cannot run. Tell the others, so that they do not wait for it."""
-    console = _console(launch, env)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
-    if launch.shape == "hosts":  # somebody is watching this host's own terminal
-        console.say(f"error: {error}")
-    me = describe_member(launch, options, env, host, str(error))
-    try:
-        asyncio.run(attend(launch, options, env, me, console.say))
-    except LaunchError as shared:
-        if launch.shape != "hosts":
-            conclude(RunResult.of_error(shared), console, launch.job, options, env)
-    return error.status
-
-
-def _console(launch: Launch, env: Mapping[str, str]) -> Console:
-    mark, task = env.get(long_lines.FRAMES_VARIABLE), launch.task
-    return Console(long_lines.make_tag(mark, task.rank) if mark and task else None)
+    return asyncio.run(_Member(setup).spread_error())
 
 
 def _claim_task(launch: Launch) -> socket.socket | None:
@@ -73,116 +62,199 @@ def _claim_task(launch: Launch) -> socket.socket | None:
     return claim
 
 
-class _Agent:
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._console = _console(setup.launch, setup.env)
-        self._link: Link | None = None
-        self._signals: list[int] = []
-        self._tasks: list[asyncio.Future[None]] = []
+class _Member:
+    """The part of an agent that takes signals, meets the others and has a last word."""
 
-    async def run(self, preloader: Preloader) -> int:
-        setup, loop = self._setup, asyncio.get_running_loop()
-        self._crew = Supervisor(setup, preloader, self._console)
+    def __init__(self, setup: Setup) -> None:
+        self._setup, task = setup, setup.launch.task
+        self._console = Console(setup.env, task.rank if task else 0)
+        self._signals = Signals(self._on_signal)
+        self._finish = Finish(self._console, self._signals, setup.launch.scheduler, setup.options)
+        self._attending: asyncio.Future[Meeting] | None = None
+        self._link: Link | None = None
+
+    async def spread_error(self) -> RunResult:
+        problem, shares_log = self._setup.problem, self._setup.launch.shares_log
+        assert problem
+        result = RunResult.of_error(problem)
+        with self._signals:
+            if not shares_log:  # somebody is watching this host's own terminal
+                await self._finish.conclude(result)
+            shared = await self._meet()
+            if shares_log and isinstance(shared, RunResult):
+                await self._finish.conclude(shared)
+            return await self._finish.drain(result)
+
+    async def _meet(self) -> Meeting | RunResult:
+        setup = self._setup
         try:
             self._claim = _claim_task(setup.launch)
-            me = describe_member(setup.launch, setup.options, setup.env, setup.host, setup.local)
-            attending = attend(setup.launch, setup.options, setup.env, me, self._console.say)
+            attending = attend(setup, describe_member(setup), self._console.say)
             self._attending = asyncio.ensure_future(attending)
-            for number in RELAYED_SIGNALS:
-                loop.add_signal_handler(number, self._on_signal, number)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
-            try:
-                meeting = await self._attending
-            except LaunchError as error:
-                return self._end_with(RunResult.of_error(error))
-            except asyncio.CancelledError:
-                last = self._signals[-1]
-                text = f"ddplaunch: {signal_name(last)} ended the roll call on {setup.host}"
-                return self._end_with(RunResult(128 + last, text))
-            self._link = meeting.link
-            if meeting.lead:
-                return await self._lead(meeting, meeting.lead)
-            return await self._follow(meeting)
-        finally:
-            self._crew.dismiss()
-            for number in RELAYED_SIGNALS:  # a late signal must not replace the job's status
-                loop.remove_signal_handler(number)
-                signal.signal(number, signal.SIG_IGN)
+            if self._signals.stops:
+                self._attending.cancel()
+            meeting = await self._attending
+        except LaunchError as error:
+            return RunResult.of_error(error)
+        except asyncio.CancelledError:
+            number = self._signals.stops[-1]
+            error_text = f"{signal_name(number)} ended the roll call on {setup.host}. Start again."
+            return RunResult(128 + number, error=error_text)
+        self._link = meeting.link
+        for number in set(self._signals.seen):
+            self._link.send(protocol.Signalled(number))
+        return meeting
 
-    def _end_with(self, outcome: RunResult) -> int:
-        setup = self._setup
-        return conclude(outcome, self._console, setup.launch.job, setup.options, setup.env)
-
-    def _on_signal(self, number: int) -> None:
-        again = number in self._signals
-        self._signals.append(number)
-        if number in WARNING_SIGNALS:
-            self._crew.warned = number
-        elif not self._link:
-            self._attending.cancel()
+    def _on_signal(self, number: int, again: bool) -> None:
         if self._link:
-            self._link.send("signalled", number=number, again=again)
+            self._link.send(protocol.Signalled(number, again))
+        elif self._attending and number not in WARNING_SIGNALS:
+            self._attending.cancel()
 
-    async def _lead(self, meeting: Meeting, lead: Lead) -> int:
-        setup, job = self._setup, self._setup.launch.job
-        self._console.announce()
-        if not setup.options.quiet:
-            self._console.say(setup.summary(meeting.assignment))
-            if setup.local.warning:
-                self._console.say(f"warning: {setup.local.warning}")
-        judge = Judge(lead, setup.options, job is not None, self._console, self._crew.drop_store)
-        if job:
-            await open_peephole(job.id, judge.describe_stacks)
-        obeying = asyncio.ensure_future(self._obey(meeting))
-        outcome = await judge.run()
-        if folder := setup.log_folder(meeting.assignment):
-            with contextlib.suppress(OSError):  # the ranks' files have warned of it already
-                write_run_report(folder, outcome, judge.hosts, judge.reports)
+
+class _Agent(_Member):
+    def __init__(self, plan: NodePlan, preloader: Preloader) -> None:
+        super().__init__(plan.setup)
+        self._plan, self._preloader = plan, preloader
+        self._attempt: NodeAttempt | None = None
+        self._driver: Driver | None = None
+        self._tasks: list[asyncio.Future[Any]] = []
+
+    async def run(self) -> RunResult:
+        self._supervisor = Supervisor(self._plan, self._preloader, self._console)
+        with self._signals:
+            try:
+                result = await self._take_part()
+            finally:
+                self._supervisor.close(not self._attempt or self._attempt.done.done())
+            return await self._finish.drain(result)
+
+    async def _take_part(self) -> RunResult:
+        job_id, mark = self._setup.launch.scheduler.job_id, self._setup.env.get(SHELL_VARIABLE, "")
+        self._supervisor.control_socket = await control.serve(job_id, mark, self._answer)
+        meeting = await self._meet()
+        if isinstance(meeting, RunResult):
+            return await self._finish.conclude(meeting)
+        if meeting.gathered:
+            return await self._lead(meeting.link, meeting.gathered)
+        return await self._follow(meeting)
+
+    async def _lead(self, own_link: Link, gathered: Gathered) -> RunResult:
+        setup, console = self._setup, self._console
+
+        def before_kill(result: RunResult) -> None:
+            console.print(describe_run(result, setup.launch.scheduler.advice))
+            self._start(self._write_report(result))
+
+        console.announce()
+        self._supervisor.store_socket = gathered.store_socket
+        self._driver = driver = Driver(setup, gathered, console, before_kill)
+        obeying, deciding = self._start(self._obey(own_link)), self._start(driver.run())
+        await asyncio.wait([obeying, deciding], return_when=asyncio.FIRST_COMPLETED)
+        result: RunResult = (deciding if deciding.done() else obeying).result()
+        warnings = [each for each in (gathered.warning, setup.local.warning) if each]
+        await self._write_report(result)
         # The report comes before any agent exits, which could make srun kill the others.
-        status = self._end_with(outcome)
-        judge.tell_all("end", outcome=outcome._replace(status=status, requeue=False))
-        await obeying
-        return status
+        result = await self._finish.conclude(result._replace(warnings=warnings))
+        await driver.end_all(result, _LAST_WORD_S)
+        return result
 
-    async def _follow(self, meeting: Meeting) -> int:
+    async def _follow(self, meeting: Meeting) -> RunResult:
         launch = self._setup.launch
         try:
-            outcome, speaks = await self._obey(meeting), launch.shape == "hosts"
+            result = await self._obey(meeting.link)
         except LinkLost as lost:
-            self._crew.stop()
-            await asyncio.wait([self._crew.attempt], timeout=5 * KILL_GRACE_S)
-            how = (
-                f"no answer to {self._setup.host} for {SILENCE_S} s"
-                if lost.silent
-                else "its agent died"
-            )
-            text = f"ddplaunch: failed: the lead, with {meeting.assignment.lead}, was lost: {how}"
+            result = await self._outlive_lead(meeting.lead_host, lost.silent)
             # Where all share one log, one node speaks for the lead.
-            outcome, speaks = (
-                RunResult(1, text),
-                launch.shape == "hosts" or meeting.assignment.reports_lost_lead,
-            )
-        return self._end_with(outcome) if speaks else outcome.status
+            if (
+                launch.shares_log
+                and self._attempt
+                and not self._attempt.assignment.reports_lost_lead
+            ):
+                return result
+            await self._write_report(result)
+            return await self._finish.conclude(result)
+        if not launch.shares_log and not self._console.hand_over(result):
+            self._console.print(describe_run(result, launch.scheduler.advice))
+        return result
 
-    async def _obey(self, meeting: Meeting) -> RunResult:
-        link, crew = meeting.link, self._crew
-        store = meeting.lead.store_socket if meeting.lead else None
+    async def _outlive_lead(self, lead_host: str, silent: bool) -> RunResult:
+        how = f"no answer to {self._setup.host} for {SILENCE_S} s" if silent else "its agent died"
+        if not (attempt := self._attempt):
+            return RunResult.of_failure(lost_lead(lead_host, (), how))
+        shutdown_s = self._setup.options.shutdown_timeout
+        attempt.stop(signal.SIGTERM not in self._signals.seen, shutdown_s)
+        stops, give_up_at = len(self._signals.stops), time.monotonic() + shutdown_s + REAP_S
+        while not attempt.done.done() and time.monotonic() < give_up_at:
+            await asyncio.wait([attempt.done], timeout=0.1)
+            if signal.SIGINT in self._signals.stops[stops:]:
+                attempt.stop(False, 0)
+        failure = lost_lead(lead_host, attempt.assignment.lead_ranks, how)
+        record = AttemptResult(attempt.started_at, time.time(), (), failure, attempt.cut_off)
+        return RunResult(failure.status, False, attempt.assignment.run_id, [record])
+
+    async def _obey(self, link: Link) -> RunResult:
         while True:
-            order = await link.receive()
-            if order["kind"] == "start":
-                crew.begin(link, meeting.assignment, store, order["attempt"])
-            elif order["kind"] == "stop":
-                crew.stop(order["grace_s"])
-            elif order["kind"] == "stacks":
-                self._tasks.append(asyncio.ensure_future(self._send_stacks(link)))
-            elif order["kind"] == "signal":
-                delay_s = _SLURM_SIGNAL_S if self._setup.launch.job else 0
-                asyncio.get_running_loop().call_later(delay_s, crew.relay, order["number"])
-            elif order["kind"] == "end":
-                return RunResult(*order["outcome"])
+            order, attempt = await link.receive(), self._attempt
+            match order:
+                case protocol.End(result):
+                    return result
+                case protocol.Start():
+                    self._begin(order, link)
+                case protocol.DropStore(number):
+                    self._start(self._drop_store(number, link))
+                case protocol.SendStacks(number, request) if attempt and attempt.number == number:
+                    attempt.send_stacks(request)
+                case protocol.PassSignal(number, which) if attempt and attempt.number == number:
+                    attempt.pass_signal(which)
+                case protocol.Stop(number, term, wait_s) if attempt and attempt.number == number:
+                    attempt.stop(term, wait_s)
+                case _:
+                    raise AssertionError(f"the lead sent {order!r}")
 
-    async def _send_stacks(self, link: Link) -> None:
-        running = [rank for rank in self._crew.ranks.values() if rank.ending is None]
-        stacks = await asyncio.gather(*(rank.stack() for rank in running))
-        link.send("stacks", stacks=[(r.number, s) for r, s in zip(running, stacks, strict=True)])
+    def _begin(self, start: protocol.Start, link: Link) -> None:
+        setup = self._setup
+        if self._driver and not self._attempt and not setup.options.quiet:
+            self._console.say(self._plan.summary(start.assignment))
+            if setup.local.warning:
+                self._console.say(f"warning: {setup.local.warning}")
+        self._attempt = NodeAttempt(start, self._supervisor, link.send)
+
+    async def _drop_store(self, attempt: int, link: Link) -> None:
+        await self._supervisor.drop_store()
+        link.send(protocol.StoreDropped(attempt))
+
+    async def _answer(self, request: object, pid: int) -> object:
+        """For the control socket."""
+        match request:
+            case protocol.DescribeStacks() if self._driver:
+                return protocol.StackLines(await self._driver.describe_stacks())
+            case protocol.Signalled(number) if self._link:
+                self._signals.take(number)
+            case protocol.FromRank(number, news) if (
+                self._attempt and self._attempt.number == number
+            ):
+                self._attempt.hear(news, pid)
+            case _:
+                return None
+        return protocol.Heard(warned=self._supervisor.warned is not None)
+
+    async def _write_report(self, result: RunResult) -> None:
+        folder = self._plan.log_folder(self._attempt.assignment) if self._attempt else None
+        if not (paths := self._finish.report_paths(folder)):
+            return
+        from ddplaunch.runs.report_json import write_report
+
+        def write() -> None:
+            for path in paths:
+                try:
+                    write_report(path, result, self._setup.launch.scheduler.requeues)
+                except OSError as error:
+                    self._console.say(f"warning: cannot write {path}: {error.strerror}")
+
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(in_thread(write), _REPORT_S)
+
+    def _start(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Future[Any]":
+        self._tasks.append(asyncio.ensure_future(work))
+        return self._tasks[-1]

@@ -1,21 +1,21 @@
 """Move one process's output to the console and to its files, in whole lines."""
 
-import contextlib
+import asyncio
 import os
 import re
-import select
-import threading
-from typing import BinaryIO, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ddplaunch.console import Console
 from ddplaunch.options import Options
 from ddplaunch.plan.rank_config import RankConfig
+from ddplaunch.sink import Sink
 
 _READ_BYTES = 1 << 16
 _LONGEST_LINE_BYTES = 4 << 20  # a longer one is passed on in parts, to bound our memory
 _TAIL_BYTES = 16 << 10
-_PROMPT_MS = 500
-_CATCH_UP_S = 0.1
+_PROMPT_S = 0.5
+_READS_TO_CATCH_UP = 32  # more than a pipe holds, and yet an end if something keeps writing
 
 
 class Route(NamedTuple):
@@ -43,14 +43,13 @@ def plan_routes(config: RankConfig, options: Options) -> dict[int, Route]:
 
 
 class Output:
-    """Threads do the moving, so that a slow reader holds up the writer but never the agent."""
+    """A log that backs up holds up the process, as under python, but never the agent."""
 
-    def __init__(self, console: Console, file: BinaryIO | None = None, alone: bool = False) -> None:
+    def __init__(self, console: Console, file: Sink | None = None, alone: bool = False) -> None:
         """A process that is `alone` has no lines to keep apart, so its prompts show at once."""
-        self.tail = b""  # of standard error
         self._console, self._file, self._alone = console, file, alone
-        self._finish_reader, self._finish_writer = os.pipe()
-        self._threads: list[threading.Thread] = []
+        self._tail = b""  # of standard error
+        self._streams: list[_Stream] = []
 
     def open(self, routes: dict[int, Route]) -> tuple[int, int]:
         """Return the descriptors for the process's standard output and standard error."""
@@ -63,75 +62,117 @@ class Output:
         return writers.get(1) or os.dup(writers[2]), writers[2]
 
     def follow(self, reader: int, stream: int, route: Route) -> None:
-        work = (reader, stream, route, os.isatty(reader))
-        self._threads.append(threading.Thread(target=self._move, args=work, daemon=True))
-        self._threads[-1].start()
+        file = self._file if route.logged else None
+
+        def keep(data: bytes) -> None:
+            if stream == 2:
+                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+            if file and not file.loss:
+                file.put(data)
+
+        sinks = [self._console.sinks[stream]] * route.shown + ([file] if file else [])
+        self._streams.append(
+            _Stream(reader, stream, route, self._console, sinks, keep, self._alone)
+        )
 
     def log(self, text: str) -> None:
-        self._keep(text.encode(errors="backslashreplace") + b"\n", 1, Route(logged=True))
+        if self._file:
+            self._file.put(text.encode(errors="backslashreplace") + b"\n")
 
-    def catch_up(self) -> None:
-        """Give `tail` a moment to take in a dead process's last words."""
-        self._threads[-1].join(_CATCH_UP_S)
+    def last_words(self) -> str:
+        """The end of what it has written to standard error, up to this moment."""
+        for stream in self._streams:
+            stream.catch_up()
+        return self._tail.decode(errors="replace")
 
-    def finish(self) -> None:
+    def close(self) -> None:
         """Pass on what has been written so far, and stop."""
-        os.close(self._finish_writer)
-        for thread in self._threads:
-            thread.join()
-        os.close(self._finish_reader)
+        for stream in self._streams:
+            stream.catch_up()
+            stream.close()
         if self._file:
             self._file.close()
 
-    def _move(self, reader: int, stream: int, route: Route, terminal: bool) -> None:
-        poll = select.poll()
-        poll.register(reader, select.POLLIN)
-        poll.register(self._finish_reader, select.POLLIN)
-        held, at_line_start = b"", True
 
-        def show(data: bytes) -> None:
-            nonlocal at_line_start
-            if data and route.shown:
-                tagged = _tagged(data, route.tag, at_line_start) if route.tag else data
-                self._console.write(stream, tagged, writer=reader)
-                at_line_start = data.endswith(b"\n")
+class _Stream:
+    def __init__(
+        self,
+        reader: int,
+        stream: int,
+        route: Route,
+        console: Console,
+        sinks: list[Sink],
+        keep: Callable[[bytes], None],
+        alone: bool,
+    ) -> None:
+        self._reader, self._stream, self._route, self._console = reader, stream, route, console
+        self._sinks, self._keep, self._alone = sinks, keep, alone
+        self._terminal, self._closed = os.isatty(reader), False
+        self._held, self._at_line_start = b"", True
+        self._loop = asyncio.get_running_loop()
+        self._pause: asyncio.Future[None] | None = None
+        self._prompt_timer: asyncio.TimerHandle | None = None
+        os.set_blocking(reader, False)
+        self._loop.add_reader(reader, self._on_readable)
 
-        # If our own reader has left, closing the pipe tells the process, as it would under python.
-        with contextlib.suppress(OSError), open(reader, "rb", buffering=0) as source:
-            while True:
-                ready = dict(poll.poll(_PROMPT_MS if held and terminal else None))
-                if not ready:
-                    show(held)
-                    held = b""
-                    continue
-                if reader not in ready or not (data := _read(source)):
-                    break
-                self._keep(data, stream, route)
-                held += data
-                end = held.rfind(b"\n") + 1
-                # A carriage return marks a progress bar, which must draw before its line ends.
-                if self._alone or b"\r" in held[end:] or len(held) - end > _LONGEST_LINE_BYTES:
-                    end = len(held)
-                show(held[:end])
-                held = held[end:]
-            show(held)
+    def catch_up(self) -> None:
+        for _ in range(_READS_TO_CATCH_UP):
+            if self._closed or not self._read():
+                return
 
-    def _keep(self, data: bytes, stream: int, route: Route) -> None:
-        if stream == 2:
-            self.tail = (self.tail + data)[-_TAIL_BYTES:]
-        if self._file and route.logged:
-            try:
-                self._file.write(data)
-            except OSError as error:  # a full disk must not end the training
-                self._console.say(f"warning: {self._file.name} ends here: {error.strerror}")
-                self._file = None
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._show(len(self._held))
+            self._loop.remove_reader(self._reader)
+            os.close(self._reader)
+            if self._pause:
+                self._pause.cancel()
 
+    def _on_readable(self) -> None:
+        self._read()
+        if any(sink.reader_left for sink in self._sinks):
+            self.close()  # which tells the process, as it would under python
+        elif not self._closed and any(
+            s.waiting_bytes > self._console.room_bytes for s in self._sinks
+        ):
+            self._loop.remove_reader(self._reader)
+            self._pause = asyncio.ensure_future(self._resume())
 
-def _read(source: BinaryIO) -> bytes:
-    try:
-        return source.read(_READ_BYTES)
-    except OSError:  # how a terminal says that its other end is closed
-        return b""
+    async def _resume(self) -> None:
+        for sink in self._sinks:
+            await self._console.await_room(sink)
+        self._loop.add_reader(self._reader, self._on_readable)
+
+    def _read(self) -> bool:
+        """False if there is nothing just now."""
+        try:
+            data = os.read(self._reader, _READ_BYTES)
+        except BlockingIOError:
+            return False
+        except OSError:  # how a terminal says that its other end is closed
+            data = b""
+        if not data:
+            self.close()
+            return False
+        self._keep(data)
+        held = self._held = self._held + data
+        end = held.rfind(b"\n") + 1
+        # A carriage return marks a progress bar, which must draw before its line ends.
+        at_once = self._alone or b"\r" in held[end:] or len(held) - end > _LONGEST_LINE_BYTES
+        self._show(len(held) if at_once else end)
+        if self._held and self._terminal:
+            self._prompt_timer = self._loop.call_later(_PROMPT_S, self._show, len(self._held))
+        return True
+
+    def _show(self, end: int) -> None:
+        if self._prompt_timer:
+            self._prompt_timer.cancel()
+        data, self._held, tag = self._held[:end], self._held[end:], self._route.tag
+        if data and self._route.shown:
+            tagged = _tagged(data, tag, self._at_line_start) if tag else data
+            self._console.write(self._stream, tagged, writer=self)
+            self._at_line_start = data.endswith(b"\n")
 
 
 def _tagged(data: bytes, tag: bytes, at_line_start: bool) -> bytes:

@@ -1,6 +1,5 @@
 """Start the preloader and give it orders. This comes first, so it imports little."""
 
-import json
 import os
 import signal
 import socket
@@ -16,8 +15,7 @@ class Preloader(NamedTuple):
     channel: socket.socket
     output: int  # the reading end of its own stdout and stderr
 
-    def order(self, kind: str, descriptors: Sequence[int] = (), **fields: object) -> None:
-        body = json.dumps({"kind": kind, **fields}).encode()
+    def send(self, body: bytes, descriptors: Sequence[int] = ()) -> None:
         try:
             header = len(body).to_bytes(HEADER_BYTES, "big")
             socket.send_fds(self.channel, [header], descriptors)

@@ -1,42 +1,45 @@
-"""How one rank ended, from what it said and what was seen of it."""
+"""How one rank ended, where it has not said so itself, or has not said all."""
 
 import re
 import signal
-from collections.abc import Mapping
-from typing import Any, NamedTuple
 
-from ddplaunch.lead.stack_groups import Frames, as_traceback, parse_dump
+from ddplaunch.detect.torch_facts import COMMUNICATION_ERROR, TIMEOUT_ERROR
+from ddplaunch.processes import signal_name
+from ddplaunch.protocol import RankExit
+from ddplaunch.stacks import as_traceback, parse_dump, without_ours
 
 _WATCHDOG = re.compile(r".*(Watchdog caught collective operation timeout|ncclRemoteError).*")
 _LAST_WORDS = re.compile(r"(?m)^\s*(?:what\(\):\s*|(?=.*(?:Assertion.*failed|Fatal error)))(.+)$")
+_EXCEPTION = re.compile(r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|PeerGone): .*)$")
+_DUMPED = (
+    signal.SIGSEGV,
+    signal.SIGFPE,
+    signal.SIGABRT,
+    signal.SIGBUS,
+    signal.SIGILL,
+    signal.SIGTERM,
+)
+_LAST_LINES, _SUMMARY_LENGTH = 12, 500
 
 
-class RankExit(NamedTuple):
-    """`kind` is one of:
-
-    returned       the script ran to its end
-    error          an exception of its own
-    refused        an error of ours, which a restart would only repeat
-    exit           a status other than 0
-    signal         killed, or interrupted
-    communication  an error that follows from what another rank did
-    stopped        we ended it
-    """
-
-    rank: int
-    kind: str
-    status: int = 0
-    summary: str = ""  # completes "rank 3 on gpu09 ..."
-    detail: str = ""
-    frames: Frames = ()
-
-    @classmethod
-    def of_record(cls, rank: int, record: Mapping[str, Any]) -> "RankExit":
-        return cls(rank, **{name: record[name] for name in cls._fields if name in record})
+def _last_lines(stderr_tail: str) -> str:
+    return "\n".join(stderr_tail.splitlines()[-_LAST_LINES:])
 
 
-def signal_name(number: int) -> str:
-    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+def in_light_of_output(exit: RankExit, stderr_tail: str) -> RankExit:
+    """A bare status says little, but the last exception that was printed may show a victim."""
+    if exit.kind != "exit" or exit.pending:
+        return exit
+    last_lines = _last_lines(stderr_tail)
+    for line in _EXCEPTION.findall(last_lines)[-1:]:
+        if re.search(COMMUNICATION_ERROR, line):
+            return exit._replace(
+                kind="communication",
+                summary=f"{exit.summary}, after {line}"[:_SUMMARY_LENGTH],
+                detail=last_lines,
+                timed_out=bool(re.search(TIMEOUT_ERROR, line)),
+            )
+    return exit
 
 
 def exit_of_code(
@@ -45,19 +48,19 @@ def exit_of_code(
     """For a rank that left without a word. A negative `code` is a signal's number."""
     if code == 0:
         return RankExit(rank, "returned")
-    last_lines = "\n".join(stderr_tail.splitlines()[-12:])
     if code > 0:
-        return RankExit(rank, "exit", code, f"exited with status {code}", last_lines)
+        exit = RankExit(rank, "exit", code, f"exited with status {code}", _last_lines(stderr_tail))
+        return in_light_of_output(exit, stderr_tail)
     # A script that enables faulthandler itself sends the dump to standard error.
-    frames = parse_dump(dump or stderr_tail.partition("Fatal Python error")[2])
+    dump = dump or stderr_tail.partition("Fatal Python error")[2]
+    frames = without_ours(parse_dump(dump)) if -code in _DUMPED else ()
     summary, status = f"was killed by {signal_name(-code)}", 128 - code
     if -code == signal.SIGABRT and (watchdog := _WATCHDOG.search(stderr_tail)):
         detail = f"{as_traceback(frames)}\n{watchdog[0]}".strip()
-        return RankExit(
-            rank, "communication", status, "was aborted by NCCL's watchdog", detail, frames
-        )
-    if -code == signal.SIGKILL and out_of_memory:
-        summary += " from the out-of-memory killer"
+        summary, timed_out = "was aborted by NCCL's watchdog", "timeout" in watchdog[1]
+        return RankExit(rank, "communication", status, summary, detail, frames, timed_out)
+    out_of_memory &= -code == signal.SIGKILL
+    summary += " from the out-of-memory killer" * out_of_memory
     last_words = _LAST_WORDS.findall(stderr_tail)[-1:] if -code == signal.SIGABRT else []
     detail = "\n".join([as_traceback(frames), *last_words]).strip()
-    return RankExit(rank, "signal", status, summary, detail, frames)
+    return RankExit(rank, "signal", status, summary, detail, frames, out_of_memory=out_of_memory)

@@ -2,21 +2,22 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import re
 import signal
-from collections.abc import Callable, Mapping
+import socket
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from ddplaunch import protocol, wire
 from ddplaunch.agent.output import Output
-from ddplaunch.agent.rank_exit import RankExit, exit_of_code
-from ddplaunch.lead.stack_groups import Frames, parse_dump
+from ddplaunch.agent.rank_exit import exit_of_code, in_light_of_output
 from ddplaunch.processes import STACK_SIGNAL
-from ddplaunch.rendezvous.link import in_thread
+from ddplaunch.protocol import RankExit, RankStack
+from ddplaunch.stacks import parse_dump
 
 _DUMP_BYTES = 1 << 18
+_ANSWER_S = 0.3
 _DUMP_TICK_S, _DUMP_TICKS = 0.03, 15
 
 
@@ -27,114 +28,171 @@ def _oom_kills() -> int:
     return 0
 
 
-class _Pipe:
+class _Channel:
     """Collects what a rank writes. `drain` takes in whatever is there right now."""
 
-    def __init__(self, on_data: Callable[[bytes], None]) -> None:
-        self._reader, self.writer = os.pipe()
-        self._on_data = on_data
-        os.set_blocking(self._reader, False)
-        asyncio.get_running_loop().add_reader(self._reader, self.drain)
+    def __init__(self, ours: int, theirs: int, on_data: Callable[[bytes], None]) -> None:
+        self.ours, self.theirs, self._on_data = ours, theirs, on_data
+        os.set_blocking(ours, False)
+        asyncio.get_running_loop().add_reader(ours, self.drain)
 
     def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            while data := os.read(self._reader, 1 << 16):
-                self._on_data(data)
-            asyncio.get_running_loop().remove_reader(self._reader)
+            with contextlib.suppress(ConnectionError):
+                while data := os.read(self.ours, 1 << 16):
+                    self._on_data(data)
+            asyncio.get_running_loop().remove_reader(self.ours)
 
     def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._reader)
-        os.close(self._reader)
+        asyncio.get_running_loop().remove_reader(self.ours)
+        os.close(self.ours)
 
 
 class Rank:
-    """One rank's process. It tells `on_ending` once how it ended, or twice if teardown failed."""
+    """It gives `on_news` its RankExit once, or twice if it returned and then did not end well."""
 
     def __init__(
         self,
         number: int,
         output: Output,
         teardown_s: float,
-        on_ending: Callable[[RankExit], None],
-        on_record: Callable[["Rank", Mapping[str, Any]], None],
+        on_news: Callable[["Rank", object], None],
     ) -> None:
         self.number, self.output = number, output
         self.pid: int | None = None
-        self.ending: RankExit | None = None
+        self.exit: RankExit | None = None
         self.exited = asyncio.Event()
-        self.overdue = False  # killed, as its teardown passed the deadline
-        self._teardown_s, self._on_ending, self._on_record = teardown_s, on_ending, on_record
-        self._signals_sent: list[int] = []
-        self._unparsed = self._dump = b""
+        self.has_spoken = False  # it has said how its script ended
+        self.killed_because = ""
+        self._teardown_s, self._on_news = teardown_s, on_news
+        self._teardown_timer: asyncio.TimerHandle | None = None  # set once only that is left
+        self._ended_by_us = False
+        self._unsent_signals: list[int] = []
+        self._watch_thread: int | None = None
+        self._looking: asyncio.Future[RankStack] | None = None
+        self._answer: asyncio.Future[RankStack] | None = None
+        self._decoder, self._dump = wire.Decoder(), b""
         self._oom_kills = _oom_kills()
-        self._records, self._dumps = _Pipe(self._take_records), _Pipe(self._take_dump)
-        self.pipes = (self._records.writer, self._dumps.writer)
+        ours, theirs = socket.socketpair()
+        self._messages = _Channel(ours.detach(), theirs.detach(), self._take_messages)
+        self._dumps = _Channel(*os.pipe(), self._take_dump)
+        self.their_ends = (self._messages.theirs, self._dumps.theirs)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether anything of the script's may still run in it."""
+        return not self.exited.is_set() and not self._teardown_timer
 
     def started(self, pid: int) -> None:
         self.pid = pid
-        for number in self._signals_sent:
-            self.signal(number)
+        for number in self._unsent_signals:
+            self.end(number)
 
-    def signal(self, number: int, whole_group: bool = True) -> None:
-        if self.pid and not self.exited.is_set():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                (os.killpg if whole_group else os.kill)(self.pid, number)
+    def tell(self, message: protocol.WantStack | protocol.Warned) -> None:
+        with contextlib.suppress(OSError):
+            if not self.exited.is_set():
+                os.write(self._messages.ours, wire.encode(message))
 
-    def end(self, number: int) -> None:
+    def end(self, number: int | None) -> None:
         """A death from now on is our doing, and never counts as a cause."""
-        self._signals_sent.append(number)
-        self.signal(number)
+        self._ended_by_us = True
+        if number and self.pid:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, number)
+        elif number:
+            self._unsent_signals.append(number)
 
-    async def stack(self) -> Frames:
-        """Works for a rank that is stuck in C code, since the dump needs no interpreter lock."""
+    def kill(self, because: str = "") -> None:
+        if not self.exited.is_set():
+            self.killed_because = self.killed_because or because
+            if self.is_busy and self.exit and self.exit.kind == "returned":
+                self._conclude(self.exit._replace(cut_off=True))
+            self.end(signal.SIGKILL)
+
+    async def stack(self) -> RankStack:
+        if not self._looking or self._looking.done():
+            self._looking = asyncio.ensure_future(self._look())
+        return await asyncio.shield(self._looking)
+
+    async def _look(self) -> RankStack:
+        """Its watch thread answers. Only that thread is ever signalled, so no call is cut short."""
+        if not self._watch_thread or not self.is_busy:
+            return RankStack(self.number, ())
+        answer: asyncio.Future[RankStack] = asyncio.get_running_loop().create_future()
+        self._answer = answer
+        self.tell(protocol.WantStack(self.number))
+        if (await asyncio.wait([answer], timeout=_ANSWER_S))[0]:
+            return answer.result()
+        # Some call holds the interpreter lock, which faulthandler's dump does not need.
         self._dump = b""
-        self.signal(STACK_SIGNAL, whole_group=False)
+        with contextlib.suppress(ProcessLookupError):
+            if self.is_busy:
+                os.kill(self._watch_thread, STACK_SIGNAL)
         for _ in range(_DUMP_TICKS):
             seen = self._dump
-            await asyncio.sleep(_DUMP_TICK_S)
-            if seen and seen == self._dump:
+            await asyncio.wait([answer], timeout=_DUMP_TICK_S)
+            if answer.done() or (seen and seen == self._dump):
                 break
-        dump, self._dump = self._dump, b""
-        return parse_dump(dump.decode(errors="replace"))
+        dump, self._dump = self._dump.decode(errors="replace"), b""
+        return answer.result() if answer.done() else RankStack(self.number, parse_dump(dump))
 
     def _take_dump(self, data: bytes) -> None:
         self._dump = (self._dump + data)[-_DUMP_BYTES:]
 
-    def _take_records(self, data: bytes) -> None:
-        *lines, self._unparsed = (self._unparsed + data).split(b"\n")
-        for record in map(json.loads, lines):
-            if record["kind"] == "leaving":
-                asyncio.get_running_loop().call_later(self._teardown_s, self._end_overdue)
-            elif "status" not in record:
-                self._on_record(self, record)
-            elif self.ending is None:
-                ending = RankExit.of_record(self.number, record)
-                # What a rank says after our TERM is its answer to that, not a cause.
-                self._conclude(RankExit(self.number, "stopped") if self._signals_sent else ending)
+    def _take_messages(self, data: bytes) -> None:
+        for message in self._decoder.feed(data):
+            match message:
+                case RankExit():
+                    self._take_exit(message)
+                case RankStack(_, frames, handling):
+                    self._answer_with(frames, handling and self._signed(handling))
+                case protocol.Watching(thread):
+                    self._watch_thread = thread
+                case protocol.Leaving():
+                    why = f"its teardown took over {self._teardown_s:g} s (--shutdown-timeout)"
+                    loop = asyncio.get_running_loop()
+                    self._teardown_timer = loop.call_later(self._teardown_s, self.kill, why)
+                case _:
+                    self._on_news(self, message)
 
-    def _end_overdue(self) -> None:
-        self.overdue = not self.exited.is_set()
-        self.end(signal.SIGKILL)
+    def _answer_with(self, frames: protocol.Frames, handling: RankExit | None) -> None:
+        if self._answer and not self._answer.done():
+            self._answer.set_result(RankStack(self.number, frames, handling))
 
-    def _conclude(self, ending: RankExit) -> None:
-        self.ending = ending
-        self._on_ending(ending)
+    def _signed(self, exit: RankExit) -> RankExit:
+        return exit._replace(rank=self.number, pending=exit.pending and self._signed(exit.pending))
 
-    async def died(self, code: int) -> None:
-        self.pid = None
-        self._records.drain()
-        self._dumps.drain()
-        ours = bool(self._signals_sent)
-        if self.ending is None and ours:
+    def _take_exit(self, exit: RankExit) -> None:
+        self.has_spoken = True
+        if self.exit is None and self._ended_by_us:  # its answer to our TERM is not a cause
             self._conclude(RankExit(self.number, "stopped"))
-        elif self.ending is None or (code and not ours and self.ending.kind == "returned"):
-            if code:
-                await in_thread(self.output.catch_up)
-            dump, tail = (text.decode(errors="replace") for text in (self._dump, self.output.tail))
+        elif self.exit is None:
+            self._conclude(in_light_of_output(self._signed(exit), self.output.last_words()))
+
+    def _conclude(self, exit: RankExit) -> None:
+        self.exit = exit
+        self._on_news(self, exit)
+        if exit.kind != "exit" and exit.detail:
+            self.output.log(exit.detail)
+
+    def died(self, code: int) -> None:
+        if self.exited.is_set():
+            return
+        self.pid = None
+        self._messages.drain()
+        self._dumps.drain()
+        if self._ended_by_us:
+            if self.exit is None:
+                self._conclude(RankExit(self.number, "stopped"))
+        elif self.exit is None or (code and self.exit.kind == "returned"):
+            dump, last_words = self._dump.decode(errors="replace"), self.output.last_words()
             out_of_memory = _oom_kills() > self._oom_kills
-            self._conclude(exit_of_code(self.number, code, dump, tail, out_of_memory))
+            self._conclude(exit_of_code(self.number, code, dump, last_words, out_of_memory))
+        self._answer_with((), None)
         self.exited.set()
 
     def close(self) -> None:
-        self._records.close()
+        if self._teardown_timer:
+            self._teardown_timer.cancel()
+        self._messages.close()
         self._dumps.close()

@@ -3,20 +3,22 @@
 import contextlib
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
+from ddplaunch import long_lines, schedulers
 from ddplaunch.cli import run
 from ddplaunch.cli.parser import launcher_parser, parse
 from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Problem, Record, diagnose, nodes_of
 from ddplaunch.doctor.table import render
-from ddplaunch.errors import UsageError
+from ddplaunch.errors import UsageError, cause_and_fix
+from ddplaunch.launch import agent_command
 from ddplaunch.options import OPTIONS, read_options, variable_name
 from ddplaunch.plan.shape import Launch, plan_launch
 from ddplaunch.processes import RELAYED_SIGNALS, die_with_parent
+from ddplaunch.runs.result import RunResult
 
 FORMAT_VERSION = 1
 _DESCRIPTION = "Check the nodes, the networks and real traffic, wherever a training would run."
@@ -31,7 +33,6 @@ _PASSED_OVER = (
     *("module", "no-python", "init", "max-restarts", "json"),
     *("tag-output", "tee", "redirects", "local-ranks-filter"),
 )
-_LAUNCH_SAYS = re.compile(r"ddplaunch: (error|failed|warning): (.*)")
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     if words:
         raise UsageError(f"the doctor runs no script. Drop {words[0]!r}.")
     options = read_options(given, env)
-    launch = plan_launch(options, env)
+    launch = plan_launch(options, env, schedulers.detect(env))
     command = [
         f"--{name}={text}" if OPTIONS[name].metavar else f"--{name}"
         for name, text in given.items()
@@ -60,7 +61,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         sys.stderr.writelines(f"ddplaunch: error: {p.text} {p.fix}\n" for p in problems if p.fatal)
         return 0 if findings.get("final") else status
     if findings:
-        problems += diagnose(findings, in_slurm=launch.job is not None)
+        problems += diagnose(findings, one_command=bool(launch.scheduler.job_id))
     report = _report(findings, problems)
     print(json.dumps(report, indent=2) if options.json else render(report))
     return 0 if report["ok"] else 1
@@ -69,47 +70,57 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
 def _speaks(launch: Launch) -> bool:
     """One process speaks for all that share a log; plain hosts each have a terminal."""
     if launch.task:
-        return (launch.task.node_rank, launch.task.local_rank) == (0, 0)
+        return launch.task.leads
     return not launch.rank
 
 
 def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Record, list[Problem]]:
-    """Run the launch. Its errors and warnings become problems; all else goes to standard error."""
+    """Run the launch. Its result gives problems; its other output goes to standard error."""
+    mark = os.urandom(4).hex()
     child = subprocess.Popen(
-        [sys.executable, "-m", "ddplaunch", *command],
-        env=env,
+        agent_command(command),
+        env={**env, long_lines.FRAMES_VARIABLE: mark},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        errors="replace",
         preexec_fn=die_with_parent,
     )
     for number in RELAYED_SIGNALS:
         signal.signal(number, lambda number, _: child.send_signal(number))
     findings: Record = {}
-    problems = []
-    for line in child.stdout or ():
-        if findings.get("final"):
-            continue  # the ranks are being ended, on purpose
-        if FINDINGS_MARK in line:
-            with contextlib.suppress(ValueError):  # a failure's report may quote a part of it
-                findings = json.loads(line.partition(FINDINGS_MARK)[2])
-        elif said := _LAUNCH_SAYS.match(line):
-            problems.append(_launch_problem(*said.groups()))
-        else:
-            sys.stderr.write(line)
+    result, unpacker = RunResult(), long_lines.Unpacker(mark)
+    for _, piece in (each for line in child.stdout or () for each in unpacker.feed(line)):
+        if isinstance(piece, RunResult):
+            result = piece
+            continue
+        for line in piece.decode(errors="replace").splitlines(keepends=True):
+            if findings.get("final"):
+                break  # the ranks are being ended, on purpose
+            if FINDINGS_MARK in line:
+                with contextlib.suppress(ValueError):  # a rank that is killed may leave a part
+                    findings = json.loads(line.partition(FINDINGS_MARK)[2])
+            else:
+                sys.stderr.write(line)
     status = child.wait()
-    if not findings.get("final") and not any(problem.fatal for problem in problems):
-        problems.append(_launch_problem("failed", f"the launch ended early, with status {status}"))
+    problems = [
+        Problem("launch", [], *cause_and_fix(each), fatal=False) for each in result.warnings
+    ]
+    if not findings.get("final"):
+        problems.append(_launch_problem(result, status))
     return status or int(not findings.get("final")), findings, problems
 
 
-def _launch_problem(level: str, message: str) -> Problem:
-    """Errors and warnings of ours end with their fix. A rank's death has none."""
-    text, _, fix = message.rpartition(". ")
-    if not text or not message.endswith("."):
-        text = message.rstrip(".")
-        fix = "See the lines above; if one node is at fault, leave it out with --exclude."
-    return Problem("launch", [], f"{text}.", fix, fatal=level != "warning")
+def _launch_problem(result: RunResult, status: int) -> Problem:
+    """Errors of ours end with their fix. A rank's death has none."""
+    failure = result.failure
+    if result.error or (failure and failure.kind == "refused"):
+        return Problem("launch", [], *cause_and_fix(failure.summary if failure else result.error))
+    if failure and failure.trace:
+        print(failure.trace.text, file=sys.stderr)
+    text = (
+        failure.summary.rstrip(".") if failure else f"the launch ended early, with status {status}"
+    )
+    fix = "See the lines above; if one node is at fault, leave it out with --exclude."
+    return Problem("launch", failure.hosts if failure else [], f"{text}.", fix)
 
 
 def _report(findings: Record, problems: Sequence[Problem]) -> Record:

@@ -4,19 +4,20 @@ import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
+from ddplaunch import schedulers
 from ddplaunch.detect.entry import Entry, check_exists
-from ddplaunch.detect.machine import read_machine
 from ddplaunch.detect.script import scan
+from ddplaunch.launch import agent_command
 from ddplaunch.options import Options
 from ddplaunch.plan.assign import plan_ranks
-from ddplaunch.plan.devices import plan_devices
 from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.network import choose_on_one_machine
-from ddplaunch.plan.shape import Launch, plan_launch
+from ddplaunch.plan.prepare import Setup, prepare
+from ddplaunch.plan.shape import as_shell, plan_launch
 from ddplaunch.plan.start import plan_start
 from ddplaunch.ranges import compress_counts
 from ddplaunch.rendezvous.facts import describe_member
-from ddplaunch.schedulers.slurm.allocation import find_step, without_srun
+from ddplaunch.schedulers.base import Starter
 
 Row = tuple[str, object, str]  # name, value and reason; None is what only the roll call can know
 _LATER = "the roll call decides"
@@ -26,18 +27,15 @@ def print_plan(
     options: Options, entry: Entry, arguments: Sequence[str], env: Mapping[str, str]
 ) -> None:
     check_exists(entry, env)
-    launch = plan_launch(options, env)
-    if launch.shape == "shell":
-        launch = without_srun(launch, env) or launch
+    scheduler = schedulers.detect(env)
+    launch = plan_launch(options, env, scheduler)
+    if launch.shape == "shell" and (in_place := scheduler.without_starter()):
+        launch = as_shell(in_place, scheduler)
     start = plan_start(options, entry, scan(entry), env)
-    real_arguments = [
-        word for word in arguments if word not in ("--dry-run", "--dry_run", "--json")
-    ]
-    own = (
-        _step(launch, options, real_arguments, env)
-        if launch.shape == "shell"
-        else _node(launch, options, env)
-    )
+    if launch.shape == "shell":
+        own = _step(scheduler.starter(options, agent_command(arguments)), options)
+    else:
+        own = _node(prepare(launch, options, env).checked())
     rows: list[Row] = [
         ("shape", launch.shape, launch.reason),
         *own,
@@ -53,12 +51,8 @@ def print_plan(
         print(f"{name:<17}{text!s:<24}  {why}".rstrip())
 
 
-def _step(
-    launch: Launch, options: Options, arguments: Sequence[str], env: Mapping[str, str]
-) -> Iterator[Row]:
-    assert launch.job is not None
-    step = find_step(launch.job, options, arguments, env)
-    yield "srun", step.srun, ""
+def _step(step: Starter, options: Options) -> Iterator[Row]:
+    yield step.command[0], step.command, ""
     yield "nodes", len(step.tasks_per_node), "the job's"
     yield "gpus", step.gpus, "the job's, on all nodes"
     if options.devices or options.nproc_per_node:
@@ -73,9 +67,8 @@ def _step(
         yield name, None, _LATER
 
 
-def _node(launch: Launch, options: Options, env: Mapping[str, str]) -> Iterator[Row]:
-    machine = read_machine(env)
-    local = plan_devices(launch, options, machine)
+def _node(setup: Setup) -> Iterator[Row]:
+    launch, options, env, local = setup.launch, setup.options, setup.env, setup.local
     devices = ["cpu" if device.gpu is None else f"cuda:{device.gpu}" for device in local.devices]
     threads = node_environment(env, local, options)["OMP_NUM_THREADS"]
     yield "ranks_here", len(local.devices), local.count_reason
@@ -92,7 +85,7 @@ def _node(launch: Launch, options: Options, env: Mapping[str, str]) -> Iterator[
         for name in ("backend", "interface", "master_addr"):
             yield name, None, later
         return
-    me = describe_member(launch, options, env, machine.host, local)
+    me = describe_member(setup)
     (layout,), choice = plan_ranks([me]), choose_on_one_machine([me])
     yield "world_size", layout.world_size, "one node"
     why = options.sources.get("backend") or layout.no_nccl or "each rank has its own GPU"

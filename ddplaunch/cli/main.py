@@ -6,12 +6,22 @@ import sys
 from importlib import import_module
 
 from ddplaunch.errors import LaunchError, say
-from ddplaunch.schedulers.slurm.inherited import without_inherited
+from ddplaunch.schedulers import without_inherited
 
 COMMANDS = ("sbatch", "doctor", "stacks")
 
 
+def _fill_closed_streams() -> None:
+    """Else the next file that we open would be taken for one of them."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+        name = ("stdin", "stdout", "stderr")[descriptor]
+        setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))
+    os.close(descriptor)
+
+
 def main() -> int:
+    _fill_closed_streams()
     command, arguments = "run", sys.argv[1:]
     if arguments and arguments[0] in COMMANDS:
         command, *arguments = arguments

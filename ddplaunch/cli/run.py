@@ -2,11 +2,16 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from ddplaunch import __version__
 from ddplaunch.cli.parser import launcher_parser, parse
 from ddplaunch.detect.entry import read_entry
+from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import read_options
+
+if TYPE_CHECKING:
+    from ddplaunch.runs.result import RunResult
 
 _USAGE = """\
 ddplaunch [options] train.py [args]     also train.py:main, -m MODULE, --no-python PROGRAM
@@ -34,17 +39,30 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
+    try:
+        result = start(arguments, env)
+    except LaunchError as error:
+        from ddplaunch.long_lines import hand_over_error
+
+        if not hand_over_error(error, env):
+            raise
+        return error.status
+    return result.status if result else 0
+
+
+def start(arguments: Sequence[str], env: Mapping[str, str]) -> "RunResult | None":
+    """None for a dry run."""
     given, words = parse(build_parser(), arguments)
     options = read_options(given, env)
     entry = read_entry(words, options.module, options.no_python)
     if options.dry_run:
         from ddplaunch.cli.dry_run import print_plan
 
-        print_plan(options, entry, arguments, env)
-        return 0
+        ours = arguments[: len(arguments) - len(words)]
+        real = [word for word in ours if word not in ("--dry-run", "--dry_run", "--json")]
+        print_plan(options, entry, [*real, *words], env)
+        return None
     if options.json:
-        from ddplaunch.errors import UsageError
-
         raise UsageError("--json goes with --dry-run. For a run's record, use --log-dir.")
     from ddplaunch.launch import launch
 

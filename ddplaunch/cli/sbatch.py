@@ -20,7 +20,7 @@ Print a Slurm job file that runs the script on every GPU of the job:
 what to do with it:
   -o, --write FILE     write it to FILE; with --force, over a different file too
   --check              ask Slurm whether it would accept the job
-  --submit             submit it, and keep a copy beside the log
+  --submit             submit it, and keep a copy beside the log; --json prints the id as JSON
   --follow             submit it, stream the log, and exit with the job's status
 
 the job:
@@ -46,6 +46,8 @@ def main(arguments: list[str], env: Mapping[str, str]) -> int:
     if "help" in actions:
         print(HELP, end="")
         return 0
+    if "json" in actions and ("submit" not in actions or "follow" in actions):
+        raise UsageError("--json describes a submission. Give it with --submit, and no --follow.")
     text = _render(build(combine([*read_files(actions.get("config"), env), flags])))
     data = text.encode(errors="surrogateescape")
     target = actions.get("write")
@@ -60,7 +62,7 @@ def main(arguments: list[str], env: Mapping[str, str]) -> int:
     if target is not None:
         _write(target, data)
     if "submit" in actions or "follow" in actions:
-        return _submit(text, env, "follow" in actions)
+        return _submit(text, env, "follow" in actions, "json" in actions)
     if target is None and "check" not in actions:
         sys.stdout.buffer.write(data)
     return 0
@@ -97,7 +99,7 @@ def _write(path: str, data: bytes) -> None:
         raise LaunchError(f"cannot write {path}: {error.strerror}. Give -o another path.") from None
 
 
-def _submit(text: str, env: Mapping[str, str], following: bool) -> int:
+def _submit(text: str, env: Mapping[str, str], following: bool, as_json: bool) -> int:
     from ddplaunch.jobfile.follow import follow
     from ddplaunch.jobfile.submit import submit
 
@@ -105,6 +107,12 @@ def _submit(text: str, env: Mapping[str, str], following: bool) -> int:
     lines = [f"Submitted batch job {job.job_id}"]
     lines += [f"Log: {log.path(job.placeholders)}" for log in job.logs]
     lines += [f"Job file: {job.kept_file}"] if job.kept_file else []
+    if as_json:
+        import json
+
+        logs = [str(log.path(job.placeholders)) for log in job.logs]
+        kept = job.kept_file and str(job.kept_file)
+        lines = [json.dumps({"version": 1, "job_id": job.job_id, "logs": logs, "job_file": kept})]
     try:
         # While following, standard output is the log alone.
         out = sys.stderr if following else sys.stdout

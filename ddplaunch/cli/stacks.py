@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Mapping, Sequence
 
-from ddplaunch.errors import LaunchError, UsageError
-from ddplaunch.schedulers.slurm import commands
+from ddplaunch.errors import LaunchError
+from ddplaunch.schedulers.slurm.running_job import run_on_nodes
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
@@ -19,9 +18,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     parsed = parser.parse_args(arguments)
     if parsed.here:
-        from ddplaunch.control import look
-
-        print("".join(json.dumps(answer) + "\n" for answer in look(parsed.job)), end="")
+        _ask_here(parsed.job)
         return 0
     answers = _ask_nodes(parsed.job, env)
     if not answers:
@@ -34,21 +31,16 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
 
 
 def _ask_nodes(job_id: str, env: Mapping[str, str]) -> list[list[str]]:
-    if not re.fullmatch(r"[0-9]+([_+][0-9]+)?", job_id):
-        raise UsageError(f"{job_id!r} is no job id. Give one as squeue shows it, such as 812.")
-    # From inside another job, srun would take that job's variables for requests.
-    env = {k: v for k, v in env.items() if not k.startswith("SLURM_") or k.startswith("SLURM_CONF")}
-    records = commands.show("job", job_id.partition("+")[0], env)
-    if len(records) > 1 and "ArrayJobId" in records[0]:
-        raise UsageError(f"job {job_id} is an array. Name one of its tasks, as in {job_id}_0.")
-    if not records or records[0]["JobState"] != "RUNNING":
-        state = f"is {records[0]['JobState']}" if records else "is not known to Slurm"
-        raise LaunchError(f"job {job_id} {state}. Give the id of a running job: see squeue.")
-    job = records[0]  # of a heterogeneous job, the part that holds the lead
-    name = f"{job['ArrayJobId']}_{job['ArrayTaskId']}" if "ArrayJobId" in job else job["JobId"]
-    srun = ["srun", "--overlap", f"--jobid={job['JobId']}", "--gres=none", "--mem=0"]
-    srun += [f"--nodes={job['NumNodes']}", f"--ntasks={job['NumNodes']}", "--ntasks-per-node=1"]
-    output = commands.call(
-        [*srun, sys.executable, "-m", "ddplaunch", "stacks", "--here", name], env
-    )
+    command = [sys.executable, "-m", "ddplaunch", "stacks", "--here"]
+    output = run_on_nodes(job_id, lambda name: [*command, name], env)
     return [json.loads(line) for line in output.splitlines() if line.startswith("[")]
+
+
+def _ask_here(job_id: str) -> None:
+    """Print the answer of each launch of this job that is led from this node."""
+    from ddplaunch import control, protocol
+
+    for name in control.find_agents(job_id):
+        answer = control.ask(name, protocol.DescribeStacks(protocol.VERSION))
+        if isinstance(answer, protocol.StackLines):
+            print(json.dumps(answer.lines))

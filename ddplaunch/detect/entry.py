@@ -4,13 +4,15 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ddplaunch.errors import UsageError
+from ddplaunch.wire import record
 
 
+@record
 class Entry(NamedTuple):
-    kind: str  # script, module or program
+    kind: Literal["script", "module", "program"]
     target: str
     function: str | None = None
     arguments: Sequence[str] = ()
@@ -30,7 +32,7 @@ def read_entry(words: Sequence[str], module: bool = False, program: bool = False
     target, *arguments = words
     if program:
         return Entry("program", target, None, arguments)
-    kind = "module" if module else "script"
+    kind: Literal["module", "script"] = "module" if module else "script"
     path, _, function = target.rpartition(":")
     if path and function.isidentifier() and not os.path.exists(target):
         return Entry(kind, path, function, arguments)

@@ -9,7 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ddplaunch.wire import record
 
+
+@record
 class Interface(NamedTuple):
     name: str
     addresses: Sequence[str]
@@ -24,6 +27,7 @@ class Interface(NamedTuple):
         return self.addresses[0]
 
 
+@record
 class Setting(NamedTuple):
     source: str
     value: str

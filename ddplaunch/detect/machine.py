@@ -5,15 +5,22 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ddplaunch import parsing
-
 VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+class Grant(NamedTuple):
+    """What a scheduler says of this node."""
+
+    host: str | None = None
+    cpus: int | None = None
+    gpus: int | None = None
+    gpus_per_task: bool = False
 
 
 class Gpus(NamedTuple):
     visible: tuple[str, ...]  # indices, UUIDs or MIG ids, in torch's order
     variable: str | None = None  # the one that lists them, and so the one to narrow
-    allocated: int | None = None  # Slurm's count for the whole node
+    allocated: int | None = None  # the scheduler's count for the whole node
     per_task: bool = False  # each task of the node has GPUs of its own
 
 
@@ -24,13 +31,13 @@ class Machine(NamedTuple):
     gpus: Gpus
 
 
-def read_machine(env: Mapping[str, str]) -> Machine:
+def read_machine(env: Mapping[str, str], grant: Grant) -> Machine:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return Machine(
-        env.get("SLURMD_NODENAME") or os.uname().nodename,
+        grant.host or os.uname().nodename,
         cpus or 1,
-        parsing.variable(env, "SLURM_CPUS_ON_NODE", parsing.count),
-        read_gpus(env, _count_devices("/dev", r"nvidia[0-9]+"), _count_amd_gpus()),
+        grant.cpus,
+        read_gpus(env, grant, _count_devices("/dev", r"nvidia[0-9]+"), _count_amd_gpus()),
     )
 
 
@@ -54,7 +61,7 @@ def _entries(text: str) -> tuple[str, ...]:
     return tuple(valid)
 
 
-def read_gpus(env: Mapping[str, str], nvidia_devices: int, amd_devices: int) -> Gpus:
+def read_gpus(env: Mapping[str, str], grant: Grant, nvidia_devices: int, amd_devices: int) -> Gpus:
     # Slurm sets ROCR_VISIBLE_DEVICES on any vendor's node, but only ROCm reads it.
     names = ("CUDA_VISIBLE_DEVICES",) if nvidia_devices else VISIBILITY_VARIABLES
     variable = next((name for name in names if name in env), None)
@@ -64,6 +71,5 @@ def read_gpus(env: Mapping[str, str], nvidia_devices: int, amd_devices: int) -> 
         visible = tuple(map(str, range(nvidia_devices or amd_devices)))
     if amd_devices and "ROCR_VISIBLE_DEVICES" in env:  # it filters first; the others index the rest
         visible = visible[: len(_entries(env["ROCR_VISIBLE_DEVICES"]))]
-    allocated = parsing.variable(env, "SLURM_GPUS_ON_NODE", parsing.index)
-    per_task = "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
-    return Gpus(visible, variable, allocated, per_task or (allocated or 0) > len(visible))
+    per_task = grant.gpus_per_task or (grant.gpus or 0) > len(visible)
+    return Gpus(visible, variable, grant.gpus, per_task)

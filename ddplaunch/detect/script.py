@@ -32,6 +32,8 @@ class Script(NamedTuple):
     needs_dynamo: str | None = None
     spawns_ranks: str | None = None
     reads_rank: str | None = None
+    calls_init: str | None = None
+    calls_should_stop: str | None = None
 
 
 def scan(entry: Entry) -> Script:
@@ -126,7 +128,9 @@ class _Scanner:
         aliases: dict[str, str] = {}
         for node in _in_source_order(tree):
             where = f"{os.path.basename(path)}:{getattr(node, 'lineno', 0)}"
-            if isinstance(node, ast.Import | ast.ImportFrom):
+            if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "should_stop":
+                self._note("calls_should_stop", "should_stop", where)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
                 for name in self._imported(node, package, aliases):
                     self._note_import(name, where)
                     self.follow(name, depth)
@@ -170,6 +174,8 @@ class _Scanner:
             self._note("starts_group", last if last in _STARTS_GROUP else name, where)
         if {name, last} & _NEEDS_DYNAMO or (last == "wrap" and name != "textwrap.wrap"):
             self._note("needs_dynamo", last, where)
+        if name == "ddplaunch.init":
+            self._note("calls_init", name, where)
         if name in _SPAWNS_RANKS:
             self._note("spawns_ranks", f"mp.{last}", where)
 

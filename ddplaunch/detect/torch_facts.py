@@ -13,6 +13,13 @@ _READ_AT_IMPORT = (
     *("TORCH_COMPILE_", "TORCHINDUCTOR_", "TORCHDYNAMO_"),
 )
 
+# Words that only a backend or a store uses, when another rank is late or gone.
+COMMUNICATION_ERROR = (
+    r"gloo/transport|NCCL communicator was aborted|ncclRemoteError|Watchdog caught"
+    r"|failed to pass monitoredBarrier|retrieving ncclUniqueId|Dist(Network|Store)Error|PeerGone"
+)
+TIMEOUT_ERROR = r"[Tt]imed out|[Tt]imeout"
+
 
 def read_at_import(variable: str) -> bool:
     """Whether setting this variable comes too late once torch is imported."""

@@ -19,13 +19,14 @@ import torch
 import torch.distributed as dist
 
 import ddplaunch
+from ddplaunch import schedulers
 from ddplaunch.detect.machine import read_machine
 from ddplaunch.doctor import traffic
 from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Record, ring_rounds
 from ddplaunch.doctor.health import read_health
 from ddplaunch.errors import LaunchError
 from ddplaunch.rank import devices, stores, world
-from ddplaunch.rendezvous.link import in_background
+from ddplaunch.threads import in_background
 from ddplaunch.worker import exit_record
 
 _TIMEOUT_S = 30
@@ -48,8 +49,8 @@ class Checks:
             "backend": self._config.backend,
             "interface": self._config.interface,
             "networks": [
-                {"interface": name, "address": address, "error": error}
-                for name, address, error in self._config.networks
+                {"interface": name, "address": address, "error": error, "failed_test": failed}
+                for name, address, error, failed in self._config.networks
             ],
             **{part: [] for part in ("ranks", "links", "collectives", "silent_ranks")},
         }
@@ -86,7 +87,7 @@ class Checks:
             text = _SOURCE_LINE.sub("", first_line) or type(error).__name__
             return {
                 "error": text,
-                "waiting": exit_record.describe(error)["kind"] == "communication",
+                "waiting": exit_record.describe(error).kind == "communication",
             }
         return {"error": None, **(running.result() or {})}
 
@@ -131,7 +132,7 @@ class Checks:
                     token_file = cleanup.enter_context(made).name
             place = (folder, token_file) if config.rank == 0 else None
             folder, token_file = self._gather("folder", place, _IMPORT_S)[0]
-            facts["host"] = read_machine(os.environ).host
+            facts["host"] = read_machine(os.environ, schedulers.detect(os.environ).grant()).host
             if config.local_rank == 0:
                 facts["node"] = read_health(folder, token_file) | _versions()
                 facts["node"]["interface"] = config.interface

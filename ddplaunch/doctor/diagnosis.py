@@ -41,12 +41,12 @@ def nodes_of(findings: Record) -> list[Record]:
     return [node for _, node in sorted(nodes.items()) if "python" in node]
 
 
-def diagnose(findings: Record, in_slurm: bool) -> list[Problem]:
+def diagnose(findings: Record, one_command: bool) -> list[Problem]:
     nodes = nodes_of(findings)
     hosts = {rank["rank"]: rank["host"] for rank in findings["ranks"]}
     return [
         *_gpus(nodes),
-        *_resources(nodes, findings["folder"], in_slurm),
+        *_resources(nodes, findings["folder"], one_command),
         *_differences(nodes),
         *_networks(findings["networks"], nodes),
         *_links(findings["links"], nodes),
@@ -73,7 +73,7 @@ def _gpus(nodes: Sequence[Record]) -> Iterator[Problem]:
         yield from _on("gpu", broken[error], f"torch cannot use a GPU of this job: {error}.", fix)
 
 
-def _resources(nodes: Sequence[Record], folder: str, in_slurm: bool) -> Iterator[Problem]:
+def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Iterator[Problem]:
     def is_small(size: int | None) -> bool:
         return size is not None and size < _SMALL_BYTES
 
@@ -86,7 +86,7 @@ def _resources(nodes: Sequence[Record], folder: str, in_slurm: bool) -> Iterator
         (node["host"] for node in nodes if node["working_directory"] == "missing"),
         f"{folder} does not exist there.",
         local,
-        fatal=in_slurm,  # plain hosts each have a command line of their own
+        fatal=one_command,  # plain hosts each have a command line of their own
     )
     yield from _on(
         "working directory",
@@ -139,7 +139,7 @@ def _networks(networks: Sequence[Record], nodes: Sequence[Record]) -> Iterator[P
     unknown = (False, 0)
     working = [kinds.get(each["address"], unknown) for each in networks if not each["error"]]
     for network in networks:
-        if (network["error"] or "").startswith("from "):
+        if network["failed_test"]:
             is_loss = kinds.get(network["address"], unknown) > max(working)
             effect = ", so jobs fall back on a slower network" if is_loss else ""
             text = f"{network['interface']} failed its test{effect}: {network['error']}."

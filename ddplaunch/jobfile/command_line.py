@@ -11,7 +11,7 @@ from ddplaunch.jobfile import directives
 from ddplaunch.jobfile.source import Node, suggest
 from ddplaunch.options import OPTIONS
 
-_ACTIONS = ("check", "follow", "force", "help", "submit")
+_ACTIONS = ("check", "follow", "force", "help", "json", "submit")
 _FILES = ("config", "write")
 _OWN = ("drop", "env", "python", "sbatch", "setup", "sweep", "template")
 _SHORT = directives.SHORT | {"-h": "help", "-m": "module", "-o": "write"}

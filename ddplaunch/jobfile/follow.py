@@ -52,12 +52,8 @@ def follow(job: Submission, env: Mapping[str, str]) -> int:
 
 def _ask(job_id: str, env: Mapping[str, str]) -> list[Record]:
     """The job's records, one for each array task; none while the controller is away."""
-    # Free text, such as a comment of several lines, can look like a record of its own.
-    records = commands.show("job", job_id, env)
-    if records := [record for record in records if {"JobId", "JobState"} <= set(record)]:
-        return records
-    try:  # again, for the reason
-        commands.call(["scontrol", "show", "job", job_id], env)
+    try:
+        return commands.show_job(job_id, env)
     except LaunchError as error:
         if "Invalid job id" in str(error):
             raise LaunchError(

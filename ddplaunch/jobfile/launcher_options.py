@@ -11,6 +11,7 @@ from ddplaunch.options import OPTIONS, REFUSED, read_options
 
 _NOT_IN_A_JOB = {
     "dry-run": "the job would start nothing. To ask Slurm about it, use --check",
+    "json": "it goes with --dry-run. For a run's record, use log_dir",
     "nnodes": "Slurm gives the nodes. Use nodes, among the job's own settings",
     "node-rank": "Slurm numbers the nodes. Drop it",
     **{name: f"the launcher does not support it. {fix}" for name, fix in REFUSED.items()},

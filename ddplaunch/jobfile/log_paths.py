@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ddplaunch.errors import UsageError
-
-_PLACEHOLDER = r"%([0-9]*)([%AaJjNnstux])"
+from ddplaunch.schedulers.slurm.file_names import fill_in
 
 
 class Log(NamedTuple):
@@ -18,12 +17,8 @@ class Log(NamedTuple):
 
     def path(self, known: Mapping[str, str]) -> str:
         """Fill in the placeholders whose letters are `known`, and leave the others."""
-
-        def fill(match: re.Match[str]) -> str:
-            value = {"%": "%", "s": "batch", "n": "0", "t": "0", **known}.get(match[2], match[0])
-            return value.zfill(min(int(match[1] or 0), 10)) if value.isdecimal() else value
-
-        return os.path.join(self.working_folder, re.sub(_PLACEHOLDER, fill, self.pattern))
+        of_batch_step = {"s": "batch", "n": "0", "t": "0", **known}
+        return os.path.join(self.working_folder, fill_in(self.pattern, of_batch_step))
 
     def fixed_folder(self, known: Mapping[str, str]) -> str:
         """The deepest folder of the path that does not depend on what is still unknown."""

@@ -1,180 +1,222 @@
-"""Decide the cause of a failure and word it. Pure: clocks are never compared across nodes."""
+"""Decide the cause of a failure. Pure: clocks are never compared across nodes."""
 
 import re
 import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ddplaunch.agent.rank_exit import RankExit, signal_name
-from ddplaunch.lead.stack_groups import Frames, as_traceback, group_stacks
+from ddplaunch.lead.stack_groups import group_stacks
+from ddplaunch.processes import signal_name
+from ddplaunch.protocol import RankExit, RankStack
 from ddplaunch.ranges import compress_hosts, ranks_named
+from ddplaunch.runs.result import Failure, FailureKind, Hint, Trace
+from ddplaunch.stacks import as_traceback
 
-MAX_LINES = 25
-_MAX_LINE_LENGTH = 400
 OWN_FAULTS = ("error", "refused", "exit", "signal")
 
-_TIMED_OUT = re.compile(r"[Tt]imed out|[Tt]imeout")
-_HINTS = {
-    r"(CUDA|HIP) out of memory|CUDA error: out of memory": (
-        "the GPU's memory ran out. Lower the batch size, or shard or checkpoint the model."
-    ),
-    r"mismatch between collectives|op\.(preamble\.length|nread)|Received data size": (
-        "ranks called different collectives, or sent different sizes. --debug shows both sides."
-    ),
-    r"SIGBUS|[Bb]us error|shared memory|/dev/shm|</torch_": (
-        "/dev/shm may be full. Use fewer DataLoader workers, or enlarge it (Docker: --shm-size)."
-    ),
-    r"out-of-memory killer": "the node's memory ran out. Ask for more with --mem, or load less.",
-    r"killed by SIGKILL": "something outside killed it; Slurm does so when a job exceeds --mem.",
-    r"ModuleNotFoundError": "check that this node sees the same environment and files as the rest.",
+_NOTE_LENGTH = 300
+_SHOWN = 3
+# In the words of torch, Gloo, Python and the kernel.
+_HINTS: dict[str, Hint] = {
+    r"(CUDA|HIP) out of memory|CUDA error: out of memory": "gpu memory",
+    r"mismatch between collectives|op\.(preamble\.length|nread)|Received data size": "mismatch",
+    r"[Bb]us error|shared memory|/dev/shm|</torch_": "shared memory",
+    r"ModuleNotFoundError": "missing module",
 }
+_SIGNAL_HINTS: dict[int, Hint] = {signal.SIGKILL: "killed", signal.SIGBUS: "shared memory"}
+_WORKER_DIED = "DataLoader worker"  # how torch passes on a signal that reached a whole step
 
 
-class NodeLoss(NamedTuple):
-    host: str
+class NodeFault(NamedTuple):
     ranks: Sequence[int]
     how: str
 
 
+class OutsideSignal(NamedTuple):
+    number: int
+    host: str  # where it was first seen
+
+
 class Evidence(NamedTuple):
     hosts: Mapping[int, str]  # by rank
-    endings: Sequence[RankExit] = ()  # in order of arrival, which only breaks ties
-    losses: Sequence[NodeLoss] = ()
-    stacks: Mapping[int, Frames] = {}
-    signalled: tuple[int, str] | None = None  # a signal from outside, and the host that got it
+    exits: Sequence[RankExit] = ()  # in order of arrival, which only breaks ties
+    losses: Sequence[NodeFault] = ()
+    helper_faults: Sequence[NodeFault] = ()
+    stacks: Mapping[int, RankStack] = {}  # from the moment of failure
+    signals: Sequence[OutsideSignal] = ()
+
+    def who(self, ranks: Sequence[int]) -> str:
+        return f"{ranks_named(ranks)} on {compress_hosts(self.hosts[rank] for rank in ranks)}"
+
+    def of_kind(self, *kinds: str) -> list[RankExit]:
+        return [each for each in self.exits if each.kind in kinds]
 
 
-class Failure(NamedTuple):
-    status: int
-    kind: str
-    ranks: Sequence[int]
-    hosts: Sequence[str]
-    headline: str
-    text: str
-    overflow: str = ""  # whole tracebacks that did not fit; they go before the report
-    detail: str = ""
-
-
-def explain(evidence: Evidence) -> Failure | None:
-    """None if nothing failed. The order of these tests is the order of blame."""
-    own = [e for e in evidence.endings if e.kind in OWN_FAULTS]
-    victims = [e for e in evidence.endings if e.kind == "communication"]
-    returned = [e.rank for e in evidence.endings if e.kind == "returned"]
+def blame(evidence: Evidence) -> Failure:
+    """For an attempt that did not succeed. The order of these tests is the order of blame."""
+    expected = {128 + each.number for each in evidence.signals}
+    own = [
+        each
+        for each in evidence.of_kind(*OWN_FAULTS)
+        if each.status not in expected and not (expected and _WORKER_DIED in each.summary)
+    ]
     if evidence.losses:
-        return _lost(evidence, victims)
-    if evidence.signalled:
-        expected = (128 + evidence.signalled[0], 128 + signal.SIGKILL)
-        own = [e for e in own if e.status not in expected and "DataLoader worker" not in e.summary]
+        return _node_fault(evidence, "lost node", evidence.losses)
+    if evidence.helper_faults:
+        return _node_fault(evidence, "helper", evidence.helper_faults)
     if own:
-        return _own_fault(evidence, own, victims)
-    if evidence.signalled and len(returned) < len(evidence.hosts):
-        return _signalled(evidence, *evidence.signalled)
-    if not victims:
-        return None
-    stacks = {**evidence.stacks, **{e.rank: e.frames for e in victims if e.frames}}
-    stacks = {rank: stacks.get(rank, ()) for rank in evidence.hosts if rank not in returned}
-    phrases, stragglers = group_stacks(stacks, evidence.hosts, [e.rank for e in victims])
-    first = next((e for e in victims if _TIMED_OUT.search(e.detail.splitlines()[-1])), None)
-    if returned and not (first and stragglers):
-        what = "finished early, while other ranks still needed it"
-        advice = "hint: every rank must make the same collective calls; check for an early return."
-        notes = [*_folded(phrases), advice]
-        return _word(evidence, victims[0].status, "early exit", returned[:1], what, "", notes)
-    if first and stragglers:
-        what = "held up the others until a collective timed out"
-        detail = as_traceback(stacks[stragglers[0]])
-        return _word(evidence, first.status, "hang", stragglers, what, detail, _folded(phrases))
-    cause = first or victims[0]
-    notes = _folded(phrases)
-    if first and len(phrases) > 1:
-        notes.append("hint: ranks wait in different collectives. --debug checks each call.")
-    what = "timed out in a collective" if first else cause.summary
-    return _word(evidence, cause.status, "communication", [cause.rank], what, cause.detail, notes)
+        return _own_fault(evidence, own)
+    if evidence.signals:
+        return _signalled(evidence)
+    if evidence.of_kind("communication"):
+        return _waited_in_vain(evidence)
+    finished = {each.rank for each in evidence.of_kind("returned") if not each.cut_off}
+    unfinished = [rank for rank in evidence.hosts if rank not in finished] or [*evidence.hosts]
+    return _failure(evidence, "stopped", 1, unfinished, "did not finish")
+
+
+def lost_lead(host: str, ranks: Sequence[int], how: str) -> Failure:
+    """The one verdict that the lead cannot give."""
+    where = f"with {ranks_named(ranks)} on {host}" if ranks else f"on {host}"
+    summary = f"the lead, {where}, was lost: {how}"
+    return Failure("lost node", 1, ranks, [host], summary, hint="lost node")
+
+
+def _failure(
+    evidence: Evidence,
+    kind: FailureKind,
+    status: int,
+    ranks: Sequence[int],
+    what: str,
+    detail: str = "",
+    notes: Sequence[str] = (),
+    hint: Hint | None = None,
+) -> Failure:
+    hosts = list(dict.fromkeys(evidence.hosts[rank] for rank in ranks))
+    trace = Trace(evidence.who(ranks[:1]), detail) if detail else None
+    return Failure(kind, status, ranks, hosts, f"{evidence.who(ranks)} {what}", trace, notes, hint)
 
 
 def _folded(phrases: Sequence[str]) -> list[str]:
-    if len(phrases) <= 3:
+    if len(phrases) <= _SHOWN:
         return ["; ".join(phrases)] if phrases else []
     return [*phrases[:8], *([f"and {len(phrases) - 8} more places"] if phrases[8:] else [])]
 
 
-def _followed(victims: Sequence[RankExit]) -> list[str]:
-    ranks = [e.rank for e in victims]
+def _followed(evidence: Evidence, culprits: Sequence[int]) -> list[str]:
+    ranks = {each.rank for each in evidence.of_kind("communication")} - set(culprits)
     return [f"{ranks_named(ranks)} then failed to communicate, as a result"] if ranks else []
 
 
-def _lost(evidence: Evidence, victims: Sequence[RankExit]) -> Failure:
-    how = evidence.losses[0].how
-    ranks = [rank for loss in evidence.losses if loss.how == how for rank in loss.ranks]
-    notes = _followed([victim for victim in victims if victim.rank not in ranks])
-    notes.append("hint: check that node's system log. If it recurs, leave it out with --exclude.")
+def _node_fault(evidence: Evidence, kind: FailureKind, faults: Sequence[NodeFault]) -> Failure:
+    how = faults[0].how
+    ranks = [rank for fault in faults if fault.how == how for rank in fault.ranks]
+    notes = _followed(evidence, ranks)
+    if kind == "helper":
+        return _failure(evidence, kind, 1, ranks, f"could not go on: {how}", "", notes)
     what = f"{'were' if len(ranks) > 1 else 'was'} lost: {how}"
-    return _word(evidence, 1, "lost node", ranks, what, "", notes)
+    return _failure(evidence, kind, 1, ranks, what, "", notes, "lost node")
 
 
-def _signalled(evidence: Evidence, number: int, host: str) -> Failure:
-    headline = f"the job was stopped by {signal_name(number)} from outside, first seen on {host}"
-    stacks = {e.rank: e.frames for e in evidence.endings if e.frames} | dict(evidence.stacks)
+def _signalled(evidence: Evidence) -> Failure:
+    number, host = evidence.signals[0]
+    finished = {each.rank for each in evidence.of_kind("returned") if not each.cut_off}
+    stacks = {rank: stack.frames for rank, stack in evidence.stacks.items()}
+    stacks |= {e.rank: e.frames for e in evidence.exits if e.frames and e.kind != "returned"}
+    stacks = {rank: frames for rank, frames in stacks.items() if rank not in finished}
     notes = _folded(group_stacks(stacks, evidence.hosts)[0])
-    if number == signal.SIGTERM:
-        notes.append(
-            "hint: a cancel, the time limit or pre-emption. ctx.should_stop() lets you save."
-        )
-    text = "\n".join(f"ddplaunch: {line}" for line in (headline, *notes))
-    return Failure(128 + number, "stopped", [], [host], headline, text)
+    notes += [f"{ranks_named(finished)} had finished"] if finished else []
+    summary = f"the job was stopped by {signal_name(number)} from outside, first seen on {host}"
+    hint: Hint | None = "terminated" if number == signal.SIGTERM else None
+    return Failure("stopped", 128 + number, [], [host], summary, None, notes, hint)
 
 
-def _own_fault(evidence: Evidence, own: Sequence[RankExit], victims: Sequence[RankExit]) -> Failure:
-    alike: dict[object, list[RankExit]] = {}
-    for ending in own:  # one error often differs between ranks in its numbers alone
-        last_frame = tuple(ending.frames[-1]) if ending.frames else None
-        key = ending.status, re.sub(r"\d+", "", ending.summary), last_frame
-        alike.setdefault(key, []).append(ending)
-    (cause, *same), *others = alike.values()
-    notes = [f"{_who(evidence, [e.rank for e in g])} also {g[0].summary}" for g in others[:3]]
-    notes += [f"and {len(others) - 3} other errors"] if others[3:] else []
-    notes += _followed(victims)
-    words = f"{cause.summary}\n{cause.detail[-1000:]}"
-    hints = [hint for pattern, hint in _HINTS.items() if re.search(pattern, words)]
-    notes += [f"hint: {hint}" for hint in hints[:1] if cause.kind != "refused"]
-    ranks = [cause.rank, *(e.rank for e in same)]
-    report = _word(evidence, cause.status, cause.kind, ranks, cause.summary, cause.detail, notes)
-    rest = [_in_full(evidence, g[0].rank, g[0].detail) for g in others[:3] if g[0].detail]
-    return report._replace(overflow="\n".join(filter(None, [report.overflow, *rest])))
+def _alike(exits: Sequence[RankExit]) -> list[list[RankExit]]:
+    """One error often differs between ranks in its numbers alone."""
+    groups: dict[object, list[RankExit]] = {}
+    for each in exits:
+        last_frame = tuple(each.frames[-1]) if each.frames else None
+        key = each.status, re.sub(r"\d+", "", each.summary), last_frame
+        groups.setdefault(key, []).append(each)
+    return list(groups.values())
 
 
-def _who(evidence: Evidence, ranks: Sequence[int]) -> str:
-    return f"{ranks_named(ranks)} on {compress_hosts(evidence.hosts[rank] for rank in ranks)}"
+def _ranks(exits: Sequence[RankExit]) -> list[int]:
+    return [each.rank for each in exits]
 
 
-def _in_full(evidence: Evidence, rank: int, detail: str) -> str:
-    return f"ddplaunch: in full, from {_who(evidence, [rank])}:\n{detail}"
+def _hint_for(cause: RankExit) -> Hint | None:
+    if cause.out_of_memory:
+        return "node memory"
+    words = f"{cause.summary}\n{cause.detail[-1000:]}" if cause.kind != "refused" else ""
+    by_signal = _SIGNAL_HINTS.get(cause.status - 128) if cause.kind == "signal" else None
+    return next((hint for text, hint in _HINTS.items() if re.search(text, words)), by_signal)
 
 
-def _word(
-    evidence: Evidence,
-    status: int,
-    kind: str,
-    ranks: Sequence[int],
-    what: str,
-    detail: str,
-    notes: Sequence[str],
-) -> Failure:
-    """The verdict comes last, since the end of the log is what people read."""
-    headline = f"{_who(evidence, ranks)} {what}"
-    lines = [f"ddplaunch: on {_who(evidence, ranks[:1])}:", *detail.splitlines()] if detail else []
-    closing = [f"ddplaunch: {note}" for note in notes] + [f"ddplaunch: failed: {headline}"]
-    room = MAX_LINES - len(closing)
-    shown = lines
-    if len(lines) > room:
-        shown = [
-            *lines[:6],
-            f"  ... {len(lines) - room + 1} lines, in full above",
-            *lines[7 - room :],
-        ]
-    shown = [line[:_MAX_LINE_LENGTH] for line in shown]
-    overflow = _in_full(evidence, ranks[0], detail) if shown != lines else ""
-    hosts = list(dict.fromkeys(evidence.hosts[rank] for rank in ranks))
-    return Failure(
-        status, kind, ranks, hosts, headline, "\n".join(shown + closing), overflow, detail
-    )
+def _own_fault(evidence: Evidence, own: Sequence[RankExit]) -> Failure:
+    same, *others = _alike(own)
+    cause, shown = same[0], others[:_SHOWN]
+    notes = [f"{evidence.who(_ranks(group))} also {group[0].summary}" for group in shown]
+    notes += [f"and {len(others) - _SHOWN} other errors"] if others[_SHOWN:] else []
+    notes += _followed(evidence, _ranks(own))
+    assert cause.kind not in ("returned", "communication", "stopped")
+    what = (cause.status, _ranks(same), cause.summary, cause.detail, notes, _hint_for(cause))
+    traces = [Trace(evidence.who([g[0].rank]), g[0].detail) for g in shown if g[0].detail]
+    return _failure(evidence, cause.kind, *what)._replace(other_traces=traces)
+
+
+def _victims(evidence: Evidence) -> list[RankExit]:
+    """The ranks that were waiting for another when the attempt failed.
+
+    One that was elsewhere then, and only later found its peers gone, is not among them.
+    """
+    handling = (stack.handling for stack in evidence.stacks.values() if stack.handling)
+    victims = {each.rank: each for each in handling if each.kind == "communication"}
+    for each in evidence.of_kind("communication"):
+        stack = evidence.stacks.get(each.rank)
+        if each.timed_out or each.rank in victims or not (stack and stack.frames):
+            victims[each.rank] = each
+    return list(victims.values()) or evidence.of_kind("communication")
+
+
+def _pending(evidence: Evidence, victims: Sequence[RankExit]) -> list[RankExit]:
+    """Errors that ranks were still handling. They might have survived them."""
+    handled = [stack.handling for stack in evidence.stacks.values()]
+    handled += [victim.pending for victim in victims]
+    return list({e.rank: e for e in handled if e and e.kind in OWN_FAULTS}.values())
+
+
+def _waited_in_vain(evidence: Evidence) -> Failure:
+    """No rank has failed by itself, so the cause is whoever the victims were waiting for."""
+    victims, returned = _victims(evidence), _ranks(evidence.of_kind("returned"))
+    stacks = {rank: stack.frames for rank, stack in evidence.stacks.items()}
+    stacks |= {each.rank: each.frames for each in victims if each.frames}
+    stacks = {rank: stacks.get(rank, ()) for rank in evidence.hosts if rank not in returned}
+    phrases, stragglers = group_stacks(stacks, evidence.hosts, _ranks(victims))
+    first = next((each for each in victims if each.timed_out), victims[0])
+    pending = _alike(_pending(evidence, victims))
+    unfinished = [
+        f"{evidence.who(_ranks(group))} {group[0].summary[:_NOTE_LENGTH]}, and was handling that"
+        for group in pending[:_SHOWN]
+    ]
+    notes = [*_folded(phrases), *unfinished]
+    with_first = [f"{evidence.who([first.rank])} {first.summary}"[:_NOTE_LENGTH], *notes]
+    if first.timed_out and stragglers:
+        what = "held up the others until a collective timed out"
+        detail = as_traceback(stacks[stragglers[0]])
+        return _failure(evidence, "hang", first.status, stragglers, what, detail, with_first)
+    if returned:
+        what = "finished early, while other ranks still needed it"
+        early = (first.status, returned[:1], what, "", with_first)
+        return _failure(evidence, "early exit", *early, "early return")
+    if pending and len(pending[0]) < len(stacks):  # it took another way than its peers did
+        cause = pending[0][0]
+        what = f"{cause.summary}, and then waited in vain for the others"
+        notes = [*_folded(phrases), *unfinished[1:]]
+        blamed = (first.status, _ranks(pending[0]), what, cause.detail, notes, _hint_for(cause))
+        return _failure(evidence, "error", *blamed)
+    what = "timed out in a collective" if first.timed_out else first.summary
+    apart = first.timed_out and len(phrases) > 1
+    hint: Hint | None = "different collectives" if apart else _hint_for(first)
+    blamed = (first.status, [first.rank], what, first.detail, notes, hint)
+    return _failure(evidence, "communication", *blamed)

@@ -1,34 +1,13 @@
-"""Read faulthandler's dumps, and say where ranks stand."""
+"""Say where ranks stand, and who waits for whom."""
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
 
-from ddplaunch.processes import OUR_FOLDER
+from ddplaunch.protocol import Frames
 from ddplaunch.ranges import compress_hosts, ranks_named
 
-Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
-
 _STDLIB = re.compile(r"^<frozen |/lib(64)?/python3[.\d]*t?/(?!.*-packages/)")
-
-
-def parse_dump(text: str) -> Frames:
-    """The main thread's frames, which faulthandler prints last and innermost first."""
-    main_thread = re.split(r"(?m)^(?:Current thread|Thread|Stack) .*:$", text)[-1]
-    found = re.findall(r'(?m)^  File "(.*)", line (\d+) in (.*)$', main_thread)
-    frames = [(_unescaped(file), int(line), _unescaped(name)) for file, line, name in found]
-    return [f for f in reversed(frames) if not f[0].startswith((OUR_FOLDER, "<frozen runpy>"))]
-
-
-def _unescaped(text: str) -> str:
-    escape = r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})"
-    return re.sub(escape, lambda match: chr(int(match[1][1:], 16)), text)
-
-
-def as_traceback(frames: Frames) -> str:
-    lines = [f'  File "{file}", line {line}, in {name}' for file, line, name in frames]
-    return "\n".join(["Python stack (most recent call last):", *lines]) if lines else ""
 
 
 def place(frames: Frames) -> tuple[str, str | None, bool]:

@@ -1,14 +1,17 @@
-"""Decide every member's ranks, and the world's backend."""
+"""Assign each member its ranks for one attempt, and decide the world's backend."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.plan.devices import needs_gpus
 from ddplaunch.plan.members import Member
+from ddplaunch.plan.network import InterfaceSettings
 from ddplaunch.ranges import compress_counts
+from ddplaunch.wire import record
 
 
+@record
 class Layout(NamedTuple):
     """One member's place in the world."""
 
@@ -20,6 +23,79 @@ class Layout(NamedTuple):
     ranks_per_node: str  # in Slurm's form, 4(x2),1
     backend: str
     no_nccl: str | None  # why NCCL cannot span the world
+
+
+@record
+class NetworkVerdict(NamedTuple):
+    interface: str  # the lead's
+    address: str
+    problem: str | None
+    failed_test: bool  # else any problem is no fault: it joins nothing, like a container bridge
+
+
+class Site(NamedTuple):
+    """What the rendezvous has settled for the whole run."""
+
+    run_id: str
+    launch_id: str  # TORCHELASTIC_RUN_ID
+    store_address: str
+    store_port: int
+    interfaces: Mapping[str, InterfaceSettings]  # by member's token
+    networks: Sequence[NetworkVerdict] = ()
+
+
+@record
+class Assignment(NamedTuple):
+    """One member's part in one attempt."""
+
+    layout: Layout
+    address: str
+    port: int
+    interface: str | None
+    variables: Mapping[str, str]
+    run_id: str
+    launch_id: str
+    networks: Sequence[NetworkVerdict] = ()
+    lead_ranks: Sequence[int] = ()
+    reports_lost_lead: bool = False  # where all share one log, one member speaks for the lead
+
+    def summary(self, on_gpus: bool) -> str:
+        layout = self.layout
+        ranks = f"{layout.world_size} rank{'s' * (layout.world_size > 1)}"
+        nodes = f"{layout.num_nodes} node{'s' * (layout.num_nodes > 1)}"
+        why = f" ({layout.no_nccl})" if layout.no_nccl and on_gpus else ""
+        address = f"[{self.address}]" if ":" in self.address else self.address
+        failed = "".join(
+            f"; {each.interface} failed its test ({each.problem})"
+            for each in self.networks
+            if each.failed_test
+        )
+        return (
+            f"{ranks} on {nodes}, backend {layout.backend}{why}, interface {self.interface}, "
+            f"store {address}:{self.port}{failed}"
+        )
+
+
+def assign(members: Sequence[Member], site: Site) -> list[Assignment]:
+    """One assignment for each member, in their order. The first member is the lead."""
+    layouts = plan_ranks(members)
+    elsewhere = (member for member in members if member.network_id != members[0].network_id)
+    deputy = next(elsewhere, members[-1])
+    return [
+        Assignment(
+            layout=layout,
+            address=site.store_address,
+            port=site.store_port,
+            interface=site.interfaces[member.token].interface,
+            variables=site.interfaces[member.token].variables,
+            run_id=site.run_id,
+            launch_id=site.launch_id,
+            networks=site.networks,
+            lead_ranks=layouts[0].ranks,
+            reports_lost_lead=member is deputy,
+        )
+        for member, layout in zip(members, layouts, strict=True)
+    ]
 
 
 def plan_ranks(members: Sequence[Member]) -> list[Layout]:

@@ -1,4 +1,4 @@
-"""Decide this process's share of the job: how many ranks, on which devices, with what threads."""
+"""Decide how many ranks this process runs, on which GPUs, and with how many threads."""
 
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ def plan_devices(launch: Launch, options: Options, machine: Machine) -> LocalRan
         cpus = min(machine.cpus * on_node, machine.allocated_cpus or machine.cpus)
     own_gpus = not launch.whole_node and _has_own_gpus(launch, machine)
     indices, device_reason = _devices(options, machine, gpus, on_node, own_gpus)
-    devices = tuple(_device(indices[n], n, own_gpus, options, machine) for n in local_ranks)
+    devices = tuple(_device(indices[n], n, own_gpus, launch, options, machine) for n in local_ranks)
     on_gpus = sum(index is not None for index in indices)
     if options.backend and needs_gpus(options.backend) and on_gpus < on_node:
         raise LaunchError(
@@ -52,7 +52,7 @@ def plan_devices(launch: Launch, options: Options, machine: Machine) -> LocalRan
     if cpus < on_gpus:
         warning = (
             f"{machine.host} has {cpus} CPUs for {on_gpus} GPU ranks, which will starve them. "
-            "Ask Slurm for more, as with --cpus-per-gpu=4."
+            f"{launch.scheduler.advice.more_cpus}."
         )
     threads = 1 if any(device.gpu is not None for device in devices) else max(1, cpus // on_node)
     return LocalRanks(devices, threads, count_reason, device_reason, warning)
@@ -66,7 +66,7 @@ def _usable_gpus(launch: Launch, options: Options, machine: Machine) -> int:
     """In a job that was given no GPU, those that it can see are someone else's."""
     gpus = machine.gpus
     insists = options.device == "cuda" or options.nproc_per_node == "gpu" or options.devices
-    allocated = gpus.variable or gpus.allocated or not launch.job
+    allocated = gpus.variable or gpus.allocated or not launch.scheduler.job_id
     return len(gpus.visible) if allocated or insists else 0
 
 
@@ -74,6 +74,8 @@ def _has_own_gpus(launch: Launch, machine: Machine) -> bool:
     if launch.given:  # as under torchrun --virtual-local-rank
         return len(machine.gpus.visible) == 1 and launch.local_rank in (None, 0)
     gpus, tasks = machine.gpus, launch.local_world_size or 1
+    if launch.task and gpus.variable and gpus.allocated is None and len(gpus.visible) == 1:
+        return True  # a wrapper has chosen it; two tasks that got the same one are found later
     return gpus.per_task and (gpus.allocated or tasks) >= tasks
 
 
@@ -142,14 +144,20 @@ def _devices(
 
 
 def _device(
-    index: int | None, local_rank: int, own_gpus: bool, options: Options, machine: Machine
+    index: int | None,
+    local_rank: int,
+    own_gpus: bool,
+    launch: Launch,
+    options: Options,
+    machine: Machine,
 ) -> RankDevice:
     if index is None:
         return RankDevice()
     visible = machine.gpus.visible
     entry = visible[index]
     # Under device cgroups every task's own GPU is called 0, which proves no sharing.
-    gpu_id = f"{entry} of task {local_rank}" if own_gpus and entry.isdigit() else entry
+    renumbered = own_gpus and entry.isdigit() and (launch.given or machine.gpus.per_task)
+    gpu_id = f"{entry} of task {local_rank}" if renumbered else entry
     # A process can use one MIG instance only.
     if len(visible) > 1 and (options.virtual_local_rank or entry.startswith("MIG-")):
         return RankDevice(0, gpu_id, True, (machine.gpus.variable or "CUDA_VISIBLE_DEVICES", entry))

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 from ddplaunch.options import Options
 from ddplaunch.plan.devices import LocalRanks
+from ddplaunch.schedulers.torchrun import MPI_PREFIXES
 
 SECRET_VARIABLE = "DDPLAUNCH_SECRET"
+RUN_ID_VARIABLE = "DDPLAUNCH_RUN_ID"
 DEBUG_VARIABLES = {
     "TORCH_DISTRIBUTED_DEBUG": "DETAIL",
     "TORCH_CPP_LOG_LEVEL": "INFO",
@@ -17,6 +19,6 @@ DEBUG_VARIABLES = {
 def node_environment(env: Mapping[str, str], local: LocalRanks, options: Options) -> dict[str, str]:
     dropped: tuple[str, ...] = (SECRET_VARIABLE, "DDPLAUNCH_INTERNAL_")
     if len(local.devices) > 1:  # they describe one task; MPI would take each rank for that task
-        dropped += ("PMI_", "PMIX_")
+        dropped += MPI_PREFIXES
     defaults = {"OMP_NUM_THREADS": str(local.threads), **(DEBUG_VARIABLES if options.debug else {})}
     return defaults | {name: value for name, value in env.items() if not name.startswith(dropped)}

@@ -1,14 +1,16 @@
 """What each member tells the roll call, and whether the members agree."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ddplaunch.detect.interfaces import Interface, Setting
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.plan.shape import Launch
 from ddplaunch.ranges import compress_hosts, compress_numbers
+from ddplaunch.wire import record
 
 
+@record
 class Member(NamedTuple):
     """An agent, or under init() a rank."""
 
@@ -34,13 +36,6 @@ class Member(NamedTuple):
     address_choice: Setting | None = None
     address_resolved: Sequence[str] = ()
 
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Member":
-        settings = ("interface_choice", "nccl_choice", "address_choice")
-        nested: dict[str, Any] = {n: fields[n] and Setting(*fields[n]) for n in settings}
-        nested["interfaces"] = [Interface(*each) for each in fields["interfaces"]]
-        return cls(**{**fields, **nested})
-
 
 def disagreement(what: str, lead: str, ours: object, host: str, theirs: object) -> str:
     same = "Python environment" if what in ("torch", "ddplaunch") else "value"
@@ -57,6 +52,8 @@ class Membership:
         self.members: list[Member] = []
         self._launch = launch
         self._claims: dict[str, Member] = {}
+        self._uneven = False  # under mpirun, a task cannot know how many the other hosts have
+        self._with_several: Member | None = None
 
     def add(self, member: Member) -> None:
         """Count `member`, and raise if it cannot run beside the others."""
@@ -73,6 +70,15 @@ class Membership:
         ):
             if ours != theirs:
                 raise LaunchError(disagreement(what, lead.host, ours, member.host, theirs))
+        if self._launch.task and member.whole_node != lead.whole_node:
+            self._uneven = True
+        if len(member.gpus) > 1:
+            self._with_several = member
+        if self._uneven and (several := self._with_several):
+            raise UsageError(
+                f"{several.host} has one task and would run {len(several.gpus)} ranks in it, while "
+                "other hosts have a task for each rank. Add --nproc-per-node 1."
+            )
         what, number = self._claim(member)
         first = self._claims.setdefault(f"{what} {number}", member)
         if number is not None and first is not member:
@@ -83,12 +89,13 @@ class Membership:
 
     @staticmethod
     def _claim(member: Member) -> tuple[str, int | None]:
-        return ("node rank", member.node_rank) if member.whole_node else ("rank", member.rank)
+        by_node = member.whole_node and (member.node_rank is not None or member.rank is None)
+        return ("node rank", member.node_rank) if by_node else ("rank", member.rank)
 
     def missing(self) -> str:
-        """Who has not come, by name where Slurm gave names."""
-        if task := self._launch.task:
-            waiting = dict(zip(task.hosts, task.tasks_per_node, strict=True))
+        """Who has not come, by name where the scheduler gave names."""
+        if (task := self._launch.task) and task.hosts:
+            waiting = dict(task.hosts)
             for member in self.members:
                 waiting[member.host] = waiting.get(member.host, 0) - 1
             return compress_hosts(host for host, count in waiting.items() if count > 0)

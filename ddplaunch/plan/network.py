@@ -2,11 +2,13 @@
 
 import ipaddress
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ddplaunch.detect.interfaces import Interface
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.members import Member
+
+DialFailure = Literal["dropped", "refused", "unreachable", "stranger"]
 
 
 class Network(NamedTuple):
@@ -15,6 +17,7 @@ class Network(NamedTuple):
     lead: Interface
     facing: Mapping[str, Interface]  # by member's token
     problem: str | None = None
+    dial_failure: DialFailure | None = None  # set if it took a test to find the problem
 
 
 class InterfaceSettings(NamedTuple):

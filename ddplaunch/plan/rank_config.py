@@ -1,53 +1,23 @@
 """Decide all that one rank is told: its configuration, and the variables that say the same."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ddplaunch.options import Options
-from ddplaunch.plan.assign import Layout
-from ddplaunch.plan.devices import LocalRanks, RankDevice
+from ddplaunch.detect.machine import VISIBILITY_VARIABLES
+from ddplaunch.plan.assign import Assignment, Layout, NetworkVerdict
+from ddplaunch.plan.devices import RankDevice
+from ddplaunch.plan.environment import RUN_ID_VARIABLE
+from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.shape import Launch
 from ddplaunch.ranges import compress_counts
-from ddplaunch.schedulers.slurm.inherited import ORIGIN_VARIABLE, origin
+from ddplaunch.schedulers.base import RankPlace
+from ddplaunch.wire import record
 
 CONFIG_VARIABLE = "DDPLAUNCH_INTERNAL_RANK"
 
 
-class Assignment(NamedTuple):
-    """The roll call's answer to one member."""
-
-    layout: Layout
-    address: str
-    port: int
-    interface: str | None
-    variables: Mapping[str, str]
-    run_id: str
-    networks: Sequence[Sequence[Any]] = ()  # the lead's interface, its address, the problem or None
-    lead: str = ""  # its ranks and host, for when it is lost
-    reports_lost_lead: bool = False  # whether this member then speaks for it
-
-    @classmethod
-    def from_json(cls, fields: Sequence[Any]) -> "Assignment":
-        return cls(Layout(*fields[0]), *fields[1:])
-
-    def summary(self, on_gpus: bool) -> str:
-        layout = self.layout
-        ranks = f"{layout.world_size} rank{'s' * (layout.world_size > 1)}"
-        nodes = f"{layout.num_nodes} node{'s' * (layout.num_nodes > 1)}"
-        why = f" ({layout.no_nccl})" if layout.no_nccl and on_gpus else ""
-        address = f"[{self.address}]" if ":" in self.address else self.address
-        failed = "".join(
-            f"; {name} failed its test ({problem})"
-            for name, _, problem in self.networks
-            if problem and problem.startswith("from ")
-        )
-        return (
-            f"{ranks} on {nodes}, backend {layout.backend}{why}, interface {self.interface}, "
-            f"store {address}:{self.port}{failed}"
-        )
-
-
+@record
 class RankConfig(NamedTuple):
     rank: int
     world_size: int
@@ -62,19 +32,27 @@ class RankConfig(NamedTuple):
     master_addr: str
     master_port: int
     interface: str | None
-    networks: Sequence[Sequence[Any]]
+    networks: Sequence[NetworkVerdict]
     run_id: str
+    launch_id: str
     restart_count: int
     timeout_s: float | None
     shutdown_timeout_s: float
     max_requeues: int
     debug: bool
+    visibility: Sequence[str | None]  # the variables that list GPUs, as they were planned with
+    agent_socket: str | None  # the name of its agent's control socket
 
 
-def assignment_as_given(
-    launch: Launch, local: LocalRanks, options: Options, ifname: str | None
-) -> Assignment:
+def given_run_id(launch: Launch) -> str | None:
+    """None if the launcher has no id for its run, so that the ranks must agree on one."""
+    theirs = launch.given and launch.given.run_id
+    return launch.scheduler.run_id() or (theirs if theirs and theirs != "none" else None)
+
+
+def assignment_as_given(setup: Setup, run_id: str) -> Assignment:
     """Under torchrun there is no roll call: each rank knows only what its variables say."""
+    launch, options, local = setup.launch, setup.options, setup.local
     given = launch.given
     assert given is not None
     local_rank = given.local_rank or 0
@@ -91,14 +69,15 @@ def assignment_as_given(
     backend = options.backend or ("gloo" if no_nccl else "nccl")
     world = (nodes, given.world_size, compress_counts([on_node] * nodes), backend, no_nccl)
     layout = Layout([given.rank], node_ranks, node_rank, *world)
-    return Assignment(
-        layout, launch.lead_host or "", launch.ports[0], ifname, {}, given.run_id or ""
-    )
+    store = launch.lead_host or "", launch.ports[0]
+    interface = setup.env.get("GLOO_SOCKET_IFNAME")
+    return Assignment(layout, *store, interface, {}, run_id, given.run_id or "")
 
 
 def plan_configs(
-    assignment: Assignment, local: LocalRanks, options: Options, attempt: int
+    setup: Setup, assignment: Assignment, attempt: int, agent_socket: str | None = None
 ) -> list[RankConfig]:
+    options, local = setup.options, setup.local
     layout = assignment.layout
     return [
         RankConfig(
@@ -117,24 +96,24 @@ def plan_configs(
             interface=assignment.interface,
             networks=assignment.networks,
             run_id=assignment.run_id,
+            launch_id=assignment.launch_id,
             restart_count=attempt,
             timeout_s=options.timeout,
             shutdown_timeout_s=options.shutdown_timeout,
             max_requeues=options.max_requeues,
             debug=options.debug,
+            visibility=[setup.env.get(name) for name in VISIBILITY_VARIABLES],
+            agent_socket=agent_socket,
         )
         for rank, device in zip(layout.ranks, local.devices, strict=True)
     ]
 
 
 def rank_variables(
-    config: RankConfig,
-    device: RankDevice,
-    assignment: Assignment,
-    options: Options,
-    env: Mapping[str, str],
+    setup: Setup, config: RankConfig, device: RankDevice, assignment: Assignment
 ) -> dict[str, str]:
-    """torchrun's whole set, and Slurm's task variables rewritten to agree with it."""
+    """torchrun's whole set, and the scheduler's own rewritten to agree with it."""
+    options, env, layout = setup.options, setup.env, assignment.layout
     # Scripts use these two as a device index.
     local_rank = 0 if device.alone else config.local_rank
     variables: dict[str, object] = {
@@ -149,7 +128,8 @@ def rank_variables(
         "ROLE_WORLD_SIZE": config.world_size,
         "MASTER_ADDR": config.master_addr,
         "MASTER_PORT": config.master_port,
-        "TORCHELASTIC_RUN_ID": config.run_id,
+        RUN_ID_VARIABLE: config.run_id,
+        "TORCHELASTIC_RUN_ID": config.launch_id,
         "TORCHELASTIC_RESTART_COUNT": config.restart_count,
         "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": True,
@@ -163,16 +143,9 @@ def rank_variables(
     if device.gpu is None and config.world_size > 1:
         # Without it, accelerate's CPU ranks connect and then each trains alone.
         variables["ACCELERATE_USE_CPU"] = env.get("ACCELERATE_USE_CPU", "true")
-    if "SLURM_JOB_ID" in env:
-        variables |= {
-            ORIGIN_VARIABLE: origin(env),
-            "SLURM_PROCID": config.rank,
-            "SLURM_LOCALID": local_rank,
-            "SLURM_GTIDS": ",".join(map(str, assignment.layout.node_ranks)),
-            "SLURM_NTASKS": config.world_size,
-            "SLURM_NPROCS": config.world_size,
-            "SLURM_NTASKS_PER_NODE": config.local_world_size,
-            "SLURM_STEP_NUM_TASKS": config.world_size,
-            "SLURM_STEP_TASKS_PER_NODE": assignment.layout.ranks_per_node,
-        }
+    variables |= setup.launch.scheduler.rank_variables(
+        RankPlace(
+            config.rank, local_rank, config.world_size, layout.node_ranks, layout.ranks_per_node
+        )
+    )
     return {name: str(value) for name, value in variables.items()}

@@ -2,12 +2,12 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ddplaunch import parsing
 from ddplaunch.errors import UsageError
 from ddplaunch.options import Options
-from ddplaunch.schedulers.slurm.env import Job, Task, read_job
+from ddplaunch.schedulers.base import Scheduler, Shell, Task
 from ddplaunch.schedulers.torchrun import GivenRank, read_given_rank
 
 _OUR_PORTS = range(15000, 29000)  # below the kernel's ephemeral ports and torchrun's defaults
@@ -20,14 +20,14 @@ class Launch(NamedTuple):
 
     local  this machine alone
     shell  a batch script or an salloc shell, which must start a step
-    task   a task of a Slurm step
+    task   one of the processes that srun or mpirun started
     hosts  one of several processes that meet at an endpoint
     given  a rank whose launcher hosts the store
     """
 
-    shape: str
+    shape: Literal["local", "shell", "task", "hosts", "given"]
     reason: str
-    job: Job | None = None
+    scheduler: Scheduler
     given: GivenRank | None = None
     identity: str = ""  # equal for all members of a launch, and for no other launch
     size: int = 1  # members of the roll call
@@ -39,12 +39,17 @@ class Launch(NamedTuple):
     local_rank: int | None = None
     local_world_size: int | None = None
     whole_node: bool = True  # else this process is exactly one rank
-    job_tasks: int = 0  # that the job asked for on this node, where Slurm started none of them
+    job_tasks: int = 0  # that the job asked for on this node, if they were not started
     world_size: int | None = None  # as the user's variables state it
 
     @property
     def task(self) -> Task | None:
-        return self.job.task if self.job and self.shape == "task" else None
+        return self.scheduler.task if self.shape == "task" else None
+
+    @property
+    def shares_log(self) -> bool:
+        """Else each member has a terminal or a log of its own."""
+        return self.shape != "hosts"
 
 
 def port_sequence(identity: str, allowed: range | None) -> tuple[int, ...]:
@@ -54,56 +59,62 @@ def port_sequence(identity: str, allowed: range | None) -> tuple[int, ...]:
     return tuple(ports[(first + n) % len(ports)] for n in range(min(_SEQUENCE_LENGTH, len(ports))))
 
 
-def plan_launch(options: Options, env: Mapping[str, str], as_rank: bool = False) -> Launch:
+def plan_launch(
+    options: Options, env: Mapping[str, str], scheduler: Scheduler, as_rank: bool = False
+) -> Launch:
     """`as_rank` is for init(), where this process is a rank and starts no others."""
+    if options.standalone:
+        return Launch("local", options.sources["standalone"], scheduler, whole_node=not as_rank)
     # Kubernetes operators number nodes in RANK and WORLD_SIZE, to be passed to these flags.
     names_nodes = not as_rank and (options.nnodes or options.node_rank is not None)
     launched = "TORCHELASTIC_RUN_ID" in env
-    given = None
-    if not options.standalone and (launched or not names_nodes):
-        given = read_given_rank(env, in_slurm="SLURM_JOB_ID" in env)
-    job = read_job(env)
-    task = job.task if job and not options.standalone else None
-    if given and (launched or not job or (as_rank and _was_started_inside(task, given))):
-        return _as_given(given, job, options)
-    if job and task and (as_rank or not _spans_steps(task, options)):
-        return _as_task(job, task, options, env, as_rank)
-    if as_rank or options.standalone:
-        reason = "no launcher started this process" if as_rank else options.sources["standalone"]
-        return Launch("local", reason, job, whole_node=not as_rank)
-    if (options.nnodes or 1) > 1 and (not job or task or options.node_rank is not None):
-        return _as_host(job, options)
-    if not job:
-        if options.node_rank:
-            raise UsageError(f"{options.sources['node_rank']} needs the node count. Add --nnodes.")
-        return Launch("local", "no Slurm job, and no other node was named")
-    if job.terminal_nodes > 1:
+    in_job, task, given = bool(scheduler.job_id), scheduler.task, None
+    if launched or not names_nodes:
+        given = read_given_rank(env, scheduled=in_job or task is not None)
+    if given and (launched or not in_job or (as_rank and _was_started_inside(task, given))):
+        return _as_given(given, scheduler, options)
+    if task and (as_rank or not _meets_at_endpoint(task, options)):
+        return _as_task(scheduler, task, options, env, as_rank)
+    several = not as_rank and (options.nnodes or 1) > 1
+    if several and (not in_job or task or options.node_rank is not None):
+        return _as_host(scheduler, options)
+    if scheduler.unjoinable:
         raise UsageError(
-            f"this `srun --pty` shell holds {job.terminal_nodes} nodes, but only one of them runs "
-            "what you type. Get the shell with `salloc`, or add --standalone to use this node."
+            f"{scheduler.unjoinable}, so a launcher has started several of this process, but it "
+            "does not say how they can meet. Use srun, torchrun, or the mpirun of Open MPI or "
+            "MPICH; or set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT; or let each "
+            "run alone with DDPLAUNCH_STANDALONE=1."
         )
-    if job.terminal_nodes:
-        return Launch(
-            "local", "an `srun --pty` shell on one node", job, job_tasks=job.terminal_tasks
-        )
-    return Launch("shell", f"a shell of Slurm job {job.id}", job)
+    if as_rank:
+        return Launch("local", "no launcher started this process", scheduler, whole_node=False)
+    if shell := scheduler.shell():
+        return as_shell(shell, scheduler)
+    if options.node_rank:
+        raise UsageError(f"{options.sources['node_rank']} needs the node count. Add --nnodes.")
+    return Launch("local", "no Slurm job, and no other node was named", scheduler)
+
+
+def as_shell(shell: Shell, scheduler: Scheduler) -> Launch:
+    if shell.in_place:
+        return Launch("local", shell.reason, scheduler, job_tasks=shell.tasks)
+    return Launch("shell", shell.reason, scheduler)
 
 
 def _was_started_inside(task: Task | None, given: GivenRank) -> bool:
-    """Whether some launcher stands between Slurm and this rank.
+    """Whether some launcher stands between the scheduler and this rank.
 
-    Job scripts often just copy Slurm's numbers into torchrun's variables, which changes nothing.
+    Job scripts often just copy its numbers into torchrun's variables, which changes nothing.
     """
     if task is None:
         return True
-    same = (given.rank, given.world_size) == (task.rank, sum(task.tasks_per_node))
-    return not same and max(task.tasks_per_node) == 1
+    same = (given.rank, given.world_size) == (task.rank, task.size)
+    return not same and task.one_per_node
 
 
-def _spans_steps(task: Task, options: Options) -> bool:
-    """One srun for each node, with torchrun's flags to join them."""
+def _meets_at_endpoint(task: Task, options: Options) -> bool:
+    """One srun for each node, or mpirun, with torchrun's flags to join them."""
     has_endpoint = bool(options.rdzv_endpoint or options.master_addr)
-    return has_endpoint and (options.nnodes or 0) > len(task.hosts) == 1
+    return has_endpoint and (options.nnodes or 0) > 1 >= len(task.hosts)
 
 
 def _chosen_port(options: Options) -> tuple[int | None, str | None]:
@@ -122,43 +133,45 @@ def _chosen_port(options: Options) -> tuple[int | None, str | None]:
 
 
 def _as_task(
-    job: Job, task: Task, options: Options, env: Mapping[str, str], as_rank: bool
+    scheduler: Scheduler, task: Task, options: Options, env: Mapping[str, str], as_rank: bool
 ) -> Launch:
-    if not as_rank and options.nnodes not in (None, len(task.hosts)):
+    if not as_rank and task.hosts and options.nnodes not in (None, len(task.hosts)):
         raise UsageError(
             f"{options.sources['nnodes']}={options.nnodes}, but this step has "
-            f"{len(task.hosts)} nodes. Drop it: Slurm gives the count."
+            f"{len(task.hosts)} nodes. Drop it: the scheduler gives the count."
         )
     stated_rank = parsing.variable(env, "RANK", parsing.index)
-    whole_node = not as_rank and max(task.tasks_per_node) == 1
+    whole_node = not as_rank and task.one_per_node
     if not whole_node and stated_rank not in (None, task.rank):
-        raise UsageError(f"RANK={stated_rank} contradicts SLURM_PROCID={task.rank}. Unset RANK.")
-    identity = f"{job.cluster}/{job.id}.{task.step_id}/{job.restart_count}/{options.rdzv_id}"
+        raise UsageError(
+            f"RANK={stated_rank} contradicts {task.rank_variable}={task.rank}. Unset RANK."
+        )
+    identity = f"{task.identity}/{options.rdzv_id}"
     port, source = _chosen_port(options)
     renumbered = whole_node and options.node_rank is not None
     # Beside torchrun's flags, WORLD_SIZE often counts nodes, and torchrun overwrites it.
     overwritten = whole_node and (options.nnodes or options.nproc_per_node)
     return Launch(
         "task",
-        f"task {task.rank} of Slurm step {job.id}.{task.step_id}",
-        job,
+        f"task {task.rank} of {task.name}",
+        scheduler,
         identity=identity,
-        size=sum(task.tasks_per_node),
-        lead_host=task.hosts[0],
+        size=task.size,
+        lead_host=next(iter(task.hosts), options.rdzv_endpoint and options.rdzv_endpoint.host),
         # Should the user's port be taken, the others are where the lead says so.
         ports=((port,) if port else ()) + port_sequence(identity, options.port_range),
         port_source=source,
         node_rank=options.node_rank if renumbered else task.node_rank,
         rank=None if renumbered else task.rank,
         local_rank=None if whole_node else task.local_rank,
-        local_world_size=None if whole_node else task.tasks_per_node[task.node_rank],
+        local_world_size=None if whole_node else task.local_size,
         whole_node=whole_node,
         job_tasks=task.job_tasks,
         world_size=None if overwritten else parsing.variable(env, "WORLD_SIZE", parsing.count),
     )
 
 
-def _as_host(job: Job | None, options: Options) -> Launch:
+def _as_host(scheduler: Scheduler, options: Options) -> Launch:
     host = options.rdzv_endpoint.host if options.rdzv_endpoint else options.master_addr
     if host is None:
         raise UsageError(
@@ -171,7 +184,7 @@ def _as_host(job: Job | None, options: Options) -> Launch:
     return Launch(
         "hosts",
         f"one of {options.nnodes} hosts that meet at {host}:{port}",
-        job,
+        scheduler,
         identity=f"hosts/{options.rdzv_id}",
         size=options.nnodes or 1,
         lead_host=host,
@@ -181,11 +194,11 @@ def _as_host(job: Job | None, options: Options) -> Launch:
     )
 
 
-def _as_given(given: GivenRank, job: Job | None, options: Options) -> Launch:
+def _as_given(given: GivenRank, scheduler: Scheduler, options: Options) -> Launch:
     return Launch(
         "given" if given.has_store else "hosts",
         f"RANK={given.rank} and WORLD_SIZE={given.world_size} are set",
-        job,
+        scheduler,
         given,
         identity=f"ranks/{given.run_id or options.rdzv_id}/{given.restart_count}",
         size=given.world_size,

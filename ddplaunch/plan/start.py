@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ddplaunch.detect.entry import Entry
 from ddplaunch.detect.script import Script
@@ -16,17 +16,23 @@ _PROFILER_VARIABLES = (
 )
 
 
-class Start(NamedTuple):
-    method: str  # fork or spawn
+StartMethod = Literal["fork", "spawn"]
+GroupOwner = Literal["ours", "script", "none"]  # none: the script runs ranks and a store itself
+
+
+class StartPlan(NamedTuple):
+    method: StartMethod
     method_reason: str
-    group: str  # ours; script; or none, where the script runs ranks and a store of its own
+    group: GroupOwner
     group_reason: str
     preload: tuple[str, ...]
     preload_reason: str
     group_expected: str | None  # why the script should start one, if we left it to it unasked
+    calls_init: bool
+    polls_stop: bool  # it calls should_stop(), so TERM must wait for that
 
 
-def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str, str]) -> Start:
+def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str, str]) -> StartPlan:
     method, method_reason = _method(options, entry, script, env)
     group, group_reason = _group(options, entry, script)
     preload: tuple[str, ...] = ()
@@ -34,16 +40,21 @@ def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str,
         preload = ("torch", "torch._dynamo") if script.needs_dynamo else ("torch",)
     reason = script.needs_dynamo if len(preload) > 1 else None
     expected = script.starts_group if options.init == "auto" else None
-    return Start(method, method_reason, group, group_reason, preload, reason or "", expected)
+    calls_init = bool(script.calls_init)
+    return StartPlan(
+        *(method, method_reason, group, group_reason, preload, reason or "", expected),
+        calls_init=calls_init,
+        polls_stop=bool(script.calls_should_stop and (calls_init or entry.function)),
+    )
 
 
 def _method(
     options: Options, entry: Entry, script: Script, env: Mapping[str, str]
-) -> tuple[str, str]:
+) -> tuple[StartMethod, str]:
     if entry.kind == "program":
         return "spawn", "--no-python"
     if options.start != "auto":
-        return options.start, options.sources["start"]
+        return "fork" if options.start == "fork" else "spawn", options.sources["start"]
     if sys.platform != "linux":
         return "spawn", "fork is safe on Linux only"
     if profiler := next((name for name in _PROFILER_VARIABLES if name in env), None):
@@ -53,7 +64,7 @@ def _method(
     return "fork", "torch is imported once"
 
 
-def _group(options: Options, entry: Entry, script: Script) -> tuple[str, str]:
+def _group(options: Options, entry: Entry, script: Script) -> tuple[GroupOwner, str]:
     if script.spawns_ranks and options.init == "never":
         return "none", script.spawns_ranks
     if options.init != "auto":

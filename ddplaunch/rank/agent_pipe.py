@@ -1,37 +1,61 @@
-"""A rank's one-way line to its agent, where it has one."""
+"""A rank's line to its agent, where it has one."""
 
 import faulthandler
-import json
 import os
+import signal
 import threading
 
+from ddplaunch import protocol, wire
+from ddplaunch.plan.rank_config import RankConfig
 from ddplaunch.processes import STACK_SIGNAL
 
-_records: tuple[int, int] | None = None  # the rank's pid, and the descriptor
+_messages: tuple[int, int] | None = None  # the rank's pid, and the descriptor
 _lock = threading.Lock()
 
 
-def connect(records: int, dumps: int) -> None:
-    global _records
-    for descriptor in (records, dumps):
+def connect(messages: int, dumps: int) -> None:
+    global _messages
+
+    def silence_dumps() -> None:
+        if _messages and _messages[0] == os.getppid():
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), dumps, inheritable=False)
+
+    for descriptor in (messages, dumps):
         os.set_inheritable(descriptor, False)
-    _records = os.getpid(), records
+    _messages = os.getpid(), messages
     faulthandler.enable(dumps)
     faulthandler.register(STACK_SIGNAL, dumps)
+    faulthandler.register(signal.SIGTERM, dumps, chain=True)  # where it stood; it dies as ever
+    os.register_at_fork(after_in_child=silence_dumps)
 
 
 def is_connected() -> bool:
     """A rank's own children never speak for it."""
-    return _records is not None and _records[0] == os.getpid()
+    return _messages is not None and _messages[0] == os.getpid()
 
 
-def tell(kind: str, **fields: object) -> bool:
+def tell(message: object) -> bool:
     """False if no agent hears it."""
-    if _records is None or not is_connected():
+    if _messages is None or not is_connected():
         return False
     try:
-        with _lock, open(_records[1], "wb", closefd=False) as pipe:
-            pipe.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+        with _lock, open(_messages[1], "wb", closefd=False) as channel:
+            channel.write(wire.encode(message))
     except OSError:
         return False
     return True
+
+
+def reach(
+    config: RankConfig, news: protocol.Listening | protocol.AskRequeue
+) -> protocol.Heard | None:
+    """As `tell`, but also from below a rank's own process, as under --no-python."""
+    if tell(news):
+        return protocol.Heard(warned=False)  # the watch thread hears of a warning
+    if not config.agent_socket:
+        return None
+    from ddplaunch.control import ask
+
+    answer = ask(config.agent_socket, protocol.FromRank(config.restart_count, news))
+    return answer if isinstance(answer, protocol.Heard) else None

@@ -1,16 +1,23 @@
 """What an agent would do, for a rank that has none: under torchrun, bare srun or plain python."""
 
+import atexit
 import contextlib
+import ctypes
 import functools
 import os
 import signal
 import sys
+from datetime import timedelta
 from types import TracebackType
 
+from ddplaunch import schedulers
+from ddplaunch.detect.entry import Entry
+from ddplaunch.detect.script import scan
 from ddplaunch.errors import LaunchError, say
-from ddplaunch.rank import agent_pipe, stores
+from ddplaunch.rank import agent_pipe, stores, warning
 from ddplaunch.rank.world import World
-from ddplaunch.schedulers.slurm.env import read_job
+
+_SAVING = timedelta(minutes=30)  # for the other ranks to leave, whatever --timeout says
 
 
 @functools.cache
@@ -28,21 +35,35 @@ def hide_our_tracebacks() -> None:
         sys.excepthook = hook
 
 
+def stand_in(world: World) -> None:
+    atexit.register(_leave, world)
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    if script and scan(Entry("script", script, None, ())).calls_should_stop:
+        warning.hold_term()
+
+
 def ask_for_requeue(world: World) -> None:
     """The first rank to ask does it, once the others have left and so finished saving."""
 
     def requeue_last() -> None:
-        from ddplaunch.schedulers.slurm.requeue import requeue
-
         with contextlib.suppress(RuntimeError):  # a rank that died never says that it left
-            stores.await_release(world.store, "left")
-        requeue(read_job(os.environ), world.config.max_requeues, os.environ, say)
+            world.store.wait(["left"], _SAVING)
+        scheduler = schedulers.detect(schedulers.without_inherited(os.environ))
+        if status := scheduler.requeue(world.config.max_requeues, say):
+            _exit_with(status)
 
     if world.store.add("requeue", 1) == 1:
         world.after_leaving.append(requeue_last)
 
 
-def leave(world: World) -> None:
+def _exit_with(status: int) -> None:
+    """Python has fixed its status by now. An exit handler of C changes it, after Python's."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(status), None)
+    libc["__cxa_atexit"](libc.fflush, None, None)
+
+
+def _leave(world: World) -> None:
     def say_so() -> None:
         signal.alarm(0)
         with contextlib.suppress(RuntimeError):

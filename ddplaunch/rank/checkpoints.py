@@ -5,6 +5,7 @@ import hashlib
 import os
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -30,11 +31,15 @@ def save_checkpoint(state: object, folder: str | os.PathLike[str]) -> None:
     """
     job = peers.find()
     _refuse_shards(state, "state", set())
+    if peers.was_led_by_another():
+        return
     key = job.next_key("save_checkpoint")
     if job.rank != 0:
-        stores.await_release(job.store, key)
+        stores.await_release(job.store, f"{key}/begun")
+        stores.await_release(job.store, key, however_long=True)
         problem = job.store.get(f"{key}/problem").decode()
     else:
+        stores.release(job.store, f"{key}/begun")
         try:
             problem = _try_to_write(state, Path(folder))
         except BaseException:
@@ -154,6 +159,28 @@ def _fingerprint(file: BinaryIO) -> str:
     return f"{size}:{hashlib.sha256(tail).hexdigest()}"
 
 
+def _is_whole(file: BinaryIO) -> bool:
+    """torch.load does not look at the checksums that torch.save writes."""
+    try:
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                for part in filter(lambda part: part.CRC, archive.infolist()):  # 0: turned off
+                    with archive.open(part) as content:
+                        while content.read(_TAIL_BYTES):
+                            pass
+    except Exception:  # zipfile has a dozen ways of finding a header wrong
+        return False
+    file.seek(0)
+    return True
+
+
+def _damaged(path: Path) -> LaunchError:
+    return LaunchError(
+        f"{path} is damaged, or torch.save did not write it. "
+        "Move it away to resume from the checkpoint before it."
+    )
+
+
 def _read(file: BinaryIO, path: Path, weights_only: bool) -> Any:
     device = str(peers.own_device())
 
@@ -162,6 +189,8 @@ def _read(file: BinaryIO, path: Path, weights_only: bool) -> Any:
         home = "cpu" if saved_on == "cpu" else device
         return torch.serialization.default_restore_location(storage, home)
 
+    if not _is_whole(file):
+        raise _damaged(path)
     try:
         return torch.load(file, place, weights_only=weights_only)
     except (pickle.UnpicklingError, EOFError, OSError, RuntimeError) as error:
@@ -172,7 +201,4 @@ def _read(file: BinaryIO, path: Path, weights_only: bool) -> Any:
             ) from None
         if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
             raise  # no fault of the file's: a GPU out of memory, say
-        raise LaunchError(
-            f"{path} is damaged, or torch.save did not write it. "
-            "Move it away to resume from the checkpoint before it."
-        ) from error
+        raise _damaged(path) from error

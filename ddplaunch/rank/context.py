@@ -1,6 +1,5 @@
 """init(), and the context that it returns."""
 
-import atexit
 import contextlib
 import multiprocessing
 import os
@@ -11,10 +10,10 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from ddplaunch import parsing
+from ddplaunch import parsing, protocol
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE
-from ddplaunch.rank import agent_pipe, agentless, devices, stores, world
+from ddplaunch.rank import agent_pipe, agentless, devices, stores, warning, world
 from ddplaunch.rank.stop import Stopper
 
 _context: "Context | None" = None
@@ -46,8 +45,15 @@ def init(
             current.end_group()
         stopper = Stopper(current.config, f"{current.prefix}/{current.next_key('stop')}")
         current.before_leaving.append(stopper.close)
-        if not agent_pipe.tell("listening"):
-            atexit.register(agentless.leave, current)
+        heard = agent_pipe.reach(current.config, protocol.Listening(os.getpid()))
+        if heard and heard.warned:
+            warning.note()
+        if not agent_pipe.is_connected() or not current.config.agent_socket:
+            agentless.stand_in(current)
+        if current.config.debug:
+            from ddplaunch.rank.debug import install_checks
+
+            install_checks()
         _context = Context(current, stopper)
     if not current.has_group():
         current.start_group(backend, timeout)
@@ -130,6 +136,6 @@ class Context:
 
     def requeue(self) -> NoReturn:
         """Leave, and have the job queued again once every rank has left."""
-        if not agent_pipe.tell("requeue"):
+        if not agent_pipe.reach(self._world.config, protocol.AskRequeue(os.getpid())):
             agentless.ask_for_requeue(self._world)
         raise SystemExit(0)

@@ -1,9 +1,10 @@
-"""The only place where we touch CUDA."""
+"""Find this rank's GPU, and make it the current one."""
 
 import os
 
 import torch
 
+from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.rank_config import RankConfig
 
@@ -23,7 +24,8 @@ def find(config: RankConfig) -> torch.device:
         return torch.device("cpu")
     check(config)
     count = torch.cuda.device_count()
-    if count == 1:  # the script may have hidden the others itself
+    visibility = [os.environ.get(name) for name in VISIBILITY_VARIABLES]
+    if count == 1 and visibility != list(config.visibility):  # the script has hidden the others
         return torch.device("cuda", 0)
     if config.gpu >= count:
         raise _unusable(f"torch sees {count} GPUs")

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import socket
 import sys
@@ -11,25 +10,26 @@ from typing import NamedTuple
 
 import torch
 
-from ddplaunch.detect.machine import read_machine
+from ddplaunch import protocol, schedulers, wire
 from ddplaunch.errors import LaunchError, say
-from ddplaunch.options import Options, read_options
-from ddplaunch.plan.devices import LocalRanks, plan_devices
-from ddplaunch.plan.environment import DEBUG_VARIABLES
+from ddplaunch.options import read_options
+from ddplaunch.plan.assign import Assignment, assign
+from ddplaunch.plan.environment import DEBUG_VARIABLES, RUN_ID_VARIABLE
+from ddplaunch.plan.prepare import Setup, prepare
 from ddplaunch.plan.rank_config import (
     CONFIG_VARIABLE,
-    Assignment,
     RankConfig,
     assignment_as_given,
+    given_run_id,
     plan_configs,
     rank_variables,
 )
-from ddplaunch.plan.shape import Launch, plan_launch
-from ddplaunch.rank.stores import host_store
+from ddplaunch.plan.shape import plan_launch
+from ddplaunch.rank.stores import connect_store, host_store
 from ddplaunch.rendezvous.facts import describe_member
 from ddplaunch.rendezvous.join import attend
-from ddplaunch.rendezvous.link import in_background
-from ddplaunch.schedulers.slurm.env import read_components
+from ddplaunch.rendezvous.member import receive
+from ddplaunch.threads import in_background
 
 
 class Joined(NamedTuple):
@@ -48,74 +48,69 @@ class Joined(NamedTuple):
 
 def join(env: Mapping[str, str], flags: Mapping[str, str]) -> Joined:
     options = read_options(flags, env)
-    launch = plan_launch(options, env, as_rank=True)
-    machine = read_machine(env)
-    try:
-        local = plan_devices(launch, options, machine)
-    except LaunchError as error:
-        if launch.size > 1 and launch.shape != "given":
-            with contextlib.suppress(LaunchError):  # so that the others need not wait for us
-                asyncio.run(_attend(launch, options, env, machine.host, str(error)))
-        raise
-    listener: socket.socket | None = None
-    links: list[socket.socket] = []
-    if launch.shape == "given":
-        assignment = assignment_as_given(launch, local, options, env.get("GLOO_SOCKET_IFNAME"))
-    else:
-        _warn_if_alone_in_job(launch, env)
-        # In a thread, since a notebook's own event loop is running in this one.
-        attending = _attend(launch, options, env, machine.host, local)
-        assignment, listener, links = in_background(lambda: asyncio.run(attending)).result()
-    attempt = launch.given.restart_count if launch.given else 0
-    (config,) = plan_configs(assignment, local, options, attempt)
-    if launch.shape != "given":
-        _export(config, local, assignment, options, env)
-        if listener and launch.size > 1 and not options.quiet:
-            say(assignment.summary(on_gpus=config.gpu is not None))
+    launch = plan_launch(options, env, schedulers.detect(env), as_rank=True)
+    setup = prepare(launch, options, env)
+    joined = _as_given(setup.checked()) if launch.shape == "given" else _meet(setup)
     if options.debug:
         os.environ.update({name: env.get(name, value) for name, value in DEBUG_VARIABLES.items()})
         torch.distributed.set_debug_level_from_env()
+    return joined
+
+
+def _as_given(setup: Setup) -> Joined:
+    assert setup.launch.given
+    assignment = assignment_as_given(setup, given_run_id(setup.launch) or "")
+    (config,) = plan_configs(setup, assignment, setup.launch.given.restart_count)
+    if not config.run_id:  # torchrun keeps its store across restarts
+        agreed = connect_store(config).compare_set("ddplaunch/run_id", "", os.urandom(6).hex())
+        config = config._replace(run_id=agreed.decode())
+    os.environ[RUN_ID_VARIABLE] = config.run_id
+    return Joined(config)
+
+
+def _meet(setup: Setup) -> Joined:
+    launch = setup.launch
+    # In a thread, since a notebook's own event loop is running in this one.
+    if setup.problem and launch.size > 1:
+        with contextlib.suppress(LaunchError):  # so that the others need not wait for us
+            in_background(lambda: asyncio.run(_attend(setup))).result()
+    setup.checked()
+    if launch.shape == "local" and (idle := launch.scheduler.idle_tasks_warning()):
+        say(f"warning: {idle}")
+    assignment, listener, links = in_background(lambda: asyncio.run(_attend(setup))).result()
+    (config,) = plan_configs(setup, assignment, launch.given.restart_count if launch.given else 0)
+    _export(setup, config, assignment)
+    if listener and launch.size > 1 and not setup.options.quiet:
+        say(assignment.summary(on_gpus=config.gpu is not None))
     return Joined(config, host_store(listener) if listener else None, links)
 
 
-async def _attend(
-    launch: Launch, options: Options, env: Mapping[str, str], host: str, local: LocalRanks | str
-) -> tuple[Assignment, socket.socket | None, list[socket.socket]]:
-    me = describe_member(launch, options, env, host, local)
-    assignment, own_link, lead = await attend(launch, options, env, me, say)
-    peers = [peer.link for peer in lead.peers] if lead else []
-    kept = [link.socket.dup() for link in (peers[1:] if lead else [own_link])]
-    for link in (own_link, *peers):
+async def _attend(setup: Setup) -> tuple[Assignment, socket.socket | None, list[socket.socket]]:
+    """One round of what a lead does for agents."""
+    own_link, _, gathered = await attend(setup, describe_member(setup), say)
+    links = [gathered.links[member.token] for member in gathered.members] if gathered else []
+    kept = [link.socket.dup() for link in (links[1:] if gathered else [own_link])]
+    if gathered:
+        for link, assignment in zip(links, assign(gathered.members, gathered.site), strict=True):
+            link.send(protocol.Start(0, assignment))
+            await link.flush()
+    start = await receive(own_link)
+    assert isinstance(start, protocol.Start)
+    for link in (own_link, *links):
         link.close()
-    return assignment, lead.store_socket if lead else None, kept
+    return start.assignment, gathered.store_socket if gathered else None, kept
 
 
-def _warn_if_alone_in_job(launch: Launch, env: Mapping[str, str]) -> None:
-    if launch.shape == "local" and launch.job and not launch.job.terminal_nodes:
-        with contextlib.suppress(LaunchError):
-            parts = read_components(launch.job, env)
-            if (tasks := sum(sum(part.tasks_per_node) or part.nodes for part in parts)) > 1:
-                say(
-                    f"warning: job {launch.job.id} has room for {tasks} tasks, but this process "
-                    "runs alone. Start it with `ddplaunch train.py` or `srun python train.py`."
-                )
-
-
-def _export(
-    config: RankConfig,
-    local: LocalRanks,
-    assignment: Assignment,
-    options: Options,
-    env: Mapping[str, str],
-) -> None:
-    variables = rank_variables(config, local.devices[0], assignment, options, env)
+def _export(setup: Setup, config: RankConfig, assignment: Assignment) -> None:
+    local = setup.local
+    variables = rank_variables(setup, config, local.devices[0], assignment)
     if config.world_size == 1:
         # A launch started from here later, as from a notebook, must not take this for its own.
-        kept = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+        kept = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", RUN_ID_VARIABLE)
         variables = {name: variables[name] for name in kept}
     else:
-        variables[CONFIG_VARIABLE] = json.dumps(config)
+        variables[CONFIG_VARIABLE] = wire.encode(config).decode().rstrip()
     os.environ.update(variables)
-    if config.world_size > 1 and "OMP_NUM_THREADS" not in env:
+    if config.world_size > 1 and "OMP_NUM_THREADS" not in setup.env:
         os.environ["OMP_NUM_THREADS"] = str(local.threads)
         torch.set_num_threads(local.threads)

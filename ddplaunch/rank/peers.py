@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ddplaunch import schedulers
 from ddplaunch.errors import LaunchError
 from ddplaunch.rank import agentless, stores, torch_private, world
 
@@ -17,8 +18,7 @@ class Peers(NamedTuple):
     store: Any  # a Store; torch's annotations lack `append` and `timeout`
 
     def next_key(self, name: str) -> str:
-        """Equal on every rank's nth call."""
-        return f"{name}/{self.store.add(f'{name}/calls/{self.rank}', 1)}"
+        return stores.next_key(self.store, name, self.rank)
 
     def gather(self, call: str, value: object) -> list[Any]:
         """Each rank's `value`, as JSON. No collective: it works on any backend, and with none."""
@@ -51,6 +51,16 @@ def find() -> Peers:
         store = dist.PrefixStore("peers", current.store)
         return Peers(current.config.rank, current.config.world_size, store)
     return Peers(0, 1, dist.HashStore())
+
+
+def was_led_by_another() -> bool:
+    """For a process that is alone now: whether it was a rank above 0 in a group that has ended."""
+    if dist.is_initialized() or world.entered or not torch_private.had_group():
+        return False
+    if (rank := torch_private.former_rank()) is None:  # the script has set an excepthook since
+        task = schedulers.detect(schedulers.without_inherited(os.environ)).task
+        rank = int(os.environ.get("RANK") or (task.rank if task else 0))
+    return rank > 0
 
 
 def in_group(call: str) -> Peers:

@@ -13,7 +13,7 @@ from torch.distributed import PrefixStore, Store
 
 from ddplaunch.plan.rank_config import RankConfig
 from ddplaunch.processes import WARNING_SIGNALS
-from ddplaunch.rank import loader_workers
+from ddplaunch.rank import loader_workers, warning
 from ddplaunch.rank.stores import connect_store
 
 _POLL_S = 0.2
@@ -23,7 +23,6 @@ _POLLS_PER_S = 2000  # from all ranks together, which one store serves with ease
 class Stopper:
     def __init__(self, config: RankConfig, prefix: str) -> None:
         self._size = config.world_size
-        self._warned = False
         self._calls = 0
         self._stop_at: float = float("inf")
         self._gate = threading.Lock()
@@ -43,7 +42,7 @@ class Stopper:
     def should_stop(self) -> bool:
         self._listen(signal.SIGTERM, *WARNING_SIGNALS)
         if self._size == 1:
-            return self._warned
+            return warning.received
         with self._gate:
             self._calls += 1
             return self._calls >= self._stop_at
@@ -63,7 +62,7 @@ class Stopper:
         theirs = signal.getsignal(number)
 
         def handler(number: int, frame: FrameType | None) -> None:
-            self._warned = True
+            warning.note()
             if callable(theirs):
                 theirs(number, frame)
 
@@ -76,10 +75,12 @@ class Stopper:
         # If the store is gone the job is over, and the script will hear so from its collectives.
         with contextlib.suppress(RuntimeError):
             while (
-                not self._warned and not store.check(["asked"]) and not self._leaving.wait(poll_s)
+                not warning.received
+                and not store.check(["asked"])
+                and not self._leaving.wait(poll_s)
             ):
                 pass
-            if self._warned:
+            if warning.received:
                 store.set("asked", "")
             with self._gate:  # a rank that leaves publishes too, so that nobody waits for it
                 self._publish(store)

@@ -12,6 +12,7 @@ from torch.distributed import Store, TCPStore
 from ddplaunch.plan.rank_config import RankConfig
 
 CONNECT = timedelta(minutes=10)  # the store's node may still be importing torch
+_FOREVER = timedelta(days=24)  # the most that poll() takes
 _GO = b"go"
 
 
@@ -54,6 +55,11 @@ def connect_store(config: RankConfig) -> TCPStore:
         return TCPStore(config.master_addr, config.master_port, is_master=False, timeout=CONNECT)
 
 
+def next_key(store: Store, name: str, rank: int) -> str:
+    """Equal on every rank's nth call. Counted in the store, as a rank may be several programs."""
+    return f"{name}/{store.add(f'{name}/calls/{rank}', 1)}"
+
+
 def meet(store: Store, key: str, size: int) -> None:
     """Wait until `size` ranks have come, or one has called it off."""
     if store.add(f"{key}/count", 1) == size:
@@ -65,6 +71,8 @@ def release(store: Store, key: str, problem: str = "") -> None:
     store.set(key, problem or _GO.decode())
 
 
-def await_release(store: Store, key: str) -> None:
+def await_release(store: Store, key: str, however_long: bool = False) -> None:
+    if however_long:
+        store.wait([key], _FOREVER)
     if (word := store.get(key)) != _GO:
         raise PeerGone(word.decode())

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import json
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -13,11 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ddplaunch import wire
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.devices import needs_gpus
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig
 from ddplaunch.rank import devices, stores, torch_private
-from ddplaunch.schedulers.slurm.inherited import without_inherited
+from ddplaunch.schedulers import without_inherited
 
 entered: "World | None" = None
 _torch_init = dist.init_process_group
@@ -29,8 +29,8 @@ def current(flags: Mapping[str, str] | None = None) -> "World":
     global entered
     if entered is None:
         env = without_inherited(os.environ)
-        config = RankConfig(*json.loads(env[CONFIG_VARIABLE])) if CONFIG_VARIABLE in env else None
-        if config and config.run_id == env.get("TORCHELASTIC_RUN_ID"):
+        config = wire.decode(env[CONFIG_VARIABLE]) if CONFIG_VARIABLE in env else None
+        if config and config.launch_id == env.get("TORCHELASTIC_RUN_ID"):
             entered = World(config)
         else:
             from ddplaunch.rank.join import join
@@ -59,10 +59,6 @@ class World:
             self._init_for_script(_TORCH_SIGNATURE.bind(*args, **kwargs).arguments)
 
         torch_private.replace_in_distributed("init_process_group", init_process_group)
-        if config.debug:
-            from ddplaunch.rank.debug import install_checks
-
-            install_checks()
 
     @functools.cached_property
     def store(self) -> dist.Store:
@@ -92,8 +88,8 @@ class World:
         return dist.is_initialized()
 
     def next_key(self, name: str) -> str:
-        """Equal on every rank's nth call. Kept in the store, as a rank may be several programs."""
-        return f"{name}/{self.store.add(f'{name}/calls/{self.config.rank}', 1)}"
+        """Equal on every rank's nth call."""
+        return stores.next_key(self.store, name, self.config.rank)
 
     def start_group(
         self,
@@ -118,7 +114,8 @@ class World:
         """What the script calls as init_process_group."""
         if self.group_is_ours:
             self.end_group()
-        own_store = arguments.get("store") or str(arguments.get("init_method")).startswith("file:")
+        in_file = str(arguments.get("init_method")).startswith("file:")
+        own_store = in_file or arguments.get("store") is not None
         if own_store or arguments.get("backend") in ("mpi", "fake") or self.has_group():
             _torch_init(**arguments)
             self.groups_started += 1
@@ -155,7 +152,8 @@ class World:
         stores.meet(self.store, f"{key}/before", config.world_size)
         arguments |= {"init_method": None, "rank": config.rank, "world_size": config.world_size}
         excepthook = sys.excepthook
-        _torch_init(**arguments, store=dist.PrefixStore(key, self.store))
+        arguments["store"] = dist.PrefixStore(key, self.store)
+        _torch_init(**arguments)
         sys.excepthook = excepthook  # torch's would print once more what the report shows
         self.groups_started += 1
         # Else a rank with nothing to do could leave while its peers are still connecting to it.

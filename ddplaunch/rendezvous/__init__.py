@@ -1,1 +1,1 @@
-"""Facts in, plan out: the roll call and the links. No torch."""
+"""Find the lead, meet the other members, and keep a link. Messages call this the roll call."""

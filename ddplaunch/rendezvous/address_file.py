@@ -10,8 +10,9 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from ddplaunch.rendezvous.link import Message
+Content = dict[str, Any]
 
 DELAY_S = 0.3
 READING_S = 1  # for all members to see an error before the file goes
@@ -32,7 +33,7 @@ class AddressFile:
                 with contextlib.suppress(OSError):
                     path.unlink()
 
-    def _write(self, content: Message, mode: str) -> None:
+    def _write(self, content: Content, mode: str) -> None:
         for path in self._paths:
             with contextlib.suppress(OSError), open(path, mode) as file:
                 json.dump(content, file)
@@ -41,8 +42,8 @@ class AddressFile:
     def answer(self, error: str) -> None:
         self._write({"error": error}, "r+")  # never creates one, as nobody would remove it
 
-    def read(self) -> Message:
-        content: Message = {}
+    def read(self) -> Content:
+        content: Content = {}
         for path in self._paths:
             with contextlib.suppress(OSError, ValueError, TypeError):
                 content |= json.loads(path.read_bytes())

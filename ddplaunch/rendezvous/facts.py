@@ -1,22 +1,17 @@
-"""Gather what this member will tell the roll call."""
+"""Gather what this member will tell the lead."""
 
 import os
-from collections.abc import Mapping
 
 from ddplaunch.detect import interfaces
 from ddplaunch.detect.interfaces import Setting
 from ddplaunch.detect.torch_facts import torch_version
-from ddplaunch.options import Options
-from ddplaunch.plan.devices import LocalRanks
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_routable
-from ddplaunch.plan.shape import Launch
+from ddplaunch.plan.prepare import Setup
 
 
-def describe_member(
-    launch: Launch, options: Options, env: Mapping[str, str], host: str, local: LocalRanks | str
-) -> Member:
-    """`share` is the error's text if this member cannot run."""
+def describe_member(setup: Setup) -> Member:
+    launch, options, env = setup.launch, setup.options, setup.env
     interface = None
     if options.interface:
         interface = Setting(options.sources["interface"], ",".join(options.interface))
@@ -30,11 +25,11 @@ def describe_member(
     # Virtual machines restored from one snapshot differ in nothing but their addresses.
     first_address = next((each.address for each in cards if is_routable(each.address)), "")
     return Member(
-        host=host,
+        host=setup.host,
         network_id=f"{interfaces.network_id()}/{first_address}",
         token=os.urandom(16).hex(),
         size=launch.size,
-        gpus=[] if isinstance(local, str) else [device.gpu_id for device in local.devices],
+        gpus=[device.gpu_id for device in setup.local.devices],
         whole_node=launch.whole_node,
         node_rank=launch.node_rank,
         rank=launch.rank,
@@ -43,7 +38,7 @@ def describe_member(
         torch=torch_version(),
         backend=options.backend,
         may_share_gpus=bool(options.devices),
-        problem=local if isinstance(local, str) else None,
+        problem=str(setup.problem) if setup.problem else None,
         interfaces=cards,
         interface_choice=interface,
         nccl_choice=interfaces.nccl_interface_setting(env),

@@ -10,10 +10,11 @@ from ddplaunch.errors import LaunchError
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_routable
 from ddplaunch.plan.shape import Launch
+from ddplaunch.protocol import Greeting
 from ddplaunch.rendezvous import address_file
-from ddplaunch.rendezvous.link import Link, Message, in_thread
+from ddplaunch.rendezvous.link import Link
 from ddplaunch.rendezvous.sockets import NoAnswer, await_greeting, connect
-from ddplaunch.schedulers.slurm.env import Task
+from ddplaunch.threads import in_thread
 
 _CONNECT_S = 2
 _HOPELESS_S = 8  # the lead is known to listen, and every address has failed for this long
@@ -22,23 +23,24 @@ _HOPELESS_S = 8  # the lead is known to listen, and every address has failed for
 class Search:
     def __init__(self, launch: Launch, env: Mapping[str, str], me: Member) -> None:
         self._launch, self._env, self._me = launch, env, me
-        self._found: asyncio.Queue[tuple[Link, Message] | BaseException] = asyncio.Queue()
+        self._found: asyncio.Queue[tuple[Link, Greeting] | BaseException] = asyncio.Queue()
         self._tasks: list[asyncio.Task[None]] = []
         self._addresses: list[str] = []
-        self._failures: dict[tuple[str, int], str] = {}
+        self._failures: dict[tuple[str, int], NoAnswer] = {}
         self._answered: set[tuple[str, int]] = set()  # the lead may be too busy to greet us yet
         self._port = launch.ports[0]
         self._own = {each.address for each in me.interfaces}  # the lead may have a bridge's too
 
-    async def find(self, chosen: Iterable[str] = ()) -> tuple[Link, Message]:
+    async def find(self, chosen: Iterable[str] = ()) -> tuple[Link, Greeting]:
         """`chosen` are the addresses of the user's MASTER_ADDR."""
         task = self._launch.task
-        if task and self._me.host == task.hosts[0]:
+        if task and (task.on_one_host or self._me.host == self._launch.lead_host):
             self._add(["127.0.0.1"])
             sources = [self._by_address_file()]
         elif task:
             self._add(filter(is_routable, chosen))
-            sources = [self._by_slurm(task), self._by_address_file()]
+            self._add([] if task.hosts else ["127.0.0.1"])  # it may be on this host
+            sources = [self._by_scheduler(), self._by_address_file()]
         else:
             sources = [self._by_endpoint()]
         self._tasks += map(asyncio.ensure_future, sources)
@@ -53,19 +55,20 @@ class Search:
 
     def progress(self) -> str:
         """What stands between this member and the lead, and the fix."""
-        lead = self._launch.lead_host
+        lead = self._launch.lead_host or "the host of rank 0"
         tried = [
             f"{each} port {self._port} {self._failure(each) or 'does not greet us'}"
             for each in [a for a in self._addresses if a not in self._own] or self._addresses
         ]
         return (
             f"{self._me.host} cannot reach the lead, {lead}: "
-            f"{'; '.join(tried) or 'its name does not resolve'}. Check that ddplaunch runs on "
+            f"{'; '.join(tried) or 'its name does not resolve'}. "
+            f"{self._launch.scheduler.advice.find_lead}Check that ddplaunch runs on "
             f"{lead}; behind a firewall, give its open ports with --port-range."
         )
 
-    def _failure(self, address: str) -> str:
-        return self._failures.get((address, self._port), "")
+    def _failure(self, address: str) -> NoAnswer | None:
+        return self._failures.get((address, self._port))
 
     def _add(self, addresses: Iterable[str]) -> None:
         for address in addresses:
@@ -87,11 +90,11 @@ class Search:
                 self._answered.add((address, port))
                 greeting = await await_greeting(link, self._launch.identity)
             except NoAnswer as reason:
-                self._failures[address, port] = str(reason)
+                self._failures[address, port] = reason
                 self._answered.discard((address, port))
             else:
                 self._failures.pop((address, port), None)
-                if "addresses" in greeting and greeting.get("token") != self._me.token:
+                if greeting.addresses is not None and greeting.token != self._me.token:
                     self._found.put_nowait((link, greeting))
                     return
                 link.close()
@@ -108,23 +111,21 @@ class Search:
         self._add(addresses := list(filter(is_routable, found)))
         return addresses
 
-    async def _by_slurm(self, task: Task) -> None:
-        addresses = await self._by_name(task.hosts[0])
+    async def _by_scheduler(self) -> None:
+        addresses = await self._by_name(self._launch.lead_host)
         if named := set(addresses) - self._own:
             await asyncio.sleep(_CONNECT_S + address_file.DELAY_S)
-            if self._answered or any("refused" in self._failure(address) for address in named):
-                return  # the lead is only late, and the controller need not hear from every node
-        # A batch script's srun runs on the job's first node, which is often the lead.
-        await self._by_name(task.srun_address)
-        from ddplaunch.schedulers.slurm import commands
-
-        for record in await in_thread(lambda: commands.show("node", task.hosts[0], self._env)):
-            await self._by_name(record.get("NodeAddr"))
+            failures = filter(None, map(self._failure, named))
+            if self._answered or any(failure.reason == "refused" for failure in failures):
+                return  # the lead is only late, and the scheduler need not hear from every node
+        names = iter(self._launch.scheduler.lead_names())
+        while (name := await in_thread(lambda: next(names, None))) is not None:
+            await self._by_name(name)
 
     async def _by_address_file(self) -> None:
         file = address_file.AddressFile(self._launch.identity, self._env)
         hopeful_at = time.monotonic()
-        content: Message = {}  # kept, so that a lead that has come and gone is not waited for
+        content: address_file.Content = {}  # kept, so that a lead that has come and gone is not waited for
         while "error" not in content:
             await asyncio.sleep(address_file.DELAY_S / 2)
             content |= await in_thread(file.read)

@@ -1,52 +1,45 @@
-"""Attend the roll call, as its lead or not. Agents and init() share this code."""
+"""Join the rendezvous, as its lead or not. Agents and init() share this code."""
 
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
 from ddplaunch.detect.interfaces import resolve
 from ddplaunch.errors import LaunchError
-from ddplaunch.options import Options
 from ddplaunch.plan.environment import SECRET_VARIABLE
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_loopback
-from ddplaunch.plan.rank_config import Assignment
-from ddplaunch.plan.shape import Launch
+from ddplaunch.plan.prepare import Setup
 from ddplaunch.processes import allow_many_files
+from ddplaunch.protocol import GiveUp, Greeting
 from ddplaunch.rendezvous import address_file, member, sockets
 from ddplaunch.rendezvous.find_lead import Search
-from ddplaunch.rendezvous.link import Link, Message, in_thread
-from ddplaunch.rendezvous.server import NOTICE_S, Lead
+from ddplaunch.rendezvous.link import Link
+from ddplaunch.rendezvous.server import NOTICE_S, Gathered, Server
+from ddplaunch.threads import in_thread
 
 _LAST_WORD_S = 1  # for the lead to say who is missing
 _BRIEF_S = 8  # for a member that has nothing to wait for, and only brings or seeks an error
 
 
 class Meeting(NamedTuple):
-    assignment: Assignment
-    link: Link
-    lead: Lead | None
+    link: Link  # on which the lead's first order comes next
+    lead_host: str
+    gathered: Gathered | None  # in the lead alone
 
 
-async def attend(
-    launch: Launch, options: Options, env: Mapping[str, str], me: Member, say: Callable[[str], None]
-) -> Meeting:
+async def attend(setup: Setup, me: Member, say: Callable[[str], None]) -> Meeting:
     """Returns or raises within the join timeout."""
-    return await _Attendee(launch, options, env, me, say).attend()
+    return await _Attendee(setup, me, say).attend()
 
 
 class _Attendee:
-    def __init__(
-        self,
-        launch: Launch,
-        options: Options,
-        env: Mapping[str, str],
-        me: Member,
-        say: Callable[[str], None],
-    ) -> None:
-        self._launch, self._options, self._env, self._me, self._say = launch, options, env, me, say
+    def __init__(self, setup: Setup, me: Member, say: Callable[[str], None]) -> None:
+        launch, env = setup.launch, setup.env
+        self._setup, self._me, self._say = setup, me, say
+        self._launch, self._options, self._env = launch, setup.options, env
         self._search = Search(launch, env, me) if launch.size > 1 else None
         self._link: Link | None = None
         self._cleanup = contextlib.ExitStack()
@@ -61,7 +54,7 @@ class _Attendee:
                 self._start(self._give_notice(self._search))
             await asyncio.wait([meeting], timeout=timeout_s)
             if self._link and not meeting.done():
-                self._link.send("give_up", after_s=timeout_s)
+                self._link.send(GiveUp(timeout_s))
                 await asyncio.wait([meeting], timeout=_LAST_WORD_S)
             if meeting.done():
                 result: Meeting = meeting.result()
@@ -85,13 +78,13 @@ class _Attendee:
         launch, task = self._launch, self._launch.task
         if not self._search:
             return await self._lead(None)
-        if (choice := self._me.address_choice) and not (task and len(task.hosts) == 1):
+        if (choice := self._me.address_choice) and not (task and task.on_one_host):
             resolved = await in_thread(lambda: resolve(choice.value))
             self._me = self._me._replace(address_resolved=resolved)
         if not task:
             return await self._meet_at_endpoint(self._search)
-        address = "127.0.0.1" if len(task.hosts) == 1 else ""
-        if (task.node_rank, task.local_rank) != (0, 0):
+        address = "127.0.0.1" if task.on_one_host else ""
+        if not task.leads:
             return await self._follow(await self._search.find(self._me.address_resolved), address)
         listener = sockets.listen(address, launch.ports)
         if listener is None:
@@ -139,19 +132,18 @@ class _Attendee:
             allow_many_files()
         routes = {each.address: each.address for each in self._me.interfaces}
         me = self._me._replace(routes=routes, port=listener.getsockname()[1] if listener else None)
-        lead = Lead(self._launch, self._options, self._env, me, self._say)
         ours, theirs = [await Link.over(end) for end in socket.socketpair()]
         self._link = ours
-        leading = lead.run(listener, theirs)
-        waiting = member.await_plan(ours, me.host, self._launch.identity)
-        _, assignment = await asyncio.gather(leading, waiting)
-        return Meeting(assignment, ours, lead)
+        leading = Server(self._setup, me, self._say).run(listener, theirs)
+        waiting = member.await_meeting(ours, me.host, self._launch.identity)
+        gathered, met = await asyncio.gather(leading, waiting)
+        return Meeting(ours, met.lead_host, gathered)
 
-    async def _follow(self, found: tuple[Link, Message], address: str) -> Meeting:
+    async def _follow(self, found: tuple[Link, Greeting], address: str) -> Meeting:
         (link, greeting), me, identity = found, self._me, self._launch.identity
 
         async def greet(visitor: Link) -> None:
-            visitor.send("greeting", launch=identity, token=me.token)
+            visitor.send(Greeting(identity, me.token))
 
         if not self._launch.local_rank and not address:  # one member tests for its whole node
             try:
@@ -163,4 +155,4 @@ class _Attendee:
                 self._cleanup.callback((await sockets.serve(listener, greet)).close)
         await member.introduce(link, greeting, me, self._env.get(SECRET_VARIABLE, ""))
         self._link = link
-        return Meeting(await member.await_plan(link, me.host, identity), link, None)
+        return Meeting(link, (await member.await_meeting(link, me.host, identity)).lead_host, None)

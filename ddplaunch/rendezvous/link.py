@@ -1,18 +1,12 @@
-"""A link between a member and the lead: lines of bounded JSON."""
+"""A link between a member and the lead: one message of protocol.py on each line."""
 
 import asyncio
 import contextlib
-import json
 import socket
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
 
-T = TypeVar("T")
-Message = dict[str, Any]
+from ddplaunch import wire
 
-MAX_MESSAGE_BYTES = 1 << 20
+MAX_MESSAGE_BYTES = 4 << 20
 SILENCE_S = 40
 # The heartbeats are the kernel's, which answers for a process however slow or busy it is.
 _KEEPALIVE = {
@@ -31,6 +25,7 @@ class LinkLost(Exception):
 class Link:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
+        self.reader_task: object = None  # asyncio itself does not keep a task alive
         self.socket: socket.socket = writer.get_extra_info("socket")
         if self.socket.family != socket.AF_UNIX:
             with contextlib.suppress(OSError):  # a peer that has left already is found on reading
@@ -47,39 +42,22 @@ class Link:
     async def to(cls, address: str, port: int) -> "Link":
         return cls(*await asyncio.open_connection(address, port, limit=MAX_MESSAGE_BYTES))
 
-    def send(self, kind: str, **fields: object) -> None:
+    def send(self, message: object) -> None:
         if not self._writer.is_closing():
-            self._writer.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+            self._writer.write(wire.encode(message))
 
-    async def receive(self) -> Message:
+    async def receive(self) -> object:
         try:
-            message = json.loads(await self._reader.readline())
-        except (ValueError, RecursionError, ConnectionError):  # the end, junk, or too much
+            return wire.decode(await self._reader.readline())
+        except (ValueError, ConnectionError):  # the end, junk, or too much
             raise LinkLost from None
         except OSError:
             raise LinkLost(silent=True) from None
-        if not isinstance(message, dict) or "kind" not in message:
-            raise LinkLost
-        return message
+
+    async def flush(self) -> None:
+        self._writer.transport.set_write_buffer_limits(0)
+        with contextlib.suppress(OSError):
+            await self._writer.drain()
 
     def close(self) -> None:
         self._writer.close()
-
-
-def in_background(function: Callable[[], T]) -> "Future[T]":
-    """Unlike in an executor, a call that hangs (DNS, a file server) cannot delay our exit."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
-    return future
-
-
-async def in_thread(function: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(in_background(function))

@@ -9,7 +9,9 @@ import socket
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from ddplaunch.errors import LaunchError
-from ddplaunch.rendezvous.link import MAX_MESSAGE_BYTES, Link, LinkLost, Message
+from ddplaunch.plan.network import DialFailure
+from ddplaunch.protocol import Greeting
+from ddplaunch.rendezvous.link import MAX_MESSAGE_BYTES, Link, LinkLost
 
 BACKLOG = 4096
 ANSWER_S = 30  # for a process whose kernel has answered; it may be very busy
@@ -18,6 +20,10 @@ _TICK_S = 0.05
 
 class NoAnswer(Exception):
     """Its text completes the sentence "host:port ..."."""
+
+    def __init__(self, reason: DialFailure, text: str) -> None:
+        super().__init__(text)
+        self.reason = reason
 
 
 def listen(address: str, ports: Iterable[int]) -> socket.socket | None:
@@ -47,8 +53,8 @@ def proof(secret: str, nonce: object) -> str:
     return hmac.new(os.fsencode(secret), ascii(nonce).encode(), "sha256").hexdigest()
 
 
-def is_proved(message: Message, secret: str, nonce: str) -> bool:
-    return hmac.compare_digest(ascii(message.get("proof")), ascii(proof(secret, nonce)))
+def is_proved(given: object, secret: str, nonce: str) -> bool:
+    return hmac.compare_digest(ascii(given), ascii(proof(secret, nonce)))
 
 
 async def serve(
@@ -74,28 +80,32 @@ async def connect(address: str, port: int, patience_s: float) -> Link:
             if (await asyncio.wait([connecting], timeout=_TICK_S))[0]:
                 break
         else:
-            raise NoAnswer("dropped the connection (no answer: a firewall, or a dead link)")
+            raise NoAnswer(
+                "dropped", "dropped the connection (no answer: a firewall, or a dead link)"
+            )
         return connecting.result()
     except OSError as error:
         if error.errno == errno.ECONNREFUSED:
             raise NoAnswer(
-                "refused the connection (nothing listens, or a firewall rejects)"
+                "refused", "refused the connection (nothing listens, or a firewall rejects)"
             ) from None
-        raise NoAnswer(f"cannot be reached ({os.strerror(error.errno or 0).lower()})") from None
+        why = os.strerror(error.errno or 0).lower()
+        raise NoAnswer("unreachable", f"cannot be reached ({why})") from None
     finally:
         if not connecting.cancel() and not connecting.cancelled():
             connecting.exception()  # else asyncio logs it
 
 
-async def await_greeting(link: Link, identity: str) -> Message:
+async def await_greeting(link: Link, identity: str) -> Greeting:
     """Closes the link unless the port belongs to this launch."""
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(link.close)
         with contextlib.suppress(LinkLost, asyncio.TimeoutError):
             greeting = await asyncio.wait_for(link.receive(), ANSWER_S)
-            if greeting.get("launch") == identity:
+            if isinstance(greeting, Greeting) and greeting.launch == identity:
                 cleanup.pop_all()
                 return greeting
-            if "launch" in greeting:
-                raise NoAnswer("belongs to another launch (is --rdzv-id the same on all hosts?)")
-    raise NoAnswer("does not greet us (another program, or a frozen one)")
+            if isinstance(greeting, Greeting):
+                text = "belongs to another launch (is --rdzv-id the same on all hosts?)"
+                raise NoAnswer("stranger", text)
+    raise NoAnswer("stranger", "does not greet us (another program or version, or a frozen one)")

@@ -1,39 +1,75 @@
-"""report.json: the record of a run, for programs. docs/failures.md gives the format."""
+"""report.json: a run's result, for programs. docs/failures.md gives the format."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from ddplaunch.lead.blame import Failure
-from ddplaunch.runs.result import RunResult
+from ddplaunch.runs.result import AttemptResult, Failure, RunResult
+from ddplaunch.runs.text import describe_cut_offs
 
 FORMAT_VERSION = 1
 
 
-def write_run_report(
-    folder: Path, outcome: RunResult, hosts: Mapping[int, str], attempts: Sequence[Failure | None]
-) -> None:
-    failures = [
-        report
-        and {
-            "kind": report.kind,
-            "status": report.status,
-            "ranks": list(report.ranks),
-            "hosts": list(report.hosts),
-            "summary": report.headline,
-            "detail": report.detail,
-        }
-        for report in attempts
-    ]
+def write_report(path: Path, result: RunResult, requeues: int) -> None:
     content = {
         "version": FORMAT_VERSION,
-        "status": outcome.status,
-        "requeue": outcome.requeue,
-        "hosts": [hosts[rank] for rank in sorted(hosts)],
-        "attempts": [{"failure": failure} for failure in failures],
+        "run_id": result.run_id,
+        "status": result.status,
+        "requeue": result.requeue,
+        "requeues": requeues,
+        "error": result.error or None,
+        "started_at": result.attempts[0].started_at,
+        "ended_at": result.attempts[-1].ended_at,
+        "hosts": result.attempts[-1].hosts,
+        "attempts": list(map(_attempt, result.attempts)),
+        "earlier": _before_requeues(path, result.run_id, requeues),
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f".report-{os.getpid()}.json"
-    draft.write_text(json.dumps(content, indent=2) + "\n")
-    draft.replace(folder / "report.json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _replace(path, content)
+
+
+def amend_report(path: Path, run_id: str, status: int, error: str) -> None:
+    """For what goes wrong after the last attempt."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if (content := json.loads(path.read_bytes()))["run_id"] == run_id:
+            _replace(path, content | {"status": status, "error": error})
+
+
+def _replace(path: Path, content: object) -> None:
+    draft = path.with_name(f".report-{os.urandom(4).hex()}.json")
+    try:
+        draft.write_text(json.dumps(content, indent=2) + "\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _attempt(attempt: AttemptResult) -> dict[str, object]:
+    return {
+        "started_at": attempt.started_at,
+        "ended_at": attempt.ended_at,
+        "failure": attempt.failure and _failure(attempt.failure),
+        "cut_off": describe_cut_offs(attempt.cut_off),
+    }
+
+
+def _failure(failure: Failure) -> dict[str, object]:
+    return {
+        "kind": failure.kind,
+        "status": failure.status,
+        "ranks": failure.ranks,
+        "hosts": failure.hosts,
+        "summary": failure.summary,
+        "detail": failure.trace.text if failure.trace else "",
+    }
+
+
+def _before_requeues(path: Path, run_id: str, requeues: int) -> list[Any]:
+    """The reports that this run wrote before it was requeued."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        last = json.loads(path.read_bytes())
+        if last["run_id"] == run_id:
+            return [each for each in (*last.pop("earlier"), last) if each["requeues"] < requeues]
+    return []

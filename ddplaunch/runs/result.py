@@ -1,15 +1,97 @@
-"""How a job ended."""
+"""The record of a run. The text, report.json, the requeue, spawn() and the doctor all read it."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 from ddplaunch.errors import LaunchError
+from ddplaunch.wire import record
+
+FailureKind = Literal[
+    "error",
+    "exit",
+    "signal",
+    "refused",
+    "early exit",
+    "hang",
+    "communication",
+    "lost node",
+    "helper",
+    "stopped",
+]
+Hint = Literal[
+    "gpu memory",
+    "node memory",
+    "shared memory",
+    "mismatch",
+    "different collectives",
+    "early return",
+    "killed",
+    "missing module",
+    "lost node",
+    "terminated",
+]
 
 
+@record
+class Trace(NamedTuple):
+    who: str  # as in "rank 3 on gpu09"
+    text: str
+
+
+@record
+class Failure(NamedTuple):
+    kind: FailureKind
+    status: int
+    ranks: Sequence[int]
+    hosts: Sequence[str]
+    summary: str
+    trace: Trace | None = None
+    notes: Sequence[str] = ()
+    hint: Hint | None = None
+    other_traces: Sequence[Trace] = ()
+
+
+@record
+class CutOff(NamedTuple):
+    """Something that we killed before it had ended by itself."""
+
+    host: str
+    ranks: Sequence[int]  # none for a process that a rank left behind
+    why: str
+    command: str = ""
+
+
+@record
+class AttemptResult(NamedTuple):
+    started_at: float  # by the lead's clock, in seconds since 1970
+    ended_at: float
+    hosts: Sequence[str]  # by rank
+    failure: Failure | None  # None exactly if every rank returned
+    cut_off: Sequence[CutOff] = ()
+
+
+@record
 class RunResult(NamedTuple):
     status: int = 0
-    report: str = ""
     requeue: bool = False
+    run_id: str = ""
+    attempts: Sequence[AttemptResult] = ()
+    error: str = ""  # of ours, outside any attempt; it ends with its fix
+    warnings: Sequence[str] = ()  # these were printed when they arose
 
     @classmethod
     def of_error(cls, error: LaunchError) -> "RunResult":
-        return cls(error.status, f"ddplaunch: error: {error}")
+        return cls(error.status, error=str(error))
+
+    @classmethod
+    def of_failure(cls, failure: Failure) -> "RunResult":
+        """From a process that has not heard the lead's result."""
+        return cls(failure.status, attempts=[AttemptResult(0, 0, (), failure)])
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.attempts[-1].failure if self.attempts else None
+
+    def brief(self) -> "RunResult":
+        """All that the text needs, in a size that does not grow with ranks or restarts."""
+        return self._replace(attempts=[each._replace(hosts=()) for each in self.attempts[-1:]])

@@ -1,1 +1,15 @@
-"""Who started this process, and what they can do for it."""
+"""Who started this process, and what they can do for it. base.py is the interface."""
+
+from collections.abc import Mapping
+
+from ddplaunch.schedulers import mpi, slurm
+from ddplaunch.schedulers.base import Scheduler
+from ddplaunch.schedulers.slurm.inherited import without_inherited
+
+__all__ = ["detect", "without_inherited"]
+
+
+def detect(env: Mapping[str, str]) -> Scheduler:
+    """The innermost one: mpirun may run inside a Slurm job."""
+    outer = slurm.detect(env) or Scheduler()
+    return mpi.detect(env, outer) or outer

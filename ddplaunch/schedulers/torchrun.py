@@ -10,7 +10,8 @@ _RANK_VARIABLES = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME"),
     *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
 }
-_RANK_PREFIXES = ("TORCHELASTIC_", "DDPLAUNCH_INTERNAL_", "PMI_", "PMIX_")
+MPI_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL")
+_RANK_PREFIXES = ("TORCHELASTIC_", "DDPLAUNCH_INTERNAL_", "DDPLAUNCH_RUN_ID", *MPI_PREFIXES)
 
 
 class GivenRank(NamedTuple):
@@ -44,7 +45,7 @@ def _position(env: Mapping[str, str], name: str, size_name: str) -> tuple[int | 
     return position, size
 
 
-def read_given_rank(env: Mapping[str, str], in_slurm: bool) -> GivenRank | None:
+def read_given_rank(env: Mapping[str, str], scheduled: bool) -> GivenRank | None:
     rank, world_size = _position(env, "RANK", "WORLD_SIZE")
     local_rank, local_world_size = _position(env, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     node_rank, num_nodes = _position(env, "GROUP_RANK", "GROUP_WORLD_SIZE")
@@ -54,7 +55,7 @@ def read_given_rank(env: Mapping[str, str], in_slurm: bool) -> GivenRank | None:
     needed = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     present = [name for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK") if name in env]
     missing = [name for name in needed if name not in env]
-    if missing and present and not in_slurm:  # job scripts often export a few beside Slurm's
+    if missing and present and not scheduled:  # job scripts often export a few of them
         raise UsageError(
             f"{present[0]} is set, but not {', '.join(missing)}. "
             f"Set all of torchrun's variables, or unset {', '.join(present)}."

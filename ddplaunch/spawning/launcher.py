@@ -5,18 +5,18 @@ from ddplaunch.detect.entry import drop_working_directory
 if __name__ == "__main__":
     drop_working_directory()
 
-import json
 import os
 import pickle
 import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from ddplaunch.cli import run
-from ddplaunch.errors import LaunchError, RankError
+from ddplaunch.errors import LaunchError, RankError, error_of_status
 from ddplaunch.processes import RELAYED_SIGNALS, end_descendants
 
 _GRACE_S = 2
@@ -45,21 +45,23 @@ def main(exchange_descriptor: str, *flags: str) -> None:
 def _stop_with_caller(lifeline: int) -> None:
     os.read(lifeline, 1)
     os.kill(os.getpid(), signal.SIGINT)
-    end_descendants(os.getpid(), grace_s=_GRACE_S)
+    kill_at = time.monotonic() + _GRACE_S
+    end_descendants(os.getpid(), may_live=lambda pid: time.monotonic() < kill_at)
 
 
 def _launch(folder: Path, flags: Sequence[str]) -> list[bytes]:
-    fixed = ["--standalone", "--quiet", "--init=always", f"--log-dir={folder}"]
-    status = run.main(
+    fixed = ["--standalone", "--quiet", "--init=always"]
+    result = run.start(
         [*fixed, *flags, "-m", "ddplaunch.spawning.call", str(folder)], dict(os.environ)
     )
-    if not (folder / "report.json").exists():
-        raise LaunchError(f"spawn started no rank (status {status}). See the output above.")
-    report = json.loads((folder / "report.json").read_text())
-    if failure := report["attempts"][-1]["failure"]:
-        message = f"{failure['summary']}\n\n{failure['detail']}".rstrip()
-        raise RankError(message, min(failure["ranks"], default=None), status)
-    files = (folder / f"result-{rank}" for rank in range(len(report["hosts"])))
+    if result and result.error:
+        raise error_of_status(result.status, result.error)
+    if not result or not result.attempts:
+        raise LaunchError("spawn started no rank. See the output above.")
+    if failure := result.failure:
+        message = f"{failure.summary}\n\n{failure.trace.text if failure.trace else ''}".rstrip()
+        raise RankError(message, min(failure.ranks, default=None), result.status)
+    files = (folder / f"result-{rank}" for rank in range(len(result.attempts[-1].hosts)))
     # A rank that leaves by sys.exit(0) returns nothing.
     return [file.read_bytes() if file.exists() else pickle.dumps(None) for file in files]
 

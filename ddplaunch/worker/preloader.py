@@ -3,10 +3,9 @@
 It never touches CUDA, runs a tensor operation or holds a store: each would break its children.
 """
 
-import atexit
 import contextlib
 import gc
-import json
+import math
 import os
 import select
 import signal
@@ -15,30 +14,28 @@ import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
 
-from ddplaunch import processes
-from ddplaunch.detect.entry import Entry
+from ddplaunch import processes, protocol, wire
+from ddplaunch.worker.order import Order
 from ddplaunch.worker.quick_exit import QuickExit
-from ddplaunch.worker.run_script import Order
 
 _HANDLED = (*processes.RELAYED_SIGNALS, signal.SIGCHLD)
-_SAME_SIGNAL_S = 0.9
+_WITNESS_S = 10  # a signal that reached us stands for the next relay of it, within this time
 
 
-def serve(descriptor: int, import_torch: bool, first_path: str) -> Order:
+def serve(descriptor: int, import_torch: bool, first_path: str, quick_exit: QuickExit) -> Order:
     """Returns only in a forked rank."""
-    preloader = _Preloader(socket.socket(fileno=descriptor), first_path)
+    preloader = _Preloader(socket.socket(fileno=descriptor), first_path, quick_exit)
     if import_torch:
         preloader.preload(["torch"])
     return preloader.serve()
 
 
 class _Preloader:
-    def __init__(self, channel: socket.socket, first_path: str) -> None:
+    def __init__(self, channel: socket.socket, first_path: str, quick_exit: QuickExit) -> None:
         self._channel, self._first_path = channel, first_path
         self._env = dict(os.environ)
-        self._children: dict[int, int] = {}  # pid -> rank
+        self._children: dict[int, int | None] = {}  # pid -> rank; the store has none
         self._seen_at: dict[int, float] = {}
         self._can_fork = True
         self._wakeup = os.pipe()
@@ -48,8 +45,7 @@ class _Preloader:
             signal.signal(number, self._note_signal)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         processes.adopt_orphans()
-        self._quick_exit = QuickExit()
-        atexit.register(self._quick_exit.finish)
+        self._quick_exit = quick_exit
         gc.disable()  # imports make next to no garbage, and looking for it is slow
 
     def _note_signal(self, number: int, _: object) -> None:
@@ -75,50 +71,54 @@ class _Preloader:
             if self._channel.fileno() not in ready:
                 continue
             order, descriptors = self._receive()
-            if order["kind"] == "preload":
-                self.preload(order["modules"])
-                self._answer("ready", 0, 0)
-                self._quick_exit.note_preloaded()
-            elif order["kind"] == "signal":
-                self._relay(order["number"])
-            elif self._fork(order.get("rank", processes.STORE), descriptors):
-                if order["kind"] == "store":
-                    self._become_store(descriptors[0], order["debug"])
-                return self._become_rank(order, descriptors)
+            match order:
+                case protocol.Preload(modules):
+                    self.preload(modules)
+                    self._answer(protocol.Preloaded())
+                    self._quick_exit.note_preloaded()
+                case protocol.SignalRanks(number, listeners):
+                    self._relay(number, listeners)
+                case protocol.ForkStore(debug):
+                    if self._fork(None, descriptors):
+                        self._become_store(descriptors[0], debug)
+                case protocol.ForkRank():
+                    if self._fork(order.rank, descriptors):
+                        return self._become_rank(order, descriptors)
 
-    def _receive(self) -> tuple[dict[str, Any], list[int]]:
+    def _receive(self) -> tuple[protocol.PreloaderOrder, list[int]]:
         with contextlib.suppress(OSError, ValueError):
             header, descriptors, _, _ = socket.recv_fds(self._channel, processes.HEADER_BYTES, 4)
             size, body = int.from_bytes(header, "big"), b""
             while len(body) < size and (part := self._channel.recv(size - len(body))):
                 body += part
-            return json.loads(body), descriptors
+            return wire.decode(body), descriptors
         # The agent is dead, and nobody else would end its processes.
         processes.end_descendants(os.getpid())
         os._exit(1)
 
-    def _answer(self, kind: str, rank: int, value: int) -> None:
+    def _answer(self, answer: protocol.Preloaded | protocol.Forked | protocol.Exited) -> None:
         with contextlib.suppress(OSError):
-            self._channel.sendall(json.dumps([kind, rank, value]).encode() + b"\n")
+            self._channel.sendall(wire.encode(answer))
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = child
-                if (rank := self._children.pop(pid, None)) is not None:
-                    value = pid if rank == processes.STORE else os.waitstatus_to_exitcode(status)
-                    self._answer("exited", rank, value)
+                if pid in self._children:
+                    code = os.waitstatus_to_exitcode(status)
+                    self._answer(protocol.Exited(self._children.pop(pid), pid, code))
 
-    def _relay(self, number: int) -> None:
-        if time.monotonic() - self._seen_at.get(number, -_SAME_SIGNAL_S) < _SAME_SIGNAL_S:
+    def _relay(self, number: int, listeners: Sequence[int]) -> None:
+        if time.monotonic() - self._seen_at.pop(number, -math.inf) < _WITNESS_S:
             return  # it came to every process here, the ranks too
-        for pid, rank in self._children.items():
-            if rank != processes.STORE:
-                with contextlib.suppress(ProcessLookupError):
-                    # A warning is for the script, and would kill children that do not expect it.
-                    (os.kill if number in processes.WARNING_SIGNALS else os.killpg)(pid, number)
+        ranks = {pid for pid, rank in self._children.items() if rank is not None}
+        # A warning is for the script, and would kill children that do not expect it.
+        warning = number in processes.WARNING_SIGNALS
+        for pid in ranks.union(listeners) if warning else ranks:
+            with contextlib.suppress(ProcessLookupError):
+                (os.kill if warning else os.killpg)(pid, number)
 
-    def _fork(self, rank: int, descriptors: Sequence[int]) -> bool:
+    def _fork(self, rank: int | None, descriptors: Sequence[int]) -> bool:
         """True in the child, whose signals stay blocked until it has handlers of its own."""
         gc.freeze()  # else each child's collector would touch, and so copy, every object
         signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
@@ -137,7 +137,7 @@ class _Preloader:
             os.close(descriptor)
         self._children[pid] = rank
         self._seen_at.clear()  # this child has not seen them
-        self._answer("started", rank, pid)
+        self._answer(protocol.Forked(rank, pid))
         return False
 
     def _become_store(self, listener: int, debug: bool) -> None:
@@ -150,19 +150,18 @@ class _Preloader:
         finally:
             os._exit(1)
 
-    def _become_rank(self, fields: dict[str, Any], descriptors: Sequence[int]) -> Order:
+    def _become_rank(self, fork: protocol.ForkRank, descriptors: Sequence[int]) -> Order:
         for stream, descriptor in enumerate(descriptors[:2], start=1):
             os.dup2(descriptor, stream)
             os.close(descriptor)
         for number in _HANDLED:
             ignored = number in processes.WARNING_SIGNALS
             signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        entry, pipes = Entry(*fields["entry"]), descriptors[2:]
-        order = Order(entry, fields["group"], fields["expected"], pipes)
-        if fields["method"] == "spawn" or not self._can_fork:
-            order.spawn(self._env | fields["variables"])
-        os.environ.update(fields["variables"])
+        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM] * fork.script.polls_stop)
+        order = Order(fork.script, descriptors[2:])
+        if fork.method == "spawn" or not self._can_fork:
+            order.spawn({**self._env, **fork.variables})
+        os.environ.update(fork.variables)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.modules["torch"].default_generator.seed()
         if numpy_random := sys.modules.get("numpy.random"):

@@ -4,6 +4,7 @@ Python still exits normally: exit handlers, threads, finalisers and the script's
 handled as ever. Only what was loaded before the fork is left standing.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -25,11 +26,12 @@ def _native_libraries() -> set[str]:
 
 
 class QuickExit:
-    """Register `finish` before importing torch, so that it is the very last exit handler."""
+    """Make it before all else, so that it has the very last exit handler."""
 
     def __init__(self) -> None:
         self._modules: set[str] = set()
         self._libraries: set[str] = set()
+        atexit.register(self._finish)
 
     def note_preloaded(self) -> None:
         if sys.platform != "linux":
@@ -40,7 +42,7 @@ class QuickExit:
             if (call := finaliser.peek()) and call[1].__module__ == "torch.library":
                 finaliser.atexit = False
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         if "torch" not in self._modules:
             return
         if any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):

@@ -1,85 +1,62 @@
 """Run the user's entry point in a rank, as `python` would."""
 
-import atexit
 import builtins
-import json
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 from ddplaunch.detect.entry import Entry
-from ddplaunch.errors import UsageError, say
-from ddplaunch.processes import worker_command
-from ddplaunch.rank import agent_pipe
+from ddplaunch.errors import UsageError
+from ddplaunch.rank import agent_pipe, warning
 from ddplaunch.worker import exit_record
+from ddplaunch.worker.order import Order
+from ddplaunch.worker.teardown import Teardown
 from ddplaunch.worker.watch import Watch
 
 
-class Order(NamedTuple):
-    entry: Entry
-    group: str  # who starts it: ours, script or none
-    expected: str | None  # why the script is expected to start one
-    pipes: Sequence[int]  # to the agent, if there is one
-    torch_first: bool = False  # set up at once, and not when the script imports torch
-    forked: bool = False
-
-    @classmethod
-    def from_command(cls, fields: str, arguments: Sequence[str]) -> "Order":
-        (kind, target, function), *rest = json.loads(fields)
-        return cls(Entry(kind, target, function, arguments), *rest)
-
-    def spawn(self, env: Mapping[str, str]) -> NoReturn:
-        """Replace this process with a fresh one that carries out the order."""
-        entry = self.entry
-        for descriptor in self.pipes:
-            os.set_inheritable(descriptor, entry.kind != "program")
-        if entry.kind == "program":
-            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
-                signal.signal(number, signal.SIG_DFL)
-            command = [entry.target]
-        else:
-            command = worker_command("rank", json.dumps([entry[:3], *self[1:5]]))
-        try:
-            os.execvpe(command[0], [*command, *entry.arguments], env)
-        except OSError as error:
-            say(f"cannot run {command[0]}: {error.strerror}. Check its first line and its mode.")
-            os._exit(126)
-
-
-def run(order: Order) -> None:
-    if order.pipes:
-        agent_pipe.connect(*order.pipes)
-    watch = Watch(order.forked, order.expected)
-    atexit.register(_leave, os.getpid())  # first in, so that it runs after the script's handlers
-    sys.path.insert(0, order.entry.first_path)
-    sys.argv = [order.entry.target, *order.entry.arguments]
+def run(order: Order, teardown: Teardown) -> None:
+    script, entry = order.script, order.script.entry
+    if order.to_agent:
+        agent_pipe.connect(*order.to_agent)
+    if script.polls_stop:
+        warning.hold_term()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    watch = Watch(order)
+    teardown.add(watch.stop)
+    sys.path.insert(0, entry.first_path)
+    sys.argv = [entry.target, *entry.arguments]
     try:
-        if order.group != "none" and order.torch_first:
-            _set_up(order)
-        elif order.group != "none":
-            sys.meta_path.insert(0, _AfterTorch(lambda: _set_up(order)))
-        watch.start()
-        _call(order.entry)
+        if script.group != "none" and order.torch_first:
+            _set_up(order, watch, teardown)
+        elif script.group != "none":
+            sys.meta_path.insert(0, _AfterTorch(lambda: _set_up(order, watch, teardown)))
+        _call(entry)
     except BaseException as error:
         status = exit_record.announce(error)
     else:
         status = exit_record.announce(SystemExit())
-    watch.finish(succeeded=status == 0)
+    watch.end_checks(succeeded=status == 0)
     sys.exit(status)
 
 
-def _set_up(order: Order) -> None:
+def _set_up(order: Order, watch: Watch, teardown: Teardown) -> None:
     from ddplaunch.rank import devices, world
 
-    current = world.current()
-    if not (order.expected or "").startswith("ddplaunch.init"):  # which may yet choose the CPU
+    watch.world = current = world.current()
+    teardown.add(current.leave)
+    teardown.add(current.call_off_group)
+    if current.config.debug:
+        from ddplaunch.rank.debug import install_checks
+
+        install_checks()
+    if not order.script.calls_init:  # which may yet choose the CPU
         devices.check(current.config)
-    if order.group == "ours":
+    if order.script.group == "ours":
         try:
             devices.select(current.device)
         except devices.CudaError:
@@ -87,15 +64,6 @@ def _set_up(order: Order) -> None:
                 order.spawn(os.environ)
             raise
         current.start_group(before_script=True)
-
-
-def _leave(pid: int) -> None:
-    current = getattr(sys.modules.get("ddplaunch.rank.world"), "entered", None)
-    if os.getpid() == pid:
-        agent_pipe.tell("leaving")
-        if current:
-            current.call_off_group()
-            current.leave()
 
 
 class _AfterTorch:

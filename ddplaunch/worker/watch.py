@@ -1,63 +1,105 @@
-"""A thread in each rank that notices what would otherwise pass in silence."""
+"""A thread in each rank. It answers the agent, and notices what would pass in silence."""
 
 import contextlib
 import os
+import select
 import sys
 import threading
 import time
-from typing import Any
+import traceback
+from typing import TYPE_CHECKING, Any
 
+from ddplaunch import protocol, wire
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.detect.torch_facts import read_at_import
 from ddplaunch.errors import say
-from ddplaunch.rank import agent_pipe
+from ddplaunch.rank import agent_pipe, warning
 from ddplaunch.worker import exit_record
+from ddplaunch.worker.order import Order
 
+if TYPE_CHECKING:
+    from ddplaunch.rank.world import World
+
+_MAX_FRAMES = 100
 _TICK_S = 0.25
 _GROUP_EXPECTED_S = 60
 # Libraries set these for themselves, and read them late.
 _HARMLESS = ("_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "NVML_BASED_CUDA_CHECK")
 
 
-def _world() -> Any:
-    return getattr(sys.modules.get("ddplaunch.rank.world"), "entered", None)
+def _handled_error() -> BaseException | None:
+    error: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    return error[1] if isinstance(error, tuple) else error  # type: ignore[no-any-return]
+
+
+def _main_frames() -> protocol.Frames:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    steps = list(traceback.walk_stack(frame))[:_MAX_FRAMES] if frame else []
+    return [[each.f_code.co_filename, line, each.f_code.co_name] for each, line in steps[::-1]]
 
 
 class Watch:
-    def __init__(self, forked: bool, group_expected: str | None) -> None:
+    def __init__(self, order: Order) -> None:
+        self.world: World | None = None
         speaks = os.environ.get("RANK") == "0"
-        self._group_expected = group_expected if speaks else None
+        self._group_expected = order.script.group_expected if speaks else None
         self._world_size = int(os.environ["WORLD_SIZE"])
-        self._variables = dict(os.environ) if forked and speaks else None
-        self._judged: int | None = None
-        self._pid = os.getpid()
-        self._done = threading.Event()
+        self._variables = dict(os.environ) if order.forked and speaks else None
+        self._judged: object = None
+        self._pid, self._started_at = os.getpid(), time.time()
+        self._checks = threading.Lock()  # held for good once the script has ended
+        self._from_agent = order.to_agent[0] if order.to_agent else None
+        self._wakeup, self._stopped = os.pipe(), False
         self._thread = threading.Thread(target=self._watch, name="ddplaunch-watch", daemon=True)
-
-    def start(self) -> None:
         self._thread.start()
+        agent_pipe.tell(protocol.Watching(self._thread.native_id or 0))
 
-    def finish(self, succeeded: bool) -> None:
-        if os.getpid() != self._pid:
-            return
-        self._done.set()
-        if self._thread.is_alive():
-            self._thread.join()
-        self._check_variables()
-        if succeeded:
-            self._check_group()
+    def end_checks(self, succeeded: bool) -> None:
+        """The thread goes on answering, through the script's exit handlers."""
+        if os.getpid() == self._pid:
+            self._checks.acquire()
+            self._check_variables()
+            if succeeded:
+                self._check_group()
+
+    def stop(self) -> None:
+        self._stopped = True
+        with contextlib.suppress(OSError):
+            os.write(self._wakeup[1], b".")
+        self._thread.join()
 
     def _watch(self) -> None:
         young_until = time.monotonic() + _GROUP_EXPECTED_S
-        while not self._done.wait(_TICK_S):
-            self._check_unwinding()
-            if time.monotonic() < young_until:
-                self._check_variables()
-            else:
-                self._check_group()
+        poll, decoder = select.poll(), wire.Decoder()
+        for descriptor in filter(None, (self._wakeup[0], self._from_agent)):
+            poll.register(descriptor, select.POLLIN)
+        while not self._stopped:
+            for descriptor, event in poll.poll(_TICK_S * 1000):
+                if descriptor == self._from_agent and event == select.POLLIN:
+                    for message in decoder.feed(os.read(descriptor, 1 << 16)):
+                        self._answer(message)
+                else:  # we are stopping, the agent is gone, or the script has closed our files
+                    poll.unregister(descriptor)
+            if self._checks.acquire(blocking=False):
+                try:
+                    self._check_unwinding()
+                    if time.monotonic() < young_until:
+                        self._check_variables()
+                    else:
+                        self._check_group()
+                finally:
+                    self._checks.release()
+
+    def _answer(self, message: protocol.WantStack | protocol.Warned) -> None:
+        if isinstance(message, protocol.Warned):
+            warning.note()
+            return
+        frames, error = _main_frames(), _handled_error()
+        handling = None if error is None else exit_record.describe_handled(error)
+        agent_pipe.tell(protocol.RankStack(message.rank, frames, handling))
 
     def _check_group(self) -> None:
-        world = _world()
+        world = self.world
         if self._group_expected and self._world_size > 1 and not (world and world.groups_started):
             say(
                 f"warning: the group was left to the script ({self._group_expected}), but none has "
@@ -69,7 +111,7 @@ class Watch:
     def _check_variables(self) -> None:
         if self._variables is None:
             return
-        holds_gpu = getattr(_world(), "took_gpu_first", False)
+        holds_gpu = self.world and self.world.took_gpu_first
         with contextlib.suppress(KeyError, RuntimeError):  # the script may be changing them now
             for name, value in list(os.environ.items()):
                 if value == self._variables.get(name) or name.endswith(_HARMLESS):
@@ -84,19 +126,19 @@ class Watch:
 
     def _check_unwinding(self) -> None:
         """An error whose `finally` block waits for the peers would never reach the top."""
-        main = threading.main_thread().ident or 0
-        error: Any = sys._current_exceptions().get(main)
-        error = error[1] if isinstance(error, tuple) else error  # a tuple before Python 3.12
-        if error is None or id(error) == self._judged or not (world := _world()):
+        error, world = _handled_error(), self.world
+        if error is None or not world or isinstance(error, KeyboardInterrupt):
             return
-        frame = sys._current_frames()[main]
-        waits = frame.f_code.co_filename.endswith("distributed_c10d.py")
+        frames = _main_frames()
+        waits = bool(frames) and frames[-1][0].endswith("distributed_c10d.py")
         if not waits and not (world.groups_started and not world.has_group()):
+            return
+        if self._judged == (id(error), frames):
             return
         from ddplaunch.worker.unwinding import will_end_script
 
-        self._judged = id(error)
-        if not isinstance(error, KeyboardInterrupt | GeneratorExit) and will_end_script(error):
-            record = exit_record.describe(error)
-            if record["status"]:
-                agent_pipe.tell(**record)
+        self._judged = id(error), frames
+        # The script runs on meanwhile, so the answer holds only if it is still where it was.
+        doomed = will_end_script(error, self._started_at) and _main_frames() == frames
+        if doomed and _handled_error() is error and (exit := exit_record.describe_handled(error)):
+            agent_pipe.tell(exit)

@@ -1,13 +1,30 @@
-"""Calls to Slurm's commands."""
+"""Calls to Slurm's commands, and what is read from their answers."""
 
+import contextlib
 import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
 from ddplaunch.errors import LaunchError
+from ddplaunch.schedulers.base import Delivery
+
+Record = dict[str, str]
 
 _PATIENCE_S = 60
+_DEFAULT_KILL_WAIT_S = 30
+_AWAY = re.compile(
+    r"Unable to contact|timed out|Zero Bytes|Connection (refused|reset)|standby mode"
+    r"|Communication \w+ failure|temporarily unavailable|Transport endpoint"
+)
+# A job's name, and everything from its command on, is the user's text, which may look like fields.
+_JOB = re.compile(
+    r"(?ms)^(JobId=\d+[^\n]*?) JobName=.*?\n   UserId=(.*?)^   (?:Command|WorkDir|Comment)="
+)
+
+
+class ControllerAway(LaunchError):
+    """The same call may work later."""
 
 
 def call(command: Sequence[str], env: Mapping[str, str], text: str = "") -> str:
@@ -27,25 +44,72 @@ def call(command: Sequence[str], env: Mapping[str, str], text: str = "") -> str:
             f"{command[0]} is not on PATH. Run this where Slurm's commands are installed."
         ) from None
     except subprocess.TimeoutExpired:
-        raise LaunchError(
+        raise ControllerAway(
             f"{command[0]} gave no answer in {_PATIENCE_S} s. "
             "Check the controller with `scontrol ping`, then try again."
         ) from None
     if done.returncode != 0:
-        raise LaunchError((done.stderr or done.stdout).strip() or f"{command[0]} failed.")
+        refusal = (done.stderr or done.stdout).strip() or f"{command[0]} failed."
+        raise (ControllerAway if _AWAY.search(refusal) else LaunchError)(refusal)
     if command[0] == "sbatch":  # a site's warnings, and the estimate of --test-only
         sys.stderr.write(done.stderr)
     return done.stdout
 
 
-def show(kind: str, name: str, env: Mapping[str, str]) -> list[dict[str, str]]:
-    """The records of `scontrol show KIND NAME`; none if Slurm cannot be asked or knows none.
+def show(kind: str, name: str, env: Mapping[str, str]) -> str:
+    command = ["scontrol", "--details", "show", kind, *filter(None, [name])]
+    return call(command, {**env, "SLURM_TIME_FORMAT": "%s"})
 
-    A value ends at its first space, so free text such as a job's name is not reliable.
-    """
+
+def show_job(job_id: str, env: Mapping[str, str]) -> list[Record]:
+    """One record for each task of an array, or each part of a heterogeneous job."""
+    return parse_jobs(show("job", job_id, env), job_id)
+
+
+def show_job_if_possible(job_id: str, env: Mapping[str, str]) -> list[Record]:
     try:
-        output = call(["scontrol", "--details", "--oneliner", "show", kind, name], env)
+        return show_job(job_id, env)
     except LaunchError:
         return []
-    records = (dict(re.findall(r"(?<!\S)([\w:/]+)=(\S*)", line)) for line in output.splitlines())
-    return [record for record in records if record]
+
+
+def parse_jobs(output: str, job_id: str) -> list[Record]:
+    records: dict[str, Record] = {}
+    for parts in _JOB.findall(output):
+        record = dict(reversed(re.findall(r"(?<!\S)([\w:/]+)=(\S*)", " ".join(parts))))
+        ids = [record.get(name) for name in ("JobId", "ArrayJobId", "HetJobId")]
+        if "JobState" in record and job_id.partition("_")[0] in ids:
+            records.setdefault(record["JobId"], record)
+    return list(records.values())
+
+
+def node_address(host: str, env: Mapping[str, str]) -> str:
+    with contextlib.suppress(LaunchError):
+        if found := re.search(r"\bNodeAddr=(\S+)", show("node", host, env)):
+            return found[1]
+    return ""
+
+
+def kill_wait_s(job_id: str, env: Mapping[str, str]) -> float | None:
+    """None while the job runs on, as after `scancel --signal` or in pre-emption's grace time."""
+    with contextlib.suppress(LaunchError):
+        if any(record["JobState"] == "RUNNING" for record in show_job(job_id, env)[:1]):
+            return None
+        if found := re.search(r"(?m)^KillWait\s*= (\d+)", show("config", "", env)):
+            return int(found[1])
+    return _DEFAULT_KILL_WAIT_S
+
+
+def signal_step(job_id: str, srun_pid: int, number: int, env: Mapping[str, str]) -> Delivery:
+    """srun itself would answer TERM by killing its tasks, so Slurm delivers it."""
+    try:
+        steps = re.split(r"(?m)^StepId=", show("step", job_id, env))
+        ours = [s.split()[0] for s in steps if re.search(rf"SrunHost:Pid=\S*:{srun_pid}\b", s)]
+        if not ours:
+            return "no agents"
+        call(["scancel", f"--signal={number}", *ours], env)
+    except ControllerAway:
+        return "try again"
+    except LaunchError:  # the job is ending, and its steps have had their signal
+        return "no agents"
+    return "sent"

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 from ddplaunch import parsing
 from ddplaunch.errors import UsageError
 from ddplaunch.ranges import expand_counts, expand_hosts
+from ddplaunch.schedulers.base import Task
 
 T = TypeVar("T")
 
@@ -14,32 +15,12 @@ SAVED_TASKS = "DDPLAUNCH_INTERNAL_TASKS"
 _FIRST_RESERVED_STEP = 0xFFFFFFF0  # batch and interactive shells; negative from Slurm 26.05
 
 
-class Task(NamedTuple):
-    step_id: int
-    rank: int
-    local_rank: int
-    node_rank: int
-    hosts: tuple[str, ...]
-    tasks_per_node: tuple[int, ...]
-    job_tasks: int  # on this node, in a step that we started; 0 if none were asked for
-    srun_address: str | None
-
-
 class Component(NamedTuple):
     """A job, or one part of a heterogeneous job."""
 
     job_id: str
     nodes: int
     tasks_per_node: tuple[int, ...]  # zeros where no more than one a node was asked for
-
-
-class Job(NamedTuple):
-    cluster: str
-    id: str  # <array>_<task> in an array, where the bare id can stand for siblings
-    restart_count: int
-    task: Task | None
-    terminal_nodes: int  # in an `srun --pty` shell, the nodes of its step; else 0
-    terminal_tasks: int  # and its tasks, if there are several
 
 
 def _required(env: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T:
@@ -58,24 +39,18 @@ def _contradiction(env: Mapping[str, str], first: str, second: str) -> UsageErro
     )
 
 
-def read_job(env: Mapping[str, str]) -> Job | None:
-    if "SLURM_JOB_ID" not in env:
-        return None
+def read_job_id(env: Mapping[str, str]) -> str:
+    """<array>_<task> in an array, where the bare id can stand for siblings."""
     job_id = str(_required(env, "SLURM_JOB_ID", parsing.index))
     if "SLURM_ARRAY_JOB_ID" in env and "SLURM_ARRAY_TASK_ID" in env:
-        job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return job_id
+
+
+def read_step(env: Mapping[str, str], job_id: str, requeues: int) -> Task | None:
     step_id = parsing.variable(env, "SLURM_STEP_ID", parsing.whole(-16, 2**32))
-    task, terminal = None, (0, 0)
-    if step_id is not None and 0 <= step_id < _FIRST_RESERVED_STEP:
-        task = _read_task(env, step_id)
-        if "SLURM_PTY_PORT" in env:  # its peers will not run what is typed here
-            tasks = sum(task.tasks_per_node)
-            terminal, task = (len(task.hosts), tasks if tasks > 1 else 0), None
-    restarts = parsing.variable(env, "SLURM_RESTART_COUNT", parsing.index) or 0
-    return Job(env.get("SLURM_CLUSTER_NAME", ""), job_id, restarts, task, *terminal)
-
-
-def _read_task(env: Mapping[str, str], step_id: int) -> Task:
+    if step_id is None or not 0 <= step_id < _FIRST_RESERVED_STEP:
+        return None
     # Only the STEP variables describe the step; the others may describe a larger job.
     hosts = _required(env, "SLURM_STEP_NODELIST", expand_hosts)
     counts = _required(env, "SLURM_STEP_TASKS_PER_NODE", expand_counts)
@@ -94,16 +69,27 @@ def _read_task(env: Mapping[str, str], step_id: int) -> Task:
     if local_rank >= counts[node_rank]:
         raise _contradiction(env, "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
     saved = parsing.variable(env, SAVED_TASKS, expand_counts) or ()
-    job_tasks = saved[node_rank] if node_rank < len(saved) else 0
-    srun_address = env.get("SLURM_LAUNCH_NODE_IPADDR")
-    return Task(step_id, rank, local_rank, node_rank, hosts, counts, job_tasks, srun_address)
+    return Task(
+        identity=f"{env.get('SLURM_CLUSTER_NAME', '')}/{job_id}.{step_id}/{requeues}",
+        name=f"Slurm step {job_id}.{step_id}",
+        rank=rank,
+        rank_variable="SLURM_PROCID",
+        size=total,
+        local_rank=local_rank,
+        local_size=counts[node_rank],
+        one_per_node=max(counts) == 1,
+        leads=(node_rank, local_rank) == (0, 0),  # rank 0 may be on a later node
+        node_rank=node_rank,
+        hosts=dict(zip(hosts, counts, strict=True)),
+        job_tasks=saved[node_rank] if node_rank < len(saved) else 0,
+    )
 
 
-def read_components(job: Job, env: Mapping[str, str]) -> list[Component]:
+def read_components(job_id: str, env: Mapping[str, str]) -> list[Component]:
     """The allocation, as a batch script or an salloc shell sees it."""
     size = parsing.variable(env, "SLURM_HET_SIZE", parsing.whole(1, 128))
     if size is None:
-        return [_read_component(job.id, env, "")]
+        return [_read_component(job_id, env, "")]
     suffixes = [f"_HET_GROUP_{group}" for group in range(size)]
     return [_read_component(_required(env, f"SLURM_JOB_ID{s}", str), env, s) for s in suffixes]
 

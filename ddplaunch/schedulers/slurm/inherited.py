@@ -33,6 +33,16 @@ def without_inherited(env: Mapping[str, str]) -> dict[str, str]:
     return kept
 
 
+def came_with_task(variable: str, env: Mapping[str, str]) -> bool:
+    """Whether the batch shell or the task had this variable, with this value, when it started."""
+    with (
+        contextlib.suppress(OSError, ValueError),
+        open(f"/proc/{int(env.get('SLURM_TASK_PID', ''))}/environ", "rb") as first,
+    ):
+        return os.fsencode(f"{variable}={env[variable]}") in first.read().split(b"\0")
+    return False
+
+
 def _is_batch_shell_despite_step(env: Mapping[str, str]) -> bool:
     """In a real task these pairs agree. In a batch shell the first of each is the new job's."""
     if env.get("ENVIRONMENT") != "BATCH" or env.get("SLURM_PROCID") != "0":

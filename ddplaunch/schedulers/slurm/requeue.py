@@ -1,39 +1,84 @@
 """Put a job back in the queue, unless it was cancelled or Slurm has done so already."""
 
+import re
 import signal
+import time
 from collections.abc import Callable, Mapping
 
 from ddplaunch.errors import LaunchError
 from ddplaunch.schedulers.slurm import commands
-from ddplaunch.schedulers.slurm.env import Job
+from ddplaunch.schedulers.slurm.commands import ControllerAway, Record
 
-_ENDED_ON_PURPOSE = ("CANCELLED", "COMPLETING")
+_AWAY_S, _RETRY_S = 600, 2
 
 
 def requeue(
-    job: Job | None, max_requeues: int, env: Mapping[str, str], say: Callable[[str], None]
+    job_id: str,
+    requeues: int,
+    max_requeues: int,
+    env: Mapping[str, str],
+    say: Callable[[str], None],
 ) -> int:
     """Returns the exit status, which is 0 only if the job will run again."""
-    if job is None:
-        say("not requeued: this is no Slurm job. Run the same command again to resume.")
-        return 1
-    state = next(iter(commands.show("job", job.id, env)), {})
-    if int(state.get("Restarts", 0)) > job.restart_count:
-        say(f"Slurm has requeued job {job.id} already")
+    give_up_at = None
+    while True:
+        try:
+            # From the start each time: the job may have been cancelled or requeued meanwhile.
+            return _try_once(job_id, requeues, max_requeues, env, say)
+        except ControllerAway:
+            if give_up_at is None:
+                give_up_at = time.monotonic() + _AWAY_S
+                say(f"Slurm's controller is away; trying to requeue for up to {_AWAY_S} s")
+            if time.monotonic() > give_up_at:
+                say(
+                    f"not requeued: Slurm's controller was away for {_AWAY_S} s. "
+                    f"When it is back, run `scontrol requeue {job_id}`, or submit the job again."
+                )
+                return 1
+            time.sleep(_RETRY_S)
+        except LaunchError as error:
+            say(f"not requeued: job {job_id}: {str(error).rstrip('.')}.")
+            return 1
+
+
+def _try_once(
+    job_id: str,
+    requeues: int,
+    max_requeues: int,
+    env: Mapping[str, str],
+    say: Callable[[str], None],
+) -> int:
+    # Without an answer, a cancelled job could be brought back.
+    if not (records := commands.show_job(job_id, env)):
+        raise LaunchError("scontrol does not show it. Submit it again.")
+    job = records[0]
+    if int(job["Restarts"]) > requeues:
+        say(f"Slurm has requeued job {job_id} already")
         return 0
-    out_of_time = state.get("Reason") == "TimeLimit" or state.get("PreemptTime", "None") != "None"
-    if state.get("JobState") in _ENDED_ON_PURPOSE and not out_of_time:
-        say(f"not requeued: job {job.id} was cancelled")
+    if _was_cancelled(job, env):
+        say(f"not requeued: job {job_id} was cancelled")
         return 128 + signal.SIGTERM
-    if job.restart_count >= max_requeues:
-        say(f"not requeued: job {job.id} has had {max_requeues} requeues. Raise --max-requeues.")
+    if requeues >= max_requeues:
+        say(f"not requeued: job {job_id} has had {max_requeues} requeues. Raise --max-requeues.")
         return 1
-    try:
-        if not state:  # without an answer, a cancelled job could be brought back
-            raise LaunchError("scontrol does not show it")
-        say(f"requeueing job {job.id} ({job.restart_count + 1} of at most {max_requeues})")
-        commands.call(["scontrol", "requeue", job.id], env)
-    except LaunchError as refusal:
-        say(f"not requeued: job {job.id}: {refusal}. Submit it again, with sbatch --requeue.")
-        return 1
+    if job.get("BatchFlag") == "0":
+        raise LaunchError("only batch jobs can be. Run the same command again to resume.")
+    if job.get("Requeue") == "0":
+        raise LaunchError("it may not be. Submit it again, with sbatch --requeue.")
+    say(f"requeueing job {job_id} ({requeues + 1} of at most {max_requeues})")
+    commands.call(["scontrol", "requeue", job_id], env)
     return 0
+
+
+def _was_cancelled(job: Record, env: Mapping[str, str]) -> bool:
+    """Slurm shows COMPLETING, whatever ends a job."""
+    if job["JobState"] != "COMPLETING" or job["Reason"] == "TimeLimit":
+        return job["JobState"] == "CANCELLED"
+    if not (job.get("PreemptTime", "").isdecimal() and job["EndTime"].isdecimal()):
+        return True
+    # Pre-emption ends a job when its grace time is over. Whoever ended it sooner cancelled it.
+    # A QOS may give a grace time that we cannot see, and then it stays cancelled.
+    lasted_s = int(job["EndTime"]) - int(job["PreemptTime"])
+    found = re.search(r"\bGraceTime=(\d+)", commands.show("partition", job["Partition"], env))
+    grace_s = int(found[1]) if found else 0
+    return lasted_s < grace_s if grace_s else lasted_s > 1

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from ddplaunch.errors import UsageError
 from ddplaunch.options import Options
 from ddplaunch.ranges import compress_counts
+from ddplaunch.schedulers.base import Starter
 from ddplaunch.schedulers.slurm.env import SAVED_TASKS, Component
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
@@ -16,13 +16,21 @@ _INHERITED_REQUESTS = re.compile(
     r"|GPU_BIND|TRES_BIND|TRES_PER_TASK|DISTRIBUTION|HOSTFILE|ARBITRARY_NODELIST|LABELIO|PTY_PORT)"
     r"|SRUN_CPUS_PER_TASK)(_(HET|PACK)_GROUP_[0-9]+)?"
 )
+_DIVERTS_OUTPUT = re.compile(r"-[oe].*|--(output|error)(=.*)?")
 
 
-class Step(NamedTuple):
-    srun: list[str]  # with COMMAND in its place or places
-    env: dict[str, str]
-    tasks_per_node: list[int]  # zeros where each node's GPUs decide
-    gpus: int
+def gpus_of(
+    components: Sequence[Component], records: Sequence[Mapping[str, str]], env: Mapping[str, str]
+) -> list[int]:
+    """Each component's GPUs. `records` are scontrol's, if it could be asked."""
+    # A heterogeneous job shows all its parts; an array task shows one record under another id.
+    by_id = {record["JobId"]: record for record in records}
+    gpus = []
+    for group, component in enumerate(components):
+        record = by_id.get(component.job_id) or (records[0] if len(records) == 1 else {})
+        gres = record.get("JOB_GRES")
+        gpus.append(guess_gpus(component, group, env) if gres is None else count_gpus(gres))
+    return gpus
 
 
 def count_gpus(job_gres: str) -> int:
@@ -50,7 +58,7 @@ def plan_step(
     options: Options,
     env: Mapping[str, str],
     command: Sequence[str],
-) -> Step:
+) -> Starter:
     nodes = sum(component.nodes for component in components)
     if options.nnodes not in (None, nodes):
         raise UsageError(
@@ -77,4 +85,5 @@ def plan_step(
     if len({name.split("_")[3] for name in memory}) > 1:  # one is inherited; srun refuses both
         step_env = {name: value for name, value in step_env.items() if name not in memory}
     step_env[SAVED_TASKS] = compress_counts(tasks)
-    return Step(srun, step_env, tasks, sum(gpus))
+    diverted = any(map(_DIVERTS_OUTPUT.fullmatch, options.srun_args))
+    return Starter(srun, step_env, tasks, sum(gpus), carries_output=not diverted)

@@ -1,34 +1,27 @@
-"""All that an agent knows before the roll call. A dry run prints the same."""
+"""All that an agent knows before the rendezvous."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ddplaunch.detect.entry import Entry
-from ddplaunch.options import Options
-from ddplaunch.plan.devices import LocalRanks
-from ddplaunch.plan.rank_config import Assignment
-from ddplaunch.plan.shape import Launch
-from ddplaunch.plan.start import Start
+from ddplaunch.plan.assign import Assignment
+from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.start import StartPlan
 
 
-class Setup(NamedTuple):
-    launch: Launch
-    options: Options
-    env: Mapping[str, str]
+class NodePlan(NamedTuple):
+    setup: Setup
     entry: Entry
-    host: str
-    local: LocalRanks
-    start: Start
+    start: StartPlan
 
     def log_folder(self, assignment: Assignment) -> Path | None:
-        options = self.options
+        options = self.setup.options
         if options.log_dir:
-            return Path(options.log_dir)
+            return Path(self.setup.launch.scheduler.log_folder(options.log_dir))
         if any((*options.tee.values(), *options.redirects.values())):  # as torchrun does
-            name = f"ddplaunch-{os.getuid()}-{assignment.run_id.replace('/', '_')}"
-            return Path(self.env.get("TMPDIR", "/tmp"), name)
+            name = f"ddplaunch-{os.getuid()}-{assignment.launch_id.replace('/', '_')}"
+            return Path(self.setup.env.get("TMPDIR", "/tmp"), name)
         return None
 
     def summary(self, assignment: Assignment) -> str:
@@ -37,7 +30,7 @@ class Setup(NamedTuple):
         method = "forked" if start.method == "fork" else f"spawned ({start.method_reason})"
         owner = "started for the script" if start.group == "ours" else "left to the script"
         parts = [
-            assignment.summary(on_gpus=any(device.gpu_id for device in self.local.devices)),
+            assignment.summary(on_gpus=any(device.gpu_id for device in self.setup.local.devices)),
             method
             + (f" with torch._dynamo ({start.preload_reason})" if start.preload_reason else ""),
             f"group {owner}" + (f" ({start.group_reason})" if start.group != "ours" else ""),

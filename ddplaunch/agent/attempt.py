@@ -1,0 +1,227 @@
+"""One attempt, on one node. It owns its ranks and its timers, and is thrown away with them."""
+
+import asyncio
+import math
+import os
+import shlex
+import signal
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from ddplaunch import protocol, wire
+from ddplaunch.agent.output import Output, plan_routes
+from ddplaunch.agent.rank_process import Rank
+from ddplaunch.agent.stopping import stop_rank
+from ddplaunch.agent.supervisor import Supervisor
+from ddplaunch.plan.assign import Assignment
+from ddplaunch.plan.devices import RankDevice
+from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig, plan_configs, rank_variables
+from ddplaunch.processes import KILL_GRACE_S, WARNING_SIGNALS, WORKER_MODULE, disposition
+from ddplaunch.protocol import RankExit
+from ddplaunch.runs.result import CutOff
+from ddplaunch.stacks import without_ours
+from ddplaunch.threads import in_thread
+
+_OWN_COPY_S = 0.3  # for a scheduler's own copy of a signal to arrive, so that ranks get just one
+_LEFTOVER_S = 0.3  # multiprocessing's helpers free shared memory once their rank is gone
+_NOTICE_S = _FLUSH_S = 1
+_COMMAND_LENGTH = 100
+
+
+class NodeAttempt:
+    def __init__(
+        self,
+        start: protocol.Start,
+        supervisor: Supervisor,
+        send: Callable[[protocol.AttemptNews], None],
+    ) -> None:
+        """Runs the ranks. It tells the lead how each ends, and when nothing is left."""
+        self.number, self.assignment, self.started_at = start.attempt, start.assignment, time.time()
+        self.cut_off: list[CutOff] = []
+        self._supervisor, self._send, self._console = supervisor, send, supervisor.console
+        self._plan, self._setup = supervisor.plan, supervisor.plan.setup
+        self._ranks: dict[int, Rank] = {}
+        self._listeners: dict[int, Callable[[], bool]] = {}  # by pid, whether it still runs
+        self._stopping = asyncio.Event()
+        self._kill_at = math.inf
+        self._termed = False
+        self._tasks: set[asyncio.Future[None]] = set()
+        supervisor.on_rank, supervisor.on_death = self._on_rank, self._on_helper_death
+        self.done = asyncio.ensure_future(self._run())
+
+    # The lead's orders
+
+    def send_stacks(self, request: int) -> None:
+        async def gather() -> None:
+            stacks = await asyncio.gather(
+                *(rank.stack() for rank in self._ranks.values() if rank.is_busy)
+            )
+            shown = [each._replace(frames=without_ours(each.frames)) for each in stacks]
+            self._send(protocol.Stacks(self.number, request, shown))
+
+        self._start(gather())
+
+    def pass_signal(self, number: int) -> None:
+        self._console.make_room()
+        self._termed |= number == signal.SIGTERM
+        if number in WARNING_SIGNALS or (number == signal.SIGTERM and self._plan.start.polls_stop):
+            self._supervisor.warned = number
+        elif all(rank.exited.is_set() for rank in self._ranks.values()):
+            # Either torch is still loading, or only leftovers run. No script has anything to save.
+            self.stop(False, KILL_GRACE_S)
+        if self._ranks:
+            self._start(self._relay(number))
+
+    def stop(self, term: bool, patience_s: float) -> None:
+        self._console.make_room()
+        self._kill_at = min(self._kill_at, time.monotonic() + patience_s)
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self._termed |= term
+            for rank in self._ranks.values():
+                self._start(self._stop_rank(rank, term))
+
+    def hear(self, news: protocol.Listening | protocol.AskRequeue, pid: int) -> None:
+        """From a process below a rank, through the control socket."""
+        import psutil
+
+        if isinstance(news, protocol.AskRequeue):
+            self._send(protocol.WantsRequeue(self.number))
+        elif pid and psutil.pid_exists(pid):
+            self._listeners[pid] = psutil.Process(pid).is_running
+
+    # Its course
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _run(self) -> None:
+        try:
+            await self._start_ranks()
+        except (OSError, RuntimeError) as error:  # no more files, terminals or threads
+            self._fail(f"its agent could not start every rank ({error}); see `ulimit -a`")
+        for number in set(self.assignment.layout.ranks) - self._ranks.keys():
+            self._send(protocol.RankEnded(self.number, RankExit(number, "stopped")))
+        for rank in self._ranks.values():
+            await rank.exited.wait()
+            rank.close()
+            if rank.killed_because:
+                self.cut_off.append(CutOff(self._setup.host, [rank.number], rank.killed_because))
+        if self._ranks:
+            await self._end_leftovers()
+        for rank in self._ranks.values():
+            rank.output.close()
+        await self._console.flush(_FLUSH_S)  # so that the report comes after it
+        self._send(protocol.Done(self.number, self.cut_off))
+
+    async def _start_ranks(self) -> None:
+        supervisor, setup = self._supervisor, self._setup
+        supervisor.revive()
+        waits = [asyncio.ensure_future(each.wait()) for each in (supervisor.loaded, self._stopping)]
+        _, unfinished = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for wait in unfinished:
+            wait.cancel()
+        configs = plan_configs(setup, self.assignment, self.number, supervisor.control_socket)
+        for config, device in zip(configs, setup.local.devices, strict=True):
+            if self._stopping.is_set() or not supervisor.alive:
+                return
+            if not self._ranks:
+                supervisor.start_store()
+            self._start_rank(config, device, self.assignment)
+            await asyncio.sleep(0)  # the preloader's answers must not back up
+
+    def _start_rank(self, config: RankConfig, device: RankDevice, assignment: Assignment) -> None:
+        (setup, entry, start), file = self._plan, None
+        variables = rank_variables(setup, config, device, assignment)
+        if start.group == "none":
+            variables["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+        else:
+            variables[CONFIG_VARIABLE] = wire.encode(config).decode().rstrip()
+        if folder := self._plan.log_folder(assignment):
+            path = folder / f"attempt-{self.number}" / f"rank-{config.rank}.log"
+            file = self._console.open_file(path)
+        output = Output(self._console, file, alone=config.world_size == 1)
+        rank = Rank(config.rank, output, setup.options.shutdown_timeout, self._on_news)
+        descriptors = [*output.open(plan_routes(config, setup.options)), *rank.their_ends]
+        self._ranks[config.rank] = rank
+        script = protocol.RunScript.of(entry, start)
+        order = protocol.ForkRank(config.rank, variables, start.method, script)
+        self._supervisor.order(order, descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    async def _relay(self, number: int) -> None:
+        """The preloader passes a signal on only if it did not get it too, as in a whole step."""
+        await asyncio.sleep(
+            _OWN_COPY_S if self._setup.launch.scheduler.signals_every_process else 0
+        )
+        if not self.done.done():
+            listeners = [pid for pid, runs in self._listeners.items() if runs()]
+            self._supervisor.order(protocol.SignalRanks(number, listeners))
+
+    async def _stop_rank(self, rank: Rank, term: bool) -> None:
+        await stop_rank(rank, term, self._plan.entry.kind == "program", lambda: self._kill_at)
+
+    async def _end_leftovers(self) -> None:
+        """What the ranks have started may be at work too, such as a last copy of a checkpoint."""
+        shutdown_s, began = self._setup.options.shutdown_timeout, time.monotonic()
+        returned = all(rank.exit and rank.exit.kind == "returned" for rank in self._ranks.values())
+        wraps_python = self._plan.entry.kind == "program"
+
+        def may_live(pid: int) -> bool:
+            now = time.monotonic()
+            saves = wraps_python and self._termed and disposition(pid, signal.SIGTERM) == "caught"
+            has_time = saves or (returned and not self._stopping.is_set())
+            return (
+                now < began + _LEFTOVER_S
+                or (has_time
+                and now < min(began + shutdown_s, self._kill_at))
+            )
+
+        ending = asyncio.ensure_future(in_thread(lambda: self._supervisor.end_leftovers(may_live)))
+        if not (await asyncio.wait([ending], timeout=_NOTICE_S))[0]:
+            self._console.say(
+                f"waiting up to {shutdown_s:g} s for what the ranks left running on "
+                f"{self._setup.host} (--shutdown-timeout)"
+            )
+        for command in await ending:
+            is_fork = WORKER_MODULE in command
+            if returned or not is_fork:  # a dead rank's DataLoader workers are no news
+                text = self._plan.entry.target if is_fork else shlex.join(command)
+                text = " ".join(text.split())[:_COMMAND_LENGTH]
+                why = f"it still ran {time.monotonic() - began:.1f} s after the ranks had ended"
+                self.cut_off.append(CutOff(self._setup.host, [], why, text))
+
+    # What happens below it
+
+    def _on_news(self, rank: Rank, news: object) -> None:
+        match news:
+            case RankExit():
+                self._send(protocol.RankEnded(self.number, news))
+            case protocol.AskRequeue():
+                self._send(protocol.WantsRequeue(self.number))
+            case protocol.Listening() if self._supervisor.warned:
+                rank.tell(protocol.Warned(self._supervisor.warned))
+
+    def _on_rank(self, news: protocol.Forked | protocol.Exited) -> None:
+        assert news.rank is not None
+        if isinstance(news, protocol.Forked):
+            self._ranks[news.rank].started(news.pid)
+        else:
+            self._ranks[news.rank].died(news.code)
+
+    def _on_helper_death(self, helper: str) -> None:
+        # A preloader that has nothing left to do takes nothing with it, unless the store.
+        if not self.done.done() or self._supervisor.store_socket:
+            self._fail(f"its {helper} died")
+        if not self._supervisor.alive:
+            for rank in self._ranks.values():
+                rank.kill()
+                rank.died(-signal.SIGKILL)
+
+    def _fail(self, how: str) -> None:
+        self._send(protocol.HelperFailed(self.number, how))

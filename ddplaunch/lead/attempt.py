@@ -1,0 +1,302 @@
+"""One attempt, on the lead: a state machine with no I/O and no clock of its own.
+
+It is thrown away when the attempt is over, and nothing in it reaches the next.
+"""
+
+import enum
+import math
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ddplaunch import protocol
+from ddplaunch.lead.blame import OWN_FAULTS, Evidence, NodeFault, OutsideSignal, blame
+from ddplaunch.lead.events import Effect, Say, Send
+from ddplaunch.lead.stack_groups import group_stacks
+from ddplaunch.lead.stack_requests import StackRequests
+from ddplaunch.plan.assign import Assignment
+from ddplaunch.processes import INTERRUPT_SIGNALS, KILL_GRACE_S, WARNING_SIGNALS
+from ddplaunch.protocol import RankExit, RankStack
+from ddplaunch.ranges import compress_hosts
+from ddplaunch.runs.result import CutOff, Failure
+
+_COLLECT_S = 0.2  # for the same error from other ranks
+_SEEK_CAUSE_S = 0.5  # for the error behind a communication error
+_STACKS_S = 1.5
+_PATIENT_S = 1  # before we say why Ctrl-C has not ended the job yet
+REAP_S = 10  # after KILL, for a node to confirm that its ranks are gone
+RESTART_REAP_S = 300  # if a restart depends on it: freeing pinned memory can take long
+
+
+class Phase(enum.Enum):
+    PREPARING = "the last attempt's store is being dropped"
+    RUNNING = "no rank has failed"
+    COLLECTING = "one has, and the evidence is coming in"
+    GRACE = "the ranks have had a signal from outside, and may stop by themselves"
+    TAKING_STACKS = "the ranks that still run are asked where they stand"
+    STOPPING = "the agents are ending their ranks"
+    OVER = "nothing of it runs, or the rest has been given up"
+
+
+class Limits(NamedTuple):
+    shutdown_s: float  # for work that is under way, and for stopping after Ctrl-C
+    grace_s: float  # for stopping after TERM
+    max_restarts: int
+
+
+class Node(NamedTuple):
+    host: str
+    assignment: Assignment
+
+
+class Attempt:
+    def __init__(
+        self,
+        number: int,
+        nodes: Mapping[str, Node],
+        limits: Limits,
+        emit: Callable[[Effect], None],
+        now: float,
+    ) -> None:
+        """The first of `nodes` is the lead's own, which has the store."""
+        self.number, self.phase, self.started_at = number, Phase.PREPARING, now
+        self.hosts = {r: node.host for node in nodes.values() for r in node.assignment.layout.ranks}
+        self.busy = set(nodes)  # those on which something of this attempt may still run
+        self.wants_requeue = False
+        self.signals: list[OutsideSignal] = []
+        self.cut_off: list[CutOff] = []
+        self._nodes, self._limits, self._emit, self._now = nodes, limits, emit, now
+        self._since = now  # when this phase began
+        self._exits: dict[int, RankExit] = {}
+        self._kinds: set[str] = set()
+        self._losses: dict[str, NodeFault] = {}
+        self._helper_faults: list[NodeFault] = []
+        self._requests = StackRequests()
+        self._stacks: Mapping[int, RankStack] | None = None  # from the moment of failure
+        self._unsent_signals: list[int] = []
+        self._grace_until = self._kill_at = self._notice_at = math.inf
+        self._forced = False
+        if number:
+            emit(Send(next(iter(nodes)), protocol.DropStore(number)))
+        else:
+            self._start()
+
+    # What happens to it. Each of these is followed by `advance`.
+
+    def hear(self, node: str, news: protocol.AttemptNews) -> None:
+        match news:
+            case protocol.StoreDropped() if self.phase is Phase.PREPARING:
+                self._start()
+            case protocol.RankEnded(_, exit):
+                self._exits[exit.rank] = exit
+                self._kinds.add(exit.kind)
+            case protocol.WantsRequeue():
+                self.wants_requeue = True
+            case protocol.Stacks(_, request, stacks):
+                self._requests.take(request, node, stacks)
+            case protocol.HelperFailed(_, how):
+                self._helper_faults.append(NodeFault(self._ranks_of(node), how))
+            case protocol.Done(_, cut_off):
+                self.cut_off += cut_off
+                self._leave(node)
+
+    def lose(self, node: str, how: str) -> None:
+        """A node whose ranks have all ended takes nothing with it."""
+        if node in self.busy:
+            self._losses[node] = NodeFault(self._ranks_of(node), how)
+            self._leave(node)
+
+    def blame_host(self, host: str, how: str) -> None:
+        """It was this one that was lost, and not those that seemed to be."""
+        if self._losses:
+            ranks = [rank for rank in self.hosts if self.hosts[rank] == host]
+            self._losses = {host: NodeFault(ranks, how)}
+
+    def pass_signal(self, number: int, host: str) -> None:
+        if number not in WARNING_SIGNALS and number not in self.signal_numbers:
+            self.signals.append(OutsideSignal(number, host))
+        if self.phase is Phase.PREPARING:
+            self._unsent_signals.append(number)
+        elif self.phase is not Phase.STOPPING or number != signal.SIGTERM:  # else they have had one
+            self._tell_busy(protocol.PassSignal(self.number, number))
+
+    def force(self) -> None:
+        """A second Ctrl-C."""
+        self._forced = True
+
+    def ask_for_stacks(
+        self, patience_s: float, then: Callable[[Mapping[int, RankStack]], None]
+    ) -> None:
+        nodes = set() if self.phase is Phase.PREPARING else self.busy
+        request = self._requests.open(nodes, self._now + patience_s, then)
+        for node in nodes:
+            self._emit(Send(node, protocol.SendStacks(self.number, request)))
+
+    # What it makes of that
+
+    def set_time(self, now: float) -> None:
+        self._now = now
+
+    def advance(self) -> None:
+        while True:
+            self._requests.close_finished(self._now)
+            before = self.phase
+            self._step()
+            if self.phase is before:
+                return
+
+    @property
+    def deadline(self) -> float:
+        """The next time at which `advance` may do something, even if nothing has happened."""
+        times = [self._requests.deadline, self._notice_at]
+        if self.phase is Phase.COLLECTING:
+            times.append(self._collect_until())
+        elif self.phase is Phase.GRACE:
+            times.append(self._grace_until)
+        elif self.phase is Phase.STOPPING:
+            times.append(self._give_up_at())
+        return min(times)
+
+    def _step(self) -> None:
+        phase, now = self.phase, self._now
+        if phase is Phase.OVER:
+            return
+        if not self.busy or (phase is Phase.PREPARING and self._losses):
+            self._end()
+        elif phase is Phase.RUNNING and (self._has_failed() or self._is_interrupted()):
+            self._enter(Phase.COLLECTING)
+            if not self._has_cause() and not self.signals:
+                self._take_stacks()
+        elif phase is Phase.COLLECTING and now >= self._collect_until():
+            if self.signals and not self._losses:
+                self._begin_grace()
+            else:
+                self._enter(Phase.TAKING_STACKS)
+        elif phase is Phase.GRACE:
+            self._wait_out_grace()
+        elif phase is Phase.TAKING_STACKS and (self._has_stacks() or self._needs_no_stacks()):
+            self._stop(KILL_GRACE_S if self.signals else self._limits.shutdown_s)
+        elif phase is Phase.STOPPING:
+            self._await_nodes()
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase, self._since, self._notice_at = phase, self._now, math.inf
+
+    def _start(self) -> None:
+        self._enter(Phase.RUNNING)
+        if self._losses:
+            self._end()
+            return
+        for token, node in self._nodes.items():
+            self._emit(Send(token, protocol.Start(self.number, node.assignment)))
+        for number in self._unsent_signals:
+            self._tell_busy(protocol.PassSignal(self.number, number))
+
+    def _collect_until(self) -> float:
+        if self._has_cause() and len(self._exits) == len(self.hosts):
+            return self._since
+        return self._since + (_COLLECT_S if self._has_cause() or self.signals else _SEEK_CAUSE_S)
+
+    def _has_stacks(self) -> bool:
+        return self._stacks is not None or self._requests.deadline == math.inf
+
+    def _needs_no_stacks(self) -> bool:
+        return bool(self._losses) or (self._has_cause() and not self.signals)
+
+    def _take_stacks(self) -> None:
+        def keep(stacks: Mapping[int, RankStack]) -> None:
+            self._stacks = stacks
+
+        self._stacks = None
+        self.ask_for_stacks(_STACKS_S, keep)
+
+    def _begin_grace(self) -> None:
+        self._enter(Phase.GRACE)
+        self._grace_until = self._now + self._limits.grace_s
+        if signal.SIGINT in self.signal_numbers:
+            self._notice_at = self._now + _PATIENT_S
+
+    def _wait_out_grace(self) -> None:
+        shutdown_s = self._limits.shutdown_s
+        if self._is_interrupted():
+            self._grace_until = min(self._grace_until, self._now + shutdown_s)
+        if self._forced or self._losses or self._now >= self._grace_until:
+            self._enter(Phase.TAKING_STACKS)
+            self._take_stacks()
+        elif self._now >= self._notice_at:
+            self._notice_at = math.inf
+            self._emit(Say(f"giving the ranks {shutdown_s:g} s to stop; Ctrl-C again ends them"))
+
+    def _stop(self, patience_s: float) -> None:
+        term = self.phase is not Phase.STOPPING and signal.SIGTERM not in self.signal_numbers
+        self._enter(Phase.STOPPING)
+        self._kill_at = self._now + patience_s
+        self._notice_at = self._kill_at + REAP_S
+        self._tell_busy(protocol.Stop(self.number, term, patience_s))
+
+    def _give_up_at(self) -> float:
+        may_restart = self.number < self._limits.max_restarts and not (self.signals or self._losses)
+        return self._kill_at + (RESTART_REAP_S if may_restart else REAP_S)
+
+    def _await_nodes(self) -> None:
+        if self._forced and self._kill_at > self._now + KILL_GRACE_S:
+            self._stop(0)
+        elif self._now >= self._give_up_at():
+            waited_s = self._now - self._kill_at
+            self._emit(
+                Say(f"warning: {self._busy_ranks()} still there {waited_s:.0f} s after KILL")
+            )
+            self._end()
+        elif self._now >= self._notice_at:
+            self._notice_at = math.inf
+            self._emit(Say(f"{self._busy_ranks()} slow to go; the restart waits for that"))
+
+    def _end(self) -> None:
+        self._enter(Phase.OVER)
+        self._requests.close_finished(math.inf)
+
+    def _leave(self, node: str) -> None:
+        self.busy.discard(node)
+        self._requests.excuse(node)
+
+    def _tell_busy(self, order: protocol.Order) -> None:
+        for node in self._nodes:
+            if node in self.busy:
+                self._emit(Send(node, order))
+
+    def _ranks_of(self, node: str) -> Sequence[int]:
+        return self._nodes[node].assignment.layout.ranks
+
+    def _busy_ranks(self) -> str:
+        hosts = compress_hosts(self._nodes[node].host for node in sorted(self.busy))
+        return f"the processes on {hosts} are"
+
+    def _has_cause(self) -> bool:
+        return bool(self._losses or self._helper_faults) or not self._kinds.isdisjoint(OWN_FAULTS)
+
+    def _has_failed(self) -> bool:
+        return self._has_cause() or bool(self._kinds - {"returned"})
+
+    def _is_interrupted(self) -> bool:
+        return not self.signal_numbers.isdisjoint(INTERRUPT_SIGNALS)
+
+    # How it went
+
+    @property
+    def signal_numbers(self) -> frozenset[int]:
+        return frozenset(each.number for each in self.signals)
+
+    def describe(self, stacks: Mapping[int, RankStack]) -> list[str]:
+        running = (rank for rank in self.hosts if rank not in self._exits or rank in stacks)
+        frames = {rank: stacks[rank].frames if rank in stacks else () for rank in running}
+        return group_stacks(frames, self.hosts)[0]
+
+    def failure(self, stacks: Mapping[int, RankStack] | None = None) -> Failure | None:
+        """None only if every rank returned, and every node saw its ranks to their end."""
+        exits = list(self._exits.values())
+        finished = {each.rank for each in exits if each.kind == "returned" and not each.cut_off}
+        if finished == self.hosts.keys() and not self.busy and not self._losses:
+            return None
+        losses = list(self._losses.values())
+        known = stacks or self._stacks or {}
+        return blame(Evidence(self.hosts, exits, losses, self._helper_faults, known, self.signals))

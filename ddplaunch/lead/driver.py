@@ -1,0 +1,110 @@
+"""Connect the lead's state machine to the links, the clock and the log."""
+
+import asyncio
+import itertools
+import math
+import signal
+import time
+from collections.abc import Callable
+
+from ddplaunch import protocol
+from ddplaunch.console import Console
+from ddplaunch.lead import events
+from ddplaunch.lead.attempt import Limits
+from ddplaunch.lead.run import Run
+from ddplaunch.plan.prepare import Setup
+from ddplaunch.rendezvous.server import Gathered
+from ddplaunch.runs.result import RunResult
+from ddplaunch.runs.text import describe_attempt
+from ddplaunch.threads import in_thread
+
+_TRACE_LENGTH = 200
+
+
+class Driver:
+    def __init__(
+        self,
+        setup: Setup,
+        gathered: Gathered,
+        console: Console,
+        before_kill: Callable[[RunResult], None],
+    ) -> None:
+        self._gathered, self._console, self._before_kill = gathered, console, before_kill
+        self._scheduler, options = setup.launch.scheduler, setup.options
+        self._debug = options.debug
+        self._hosts = {member.token: member.host for member in gathered.members}
+        self._began = now = time.monotonic()
+        grace_s = self._scheduler.grace_s(options)
+        limits = Limits(options.shutdown_timeout, grace_s, options.max_restarts)
+        self._run = Run(gathered.members, gathered.site, limits, now, time.time() - now)
+        self._queries: dict[int, asyncio.Future[list[str]]] = {}
+        self._query_numbers = itertools.count()
+        self._asking_scheduler: asyncio.Future[None] | None = None
+
+    async def run(self) -> RunResult:
+        run, inbox, loop = self._run, self._gathered.inbox, asyncio.get_running_loop()
+        self._carry_out()
+        while run.result is None:
+            timer = None
+            if inbox.empty() and run.deadline < math.inf:
+                timer = loop.call_later(run.deadline - time.monotonic(), self._post, events.Tick())
+            member, event = await inbox.get()
+            if timer:
+                timer.cancel()
+            if member.token not in self._hosts or not isinstance(event, events.Event):
+                continue  # from a member too many, which came as the rendezvous closed
+            before = run.attempt.number, run.attempt.phase
+            self._trace(f"from {member.host}", event)
+            run.handle(event, time.monotonic(), member.token)
+            self._carry_out()
+            if before != (run.attempt.number, run.attempt.phase):
+                self._trace(f"attempt {run.attempt.number} is", run.attempt.phase)
+            if isinstance(event, protocol.Signalled) and event.number == signal.SIGTERM:
+                self._ask_scheduler()
+        return run.result
+
+    async def describe_stacks(self) -> list[str]:
+        query = next(self._query_numbers)
+        self._queries[query] = answer = asyncio.get_running_loop().create_future()
+        self._post(events.StacksWanted(query))
+        return [] if self._run.result else await answer
+
+    async def end_all(self, result: RunResult, patience_s: float) -> None:
+        links = self._gathered.links.values()
+        for link in links:
+            link.send(protocol.End(result.brief()))
+        await asyncio.wait(
+            [asyncio.ensure_future(link.flush()) for link in links], timeout=patience_s
+        )
+
+    def _post(self, event: events.Event) -> None:
+        self._gathered.inbox.put_nowait((self._gathered.members[0], event))
+
+    def _ask_scheduler(self) -> None:
+        async def ask() -> None:
+            if (after_s := await in_thread(self._scheduler.kill_wait_s)) is not None:
+                self._post(events.KillExpected(after_s))
+            await asyncio.sleep(1)  # the other nodes report the same TERM
+
+        if not self._asking_scheduler or self._asking_scheduler.done():
+            self._asking_scheduler = asyncio.ensure_future(ask())
+
+    def _carry_out(self) -> None:
+        for effect in self._run.take_effects():
+            match effect:
+                case events.Send(node, order):
+                    self._trace(f"to {self._hosts[node]}", order)
+                    self._gathered.links[node].send(order)
+                case events.Say(text):
+                    self._console.say(text)
+                case events.Answer(query, lines):
+                    self._queries.pop(query).set_result(list(lines))
+                case events.Restarting(attempt):
+                    self._console.print(describe_attempt(attempt, self._scheduler.advice))
+                case events.AboutToBeKilled(result):
+                    self._before_kill(result)
+
+    def _trace(self, what: str, thing: object) -> None:
+        if self._debug:
+            text = f"{time.monotonic() - self._began:.3f} s: {what} {thing!r}"
+            self._console.say(f"lead at {text[:_TRACE_LENGTH]}")

@@ -1,0 +1,42 @@
+"""All that a process knows of its own part before the rendezvous.
+
+A run, a dry run and init() share this preparation.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ddplaunch.detect.machine import read_machine
+from ddplaunch.errors import LaunchError
+from ddplaunch.options import Options
+from ddplaunch.plan.devices import LocalRanks, plan_devices
+from ddplaunch.plan.shape import Launch
+
+
+class Setup(NamedTuple):
+    launch: Launch
+    options: Options
+    env: Mapping[str, str]
+    host: str
+    local: LocalRanks
+    problem: LaunchError | None = None  # it cannot run, and has no ranks; its peers must be told
+
+    def failing(self, problem: LaunchError) -> "Setup":
+        return self._replace(local=_NO_RANKS, problem=problem)
+
+    def checked(self) -> "Setup":
+        if self.problem:
+            raise self.problem
+        return self
+
+
+_NO_RANKS = LocalRanks((), 1, "", "")
+
+
+def prepare(launch: Launch, options: Options, env: Mapping[str, str]) -> Setup:
+    machine = read_machine(env, launch.scheduler.grant())
+    setup = Setup(launch, options, env, machine.host, _NO_RANKS)
+    try:
+        return setup._replace(local=plan_devices(launch, options, machine))
+    except LaunchError as problem:
+        return setup.failing(problem)

@@ -1,0 +1,361 @@
+"""Every message between our processes. wire.py encodes them.
+
+Raise VERSION with any change here, or in a record that a message holds. Greeting, Hello, Welcome,
+Refusal and DescribeStacks never change, since two versions need them to find that they differ.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from ddplaunch.detect.entry import Entry
+from ddplaunch.plan.assign import Assignment
+from ddplaunch.plan.network import DialFailure
+from ddplaunch.plan.start import GroupOwner, StartMethod, StartPlan
+from ddplaunch.runs.result import CutOff, RunResult
+from ddplaunch.wire import record
+
+VERSION = 1
+
+Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
+ExitKind = Literal["returned", "error", "refused", "exit", "signal", "communication", "stopped"]
+
+
+# The rendezvous
+
+
+@record
+class Greeting(NamedTuple):
+    launch: str
+    token: str
+    addresses: Sequence[str] | None = None  # only the lead gives them
+    nonce: str = ""
+
+
+@record
+class Hello(NamedTuple):
+    protocol: int
+    version: str
+    host: str
+    member: str  # an encoded Member, to be read only if the versions agree
+    proof: str
+    nonce: str
+
+
+@record
+class Welcome(NamedTuple):
+    proof: str  # empty if the member's was wrong
+
+
+@record
+class Refusal(NamedTuple):
+    text: str
+    status: int
+
+
+@record
+class ProbeTarget(NamedTuple):
+    network: int
+    host: str
+    address: str
+    port: int
+    token: str
+
+
+@record
+class Probe(NamedTuple):
+    targets: Sequence[ProbeTarget]
+    patience_s: float
+
+
+@record
+class ProbeFailure(NamedTuple):
+    network: int
+    reason: DialFailure
+    text: str
+
+
+@record
+class Probed(NamedTuple):
+    failures: Sequence[ProbeFailure]
+
+
+@record
+class GiveUp(NamedTuple):
+    after_s: float
+
+
+@record
+class Met(NamedTuple):
+    """All members have come, and can run together."""
+
+    lead_host: str
+
+
+# From a rank to its agent
+
+
+@record
+class RankExit(NamedTuple):
+    """How a rank ended. `kind` is one of:
+
+    returned       the script ran to its end
+    error          an exception of its own
+    refused        an error of ours, which a restart would only repeat
+    exit           a status other than 0
+    signal         killed, or interrupted
+    communication  whatever follows from an error that another rank caused
+    stopped        we ended it
+    """
+
+    rank: int
+    kind: ExitKind
+    status: int = 0
+    summary: str = ""  # completes "rank 3 on gpu09 ..."
+    detail: str = ""
+    frames: Frames = ()
+    timed_out: bool = False  # the communication error was a timeout
+    pending: "RankExit | None" = None  # its own exception, which it was handling at that time
+    out_of_memory: bool = False
+    cut_off: bool = False  # it had returned, but we killed it before it was done
+
+
+@record
+class RankStack(NamedTuple):
+    rank: int
+    frames: Frames
+    handling: RankExit | None = None  # the exception that it is handling now
+
+
+@record
+class Watching(NamedTuple):
+    """This thread answers for the rank's stack from now on."""
+
+    thread: int
+
+
+@record
+class Listening(NamedTuple):
+    """This process below a rank has called init(), and wants the warning signals."""
+
+    pid: int
+
+
+@record
+class AskRequeue(NamedTuple):
+    pid: int
+
+
+@record
+class Leaving(NamedTuple):
+    """All that is the script's has run. Only our teardown is left."""
+
+    pid: int
+
+
+# From an agent to a rank
+
+
+@record
+class WantStack(NamedTuple):
+    rank: int
+
+
+@record
+class Warned(NamedTuple):
+    """should_stop() is to turn True, even if the signal came before anything listened."""
+
+    number: int
+
+
+# From the lead to an agent
+
+
+@record
+class Start(NamedTuple):
+    attempt: int
+    assignment: Assignment
+
+
+@record
+class SendStacks(NamedTuple):
+    attempt: int
+    request: int
+
+
+@record
+class PassSignal(NamedTuple):
+    attempt: int
+    number: int
+
+
+@record
+class Stop(NamedTuple):
+    attempt: int
+    term: bool  # False if the ranks have had a TERM already
+    patience_s: float  # for ranks that are at work
+
+
+@record
+class DropStore(NamedTuple):
+    """The last attempt's keys must not reach this one."""
+
+    attempt: int
+
+
+@record
+class End(NamedTuple):
+    result: RunResult
+
+
+Order = Start | SendStacks | PassSignal | Stop | DropStore | End
+
+
+# From an agent to the lead
+
+
+@record
+class RankEnded(NamedTuple):
+    attempt: int
+    exit: RankExit
+
+
+@record
+class WantsRequeue(NamedTuple):
+    attempt: int
+
+
+@record
+class Stacks(NamedTuple):
+    attempt: int
+    request: int
+    stacks: Sequence[RankStack]
+
+
+@record
+class HelperFailed(NamedTuple):
+    """The node is there, but its preloader, its store or its agent cannot run this attempt."""
+
+    attempt: int
+    how: str
+
+
+@record
+class Done(NamedTuple):
+    """Nothing of the attempt runs on this node any more, the store aside."""
+
+    attempt: int
+    cut_off: Sequence[CutOff] = ()
+
+
+@record
+class StoreDropped(NamedTuple):
+    attempt: int
+
+
+@record
+class Signalled(NamedTuple):
+    """The agent got a signal. A shell sends this to its local agent, too."""
+
+    number: int
+    again: bool = False
+
+
+AttemptNews = RankEnded | WantsRequeue | Stacks | HelperFailed | Done | StoreDropped
+
+
+class Lost(NamedTuple):
+    """Never sent: the lead puts it in the place of a link's next message."""
+
+    silent: bool  # the host stopped answering, as opposed to the process ending
+
+
+# From an agent to its preloader
+
+
+@record
+class RunScript(NamedTuple):
+    """What a rank does once it exists."""
+
+    entry: Entry
+    group: GroupOwner
+    group_expected: str | None  # why the script is expected to start one
+    calls_init: bool
+    polls_stop: bool
+
+    @classmethod
+    def of(cls, entry: Entry, start: StartPlan) -> "RunScript":
+        return cls(entry, start.group, start.group_expected, start.calls_init, start.polls_stop)
+
+
+@record
+class Preload(NamedTuple):
+    modules: Sequence[str]
+
+
+@record
+class ForkStore(NamedTuple):
+    debug: bool
+
+
+@record
+class ForkRank(NamedTuple):
+    rank: int
+    variables: Mapping[str, str]
+    method: StartMethod
+    script: RunScript
+
+
+@record
+class SignalRanks(NamedTuple):
+    number: int
+    listeners: Sequence[int]  # processes below the ranks that want warnings too
+
+
+PreloaderOrder = Preload | ForkStore | ForkRank | SignalRanks
+
+
+# From a preloader to its agent. A rank of None is the store.
+
+
+@record
+class Preloaded(NamedTuple):
+    """It is ready to fork."""
+
+
+@record
+class Forked(NamedTuple):
+    rank: int | None
+    pid: int
+
+
+@record
+class Exited(NamedTuple):
+    rank: int | None
+    pid: int
+    code: int  # a signal's number, if negative
+
+
+# Through an agent's control socket
+
+
+@record
+class DescribeStacks(NamedTuple):
+    protocol: int
+
+
+@record
+class StackLines(NamedTuple):
+    lines: Sequence[str]
+
+
+@record
+class FromRank(NamedTuple):
+    """From a process that does not hold its rank's own socket, as under --no-python."""
+
+    attempt: int
+    news: Listening | AskRequeue
+
+
+@record
+class Heard(NamedTuple):
+    warned: bool

@@ -1,0 +1,144 @@
+"""What the rest of ddplaunch may know of a scheduler. The defaults describe having none."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from ddplaunch.detect.machine import Grant
+from ddplaunch.options import Options
+
+Delivery = Literal["sent", "no agents", "try again"]
+
+
+class Task(NamedTuple):
+    """One of several processes that a scheduler started together."""
+
+    identity: str  # equal for all of them, and for no others
+    name: str  # of them all, as in "Slurm step 812.0"
+    rank: int
+    rank_variable: str  # the one that says so
+    size: int
+    local_rank: int
+    local_size: int
+    one_per_node: bool
+    leads: bool
+    node_rank: int | None = None
+    hosts: Mapping[str, int] = {}  # each node's tasks, the lead's first; empty if not known
+    job_tasks: int = 0  # on this node, in a step that we started; 0 if none were asked for
+
+    @property
+    def on_one_host(self) -> bool:
+        return self.local_size == self.size
+
+
+class Shell(NamedTuple):
+    """A process that holds an allocation, but is none of its tasks."""
+
+    reason: str
+    in_place: bool = False  # it runs the ranks itself; else it starts an agent on each node
+    tasks: int = 0  # that were asked for, if in place
+
+
+class Starter(NamedTuple):
+    """The command with which a shell starts an agent on each node."""
+
+    command: list[str]
+    env: dict[str, str]
+    tasks_per_node: list[int]  # zeros where each node's GPUs decide
+    gpus: int
+    carries_output: bool  # the agents' output comes back through it
+
+
+class RankPlace(NamedTuple):
+    rank: int
+    local_rank: int
+    world_size: int
+    node_ranks: Sequence[int]
+    ranks_per_node: str
+
+
+class Advice(NamedTuple):
+    """The parts of our hints that depend on the scheduler."""
+
+    leave_out: str = "leave that host out"
+    more_memory: str = "Load less, or run fewer ranks on it"
+    more_cpus: str = "Give it more"
+    who_kills: str = "a container's memory limit does so"
+    who_terminates: str = "`kill`, `timeout` and container runtimes send it"
+    find_lead: str = ""
+
+
+class Scheduler:
+    job_id = ""  # empty unless this process runs in an allocation, whose GPUs alone are ours
+    requeues = 0
+    signals_every_process = False  # so ranks may have had a signal before we pass it on
+    stands_by = False  # another task runs this command for the whole node
+    unjoinable: str | None = None  # the variable of a launcher whose processes we cannot join
+    advice = Advice()
+
+    @property
+    def task(self) -> Task | None:
+        return None
+
+    def grant(self) -> Grant:
+        return Grant()
+
+    def run_id(self) -> str | None:
+        """An id that outlasts requeues."""
+        return None
+
+    def log_folder(self, pattern: str) -> str:
+        """--log-dir, with the scheduler's placeholders filled in."""
+        return pattern
+
+    def shares_folder(self, pattern: str) -> bool:
+        """Whether sibling jobs that were given this --log-dir are likely to write there too."""
+        return False
+
+    def rank_variables(self, place: RankPlace) -> Mapping[str, object]:
+        """Its own variables, rewritten to agree with the rank that we have given."""
+        return {}
+
+    def has_set(self, variable: str) -> bool:
+        """Whether the variable came with the job, and so from no launcher inside it."""
+        return False
+
+    def lead_names(self) -> Iterable[str]:
+        """More names or addresses at which the lead may be. It may block."""
+        return ()
+
+    def idle_tasks_warning(self) -> str | None:
+        """For init() in a process that runs alone."""
+        return None
+
+    def grace_s(self, options: Options) -> float:
+        """How long ranks may go on after a TERM from outside, once one of them has failed."""
+        return options.shutdown_timeout
+
+    def kill_wait_s(self) -> float | None:
+        """Asked after a TERM: how long after it KILL will come, if it will. It may block."""
+        return None
+
+    def requeue(self, max_requeues: int, say: Callable[[str], None]) -> int:
+        """Returns the exit status, which is 0 only if the job will run again. It may block."""
+        say("not requeued: this is no Slurm job. Run the same command again to resume.")
+        return 1
+
+    # For a shell. A scheduler that returns none needs none of the methods after this one.
+
+    def shell(self) -> Shell | None:
+        return None
+
+    def without_starter(self) -> Shell | None:
+        """What a shell does if the starting command is missing here; None if it is there."""
+        return None
+
+    def starter(self, options: Options, agent: Sequence[str]) -> Starter:
+        raise NotImplementedError
+
+    def signal_agents(self, starter_pid: int, number: int) -> Delivery:
+        """It may block."""
+        raise NotImplementedError
+
+    def sift(self, stderr: bytes) -> tuple[bytes, bytes]:
+        """Split the starter's lines into those to show, and those that blame nodes at random."""
+        return stderr, b""

@@ -1,0 +1,14 @@
+"""sbatch's placeholders in file names, such as %j."""
+
+import re
+from collections.abc import Mapping
+
+
+def fill_in(pattern: str, known: Mapping[str, str]) -> str:
+    """Fill in the placeholders whose letters are `known`, and leave the others."""
+
+    def fill(match: re.Match[str]) -> str:
+        value = {"%": "%", **known}.get(match[2], match[0])
+        return value.zfill(min(int(match[1] or 0), 10)) if value.isdecimal() else value
+
+    return re.sub(r"%([0-9]*)([%AaJjNnstux])", fill, pattern)

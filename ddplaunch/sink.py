@@ -1,0 +1,84 @@
+"""A file that a thread writes, so that a reader or a file server that stalls holds up no more."""
+
+import asyncio
+import errno
+import os
+import select
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+
+_NO_READER = (errno.EPIPE, errno.ECONNRESET)
+
+
+class Sink:
+    def __init__(self, descriptor: int, on_loss: Callable[[OSError], None]) -> None:
+        """`on_loss` is called once, in the thread, if `precious` data cannot be written."""
+        self.waiting_bytes = 0
+        self.loss: OSError | None = None
+        self.reader_left = False
+        self._descriptor, self._on_loss = descriptor, on_loss
+        self._no_reader = (*_NO_READER, errno.EIO) if os.isatty(descriptor) else _NO_READER
+        self._queue: deque[tuple[bytes, bool] | None] = deque()
+        self._waiters: list[tuple[int, Future[None]]] = []
+        self._changed = threading.Condition()
+        threading.Thread(target=self._write_queued, daemon=True).start()
+
+    def put(self, data: bytes, precious: bool = True) -> None:
+        with self._changed:
+            self._queue.append((data, precious))
+            self.waiting_bytes += len(data)
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Once all is written."""
+        with self._changed:
+            self._queue.append(None)
+            self._changed.notify()
+
+    async def drained(self, down_to_bytes: int = 0) -> None:
+        with self._changed:
+            if self.waiting_bytes <= down_to_bytes:
+                return
+            future: Future[None] = Future()
+            self._waiters.append((down_to_bytes, future))
+        await asyncio.wrap_future(future)
+
+    def _write_queued(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue)
+                item = self._queue.popleft()
+            if item is None:
+                break
+            self._write(*item)
+            with self._changed:
+                self.waiting_bytes -= len(item[0])
+                due = [each for each in self._waiters if self.waiting_bytes <= each[0]]
+                self._waiters = [each for each in self._waiters if each not in due]
+            for _, future in due:
+                if future.set_running_or_notify_cancel():
+                    future.set_result(None)
+        try:
+            os.close(self._descriptor)
+        except OSError as error:  # NFS may tell of a full disk only now
+            self._lose(error)
+
+    def _write(self, data: bytes, precious: bool) -> None:
+        view = memoryview(data)
+        while view:
+            try:
+                view = view[os.write(self._descriptor, view) :]
+            except BlockingIOError:  # whoever shares the file may have made it non-blocking
+                select.select([], [self._descriptor], [])
+            except OSError as error:
+                self.reader_left |= error.errno in self._no_reader
+                if precious:
+                    self._lose(error)
+                return
+
+    def _lose(self, error: OSError) -> None:
+        if not self.loss:
+            self.loss = error
+            self._on_loss(error)
