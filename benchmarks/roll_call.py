@@ -26,15 +26,15 @@ from support.ranks import WHERE
 _TIMED_AGENT = """
 import sys, time
 from ddplaunch.cli.main import main
-from ddplaunch.rendezvous.server import Lead
+from ddplaunch.rendezvous.server import Server
 
-async def timed(lead, members, choose=Lead._choose_network):
+async def timed(lead, members, choose=Server._choose_network):
     started = time.perf_counter()
     choice = await choose(lead, members)
     print("network test", time.perf_counter() - started, flush=True)
     return choice
 
-Lead._choose_network = timed
+Server._choose_network = timed
 sys.exit(main())
 """
 

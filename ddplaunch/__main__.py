@@ -1,6 +1,6 @@
 import sys
 
-from ddplaunch.detect.entry import drop_working_directory
+from ddplaunch.own_path import drop_working_directory
 
 drop_working_directory()
 

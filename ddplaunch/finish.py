@@ -31,7 +31,7 @@ class Finish:
         pattern, scheduler = self._options.log_dir, self._scheduler
         if not pattern:
             return [folder / "report.json"] if folder else []
-        own = [f"report-{scheduler.job_id}.json"] if scheduler.shares_folder(pattern) else []
+        own = [f"report-{scheduler.run_id()}.json"] if scheduler.shares_folder(pattern) else []
         return [Path(scheduler.log_folder(pattern), name) for name in ("report.json", *own)]
 
     async def conclude(self, result: RunResult) -> RunResult:

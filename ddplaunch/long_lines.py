@@ -67,7 +67,7 @@ class Unpacker:
         self._unfinished = b""
 
     def feed(self, data: bytes) -> Iterator[tuple[int | None, bytes | RunResult]]:
-        """Yield each piece with its node, which is None for plain lines. Empty `data` is the end."""
+        """Yield each piece with its node, which is None for plain lines. No `data` is the end."""
         held = self._unfinished + data
         end = held.rfind(b"\n") + 1 if data else len(held)
         lines, self._unfinished = held[:end], held[end:]

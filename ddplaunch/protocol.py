@@ -350,7 +350,7 @@ class StackLines(NamedTuple):
 
 @record
 class FromRank(NamedTuple):
-    """From a process that does not hold its rank's own socket, as under --no-python."""
+    """From a process that does not hold its rank's own pipe, as under --no-python."""
 
     attempt: int
     news: Listening | AskRequeue

@@ -64,8 +64,9 @@ class _Shell:
     async def _await_result(self) -> RunResult:
         process, hung_up = self._process, False
         assert process.stdout and process.stderr
-        copying = asyncio.gather(self._copy(process.stdout, 1), self._copy(process.stderr, 2))
-        while not (await asyncio.wait([copying], timeout=_TICK_S))[0]:
+        pipes = {1: process.stdout, 2: process.stderr}
+        copying = [asyncio.ensure_future(self._copy(pipe, n)) for n, pipe in pipes.items()]
+        while (await asyncio.wait(copying, timeout=_TICK_S))[1]:
             if self._results and time.monotonic() > self._heard_at + _STRAGGLER_S:
                 process.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -76,8 +77,6 @@ class _Shell:
                 hung_up = True
                 self._console.say("whatever read the job's output has left, so the job ends")
                 self._signals.take(signal.SIGHUP)
-        else:
-            copying.result()
         code = await in_thread(process.wait)
         if self._results:
             return self._results[min(self._results)]
@@ -100,12 +99,12 @@ class _Shell:
                 self._take(stream, node, piece)
             if not data:
                 return
-            # Once the job is over or told to end, little more can come.
-            while sink.waiting_bytes > self._console.room_bytes and not self._is_ending():
+            # Once the job is over, little more can come.
+            while sink.waiting_bytes > self._console.room_bytes and not self._is_over():
                 await self._console.flush(_TICK_S)
 
-    def _is_ending(self) -> bool:
-        return bool(self._results or (self._signals.stops and self._process.poll() is not None))
+    def _is_over(self) -> bool:
+        return bool(self._results) or self._process.poll() is not None
 
     def _take(self, stream: int, node: int | None, piece: bytes | RunResult) -> None:
         if isinstance(piece, RunResult):

@@ -60,9 +60,26 @@ def test_job_file_runs(cluster, text):
 @each_block("python")
 def test_python_block_runs(text):
     if "ddplaunch.spawn(" in text:
-        succeeded(run("python", write("t.py", IMPORTS + text), env=ON_CPU))
+        text, _, shown = text.rstrip().rpartition("  # ")
+        text = text.replace("ddplaunch.spawn(", "result = ddplaunch.spawn(") + "\nprint(result)"
+        assert (
+            succeeded(run("python", write("t.py", IMPORTS + text), env=ON_CPU)).out == f"{shown}\n"
+        )
     else:
         succeeded(ddplaunch("--nproc-per-node=2", write("t.py", IMPORTS + SCENE + text)))
+
+
+def test_requeue_example_saves_when_it_is_warned_and_resumes():
+    (example,) = blocks(ROOT / "docs/failures.md", "python")
+    warn = "    if state['step'] == 9: __import__('signal').raise_signal(15)\n"
+    script = write(
+        "t.py",
+        example.replace("    if ctx.should", f"{warn}    if ctx.should")
+        + "print(state['weights'][0])",
+    )
+    warned = ddplaunch(script)
+    assert (warned.status, warned.out, "not requeued" in warned.err) == (1, "", True)
+    assert succeeded(ddplaunch(script)).out == "tensor(100.)\n"
 
 
 def test_job_file_in_the_manual_is_what_the_command_prints():

@@ -206,7 +206,7 @@ def problems_of(gigabits, **odd):
     ]
     findings = {"ranks": ranks, "links": links, "folder": "/project"}
     findings |= {"networks": [], "collectives": [], "silent_ranks": []}
-    return [(each.kind, each.hosts, each.fatal) for each in diagnose(findings, in_slurm=True)]
+    return [(each.kind, each.hosts, each.fatal) for each in diagnose(findings, one_command=True)]
 
 
 @pytest.mark.parametrize(

@@ -12,23 +12,14 @@ import psutil
 import pytest
 from support.cluster import shell
 from support.processes import SCRIPTS, Running, ddplaunch, succeeded, wait_until, write
+from support.reports import HOST, report_of, verdict_of
 
 FAULT = SCRIPTS / "fault.py"
-HOST = os.uname().nodename
 
 
 def line_of(text):
     lines = FAULT.read_text().splitlines()
     return next(number for number, line in enumerate(lines, 1) if text in line)
-
-
-def report_of(log):
-    """The last 25 lines, which must hold the whole story."""
-    return "\n".join(log.splitlines()[-25:])
-
-
-def verdict_of(log):
-    return log.splitlines()[-1].removeprefix("ddplaunch: failed: ")
 
 
 def place_of(log, rank):
@@ -48,7 +39,7 @@ def on_two_nodes(cluster, *words, **env):
     ("fault", "status", "verdict", "shown"),
     [
         ("exception", 1, "raised ValueError: bad batch", 'raise ValueError("bad batch")'),
-        ("exit_3", 3, f"exited with status 3 at fault.py:{line_of('exit(3)')}", ""),
+        ("exit_3", 3, f"exited with status 3 at fault.py:{line_of('exit(3)')}", "failed: rank 3"),
         ("segfault", 139, "was killed by SIGSEGV", f"line {line_of('string_at')}, in segfault"),
         ("sigkill", 137, "was killed by SIGKILL", "hint: something outside killed it"),
         ("early_return", 1, "finished early, while other ranks still needed it", "in all_reduce"),
@@ -75,7 +66,7 @@ def test_fault_on_the_second_node_is_the_last_word(cluster, fault, status, verdi
     ],
 )
 def test_fault_on_one_node(fault, status, shown):
-    result = ddplaunch("--nproc-per-node=2", FAULT, fault, 1)
+    result = ddplaunch("--nproc-per-node=2", "--shutdown-timeout=3", FAULT, fault, 1)
     assert result.status == status
     assert verdict_of(result.err).startswith(f"rank 1 on {HOST} ")
     assert shown in report_of(result.err)
@@ -112,7 +103,7 @@ def test_out_of_memory_killer_is_named(small_cgroup):
         verdict_of(result.err)
         == f"rank 1 on {HOST} was killed by SIGKILL from the out-of-memory killer"
     )
-    assert "--mem" in report_of(result.err)
+    assert "hint: the node's memory ran out" in report_of(result.err)
 
 
 def test_same_error_on_many_ranks_is_shown_once_and_its_victims_in_one_line():
@@ -333,7 +324,7 @@ def test_killed_helper_process_ends_the_job(victim):
     result = launch.finish()
     assert (result.status, verdict_of(result.err)) == (
         1,
-        f"ranks 0-1 on {HOST} were lost: its {victim} died",
+        f"ranks 0-1 on {HOST} could not go on: its {victim} died",
     )
 
 

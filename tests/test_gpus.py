@@ -44,6 +44,12 @@ def test_script_that_hides_the_other_gpus_itself_gets_the_one_that_is_left():
     assert cuda_calls(1) == ["set_device 0 of 1", "group nccl world"]
 
 
+def test_gpu_that_is_listed_but_missing_is_not_replaced_by_a_neighbours():
+    result = ddplaunch(write("t.py", "print('ran')"), env={**fake_gpus("0,1"), "FAKE_CUDA_GPUS": 1})
+    assert (result.status, result.out) == (1, "")
+    assert re.search(r"rank 1 on .* torch sees 1 GPUs", result.err.splitlines()[-1])
+
+
 def test_rank_that_cannot_start_cuda_after_a_fork_starts_afresh():
     env = {**fake_gpus("0"), "FAKE_CUDA_RUINED": 1}
     result = succeeded(ddplaunch(write("t.py", "import torch; print('ran')"), env=env))

@@ -1,44 +1,97 @@
-"""Imports point one way, and only the user's process loads torch."""
+"""Imports point one way, only the user's process loads torch, and one package knows Slurm."""
 
 import ast
+import graphlib
+import re
 
 import pytest
 from support.processes import ROOT
 
 PACKAGE = ROOT / "ddplaunch"
-LEAVES = {"errors", "processes", "options", "parsing", "ranges"}
-BELOW = {
-    "cli": ["agent", "jobfile"],
-    "agent": ["meet", "requeue"],
-    "jobfile": ["detect"],
-    "worker": ["rank"],
-    "rank": ["meet", "requeue"],
-    "meet": ["plan"],
-    "plan": ["detect"],
-    "requeue": ["detect"],
-    "spawning": ["plan"],
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted(PACKAGE.rglob("*.py"))
 }
+# Each may import from its own line and from those below it.
+LAYERS = [
+    "cli spawning doctor __main__",
+    "launch jobfile",
+    "agent shell",
+    "worker lead finish",
+    "rank",
+    "rendezvous console control signals",
+    "protocol stacks long_lines sink",
+    "plan runs",
+    "schedulers",
+    "detect options",
+    "errors own_path parsing processes ranges threads wire",
+]
+DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
+RUN_IN_RANKS = ("rank", "worker", "doctor.checks", "doctor.traffic", "spawning.call")
+# Job files are Slurm's by nature, and so is the job id that `ddplaunch stacks` takes.
+KNOW_SLURM = ("schedulers.slurm", "jobfile", "cli.sbatch")
 
 
-def reachable(layer):
-    return {layer, *LEAVES}.union(*map(reachable, BELOW.get(layer, [])))
+def nodes(module):
+    return ast.walk(ast.parse(FILES[module].read_text()))
 
 
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imported(module):
+    for node in nodes(module):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in FILES else node.module for name in names)
 
 
-@pytest.mark.parametrize(
-    "layer", sorted(path.stem for path in PACKAGE.glob("[!_]*") if path.suffix in ("", ".py"))
-)
+def ours(module):
+    return {name for name in imported(module) if name.startswith("ddplaunch.")}
+
+
+def among(module, names):
+    return f"{module}.".startswith(tuple(f"ddplaunch.{name}." for name in names))
+
+
+def texts(module):
+    return [n.value for n in nodes(module) if isinstance(n, ast.Constant) and type(n.value) is str]
+
+
+@pytest.mark.parametrize("layer", DEPTH)
 def test_layer_imports_only_what_is_below_it(layer):
-    files = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
-    names = [name.split(".") for file in files for name in imported(file)]
-    assert files
-    ours = {name[1] for name in names if name[0] == "ddplaunch" and name[1:]}
-    assert ours - {"__version__"} <= reachable(layer)
-    assert layer in ("rank", "worker") or "torch" not in {name[0] for name in names}
+    modules = [module for module in FILES if among(module, [layer])]
+    upward = [(m, n) for m in modules for n in ours(m) if DEPTH[n.split(".")[1]] < DEPTH[layer]]
+    assert modules
+    assert not upward
+
+
+def test_every_module_has_a_layer_and_none_is_in_a_cycle():
+    assert {module.split(".")[1] for module in FILES if "." in module} == set(DEPTH)
+    assert list(graphlib.TopologicalSorter({m: ours(m) for m in FILES}).static_order())
+
+
+def test_no_module_is_reached_through_a_string():
+    lookup = re.compile(r"sys\.modules(\.get\(|\[)\"ddplaunch")
+    assert not [module for module, path in FILES.items() if lookup.search(path.read_text())]
+
+
+def test_only_what_runs_in_a_rank_imports_torch():
+    users = [m for m in FILES if any(name.split(".")[0] == "torch" for name in imported(m))]
+    assert users
+    assert not [module for module in users if not among(module, RUN_IN_RANKS)]
+
+
+def test_slurm_is_reached_only_through_the_scheduler_interface():
+    importers = {m for m in FILES if any(among(name, KNOW_SLURM[:1]) for name in ours(m))}
+    assert {m for m in importers if not among(m, KNOW_SLURM)} == {
+        "ddplaunch.schedulers",
+        "ddplaunch.cli.stacks",
+    }
+    slurms = re.compile(r"\b(SLURMD?|SRUN|SBATCH)_\w*|^(srun|scontrol|scancel|squeue|sacct)$")
+    found = {
+        (module, text)
+        for module in FILES
+        for text in texts(module)
+        if not among(module, KNOW_SLURM) and slurms.search(text)
+    }
+    assert found == {("ddplaunch.detect.script", "SLURM_PROCID")}  # sought in the user's script

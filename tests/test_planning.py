@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support.processes import ROOT
 
 from ddplaunch import long_lines, ranges
-from ddplaunch.detect.machine import Gpus, Machine, read_gpus
+from ddplaunch.detect.machine import Gpus, Grant, Machine, read_gpus
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import OPTIONS, read_options
 from ddplaunch.plan.assign import plan_ranks
@@ -15,6 +15,7 @@ from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.shape import Launch, port_sequence
 from ddplaunch.runs.result import RunResult
+from ddplaunch.schedulers.base import Scheduler
 from ddplaunch.schedulers.slurm.srun_line import count_gpus
 
 NODE_LISTS = (ROOT / "tests/cases/node-lists.tsv").read_text().splitlines()[1:]
@@ -102,14 +103,18 @@ def test_gpus_in_job_gres(gres, count):
     ],
 )
 def test_visible_gpus(env, nvidia, amd, visible, variable):
-    gpus = read_gpus({f"{name}_VISIBLE_DEVICES": text for name, text in env.items()}, nvidia, amd)
+    gpus = read_gpus(
+        {f"{name}_VISIBLE_DEVICES": text for name, text in env.items()}, Grant(), nvidia, amd
+    )
     assert gpus.visible == tuple(visible.split())
     assert gpus.variable == (variable and f"{variable}_VISIBLE_DEVICES")
 
 
 def local_ranks_of(flags, gpus, cpus=8, **launch):
     machine = Machine("a", cpus, None, Gpus(tuple(map(str, range(gpus))), "ROCR_VISIBLE_DEVICES"))
-    return plan_devices(Launch("local", "", **launch), read_options(flags, {}), machine)
+    return plan_devices(
+        Launch("local", "", Scheduler(), **launch), read_options(flags, {}), machine
+    )
 
 
 @pytest.mark.parametrize(
@@ -194,7 +199,11 @@ def test_ports_stay_in_their_range_and_do_not_repeat(identity, low, size):
 @given(st.lists(st.binary(max_size=2000), min_size=2, max_size=2), st.text(), st.randoms())
 def test_frames_of_two_nodes_are_joined_however_srun_mixes_them(pieces, report, random):
     sent = [long_lines.pack(piece, long_lines.make_tag("m", n)) for n, piece in enumerate(pieces)]
-    sent.append(long_lines.pack_outcome(RunResult(3, report), long_lines.make_tag("m", 2)))
+    sent.append(
+        long_lines.pack_result(
+            RunResult(3, attempts=[], error=report, warnings=[]), long_lines.make_tag("m", 2)
+        )
+    )
     queues, mixed = [text.splitlines(keepends=True) for text in sent], b""
     assert max(len(line) for queue in queues for line in queue) < 1024
     while queues := [queue for queue in queues if queue]:
@@ -202,5 +211,5 @@ def test_frames_of_two_nodes_are_joined_however_srun_mixes_them(pieces, report, 
     assert dict(long_lines.Unpacker("m").feed(mixed)) == {
         0: pieces[0],
         1: pieces[1],
-        2: RunResult(3, report),
+        2: RunResult(3, attempts=[], error=report, warnings=[]),
     }

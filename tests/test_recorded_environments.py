@@ -5,14 +5,17 @@ import json
 import pytest
 from support.processes import ROOT
 
+from ddplaunch import schedulers
 from ddplaunch.detect.machine import Machine, read_gpus
 from ddplaunch.errors import UsageError
 from ddplaunch.options import read_options
-from ddplaunch.plan.assign import plan_ranks
+from ddplaunch.plan.assign import Site, assign
 from ddplaunch.plan.devices import plan_devices
-from ddplaunch.plan.members import Member
-from ddplaunch.plan.rank_config import Assignment, plan_configs, rank_variables
+from ddplaunch.plan.network import InterfaceSettings
+from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.rank_config import plan_configs, rank_variables
 from ddplaunch.plan.shape import plan_launch
+from ddplaunch.rendezvous.facts import describe_member
 from ddplaunch.schedulers.slurm.env import read_components
 from ddplaunch.schedulers.slurm.inherited import without_inherited
 from ddplaunch.schedulers.slurm.srun_line import guess_gpus, plan_step
@@ -27,32 +30,29 @@ def cases(*patterns):
     return pytest.mark.parametrize("path", chosen, ids=lambda p: f"{p.parent.name}/{p.stem}")
 
 
+def launch_in(env, as_rank=False):
+    return plan_launch(OPTIONS, env, schedulers.detect(env), as_rank)
+
+
 def configure_everyone(path, as_rank):
-    """Each process's seats and variables, as a roll call among them would give."""
-    members, plans = [], []
-    for number, process in enumerate(json.loads(path.read_text())["processes"]):
+    """Each process's configurations and variables, as a rendezvous among them would give."""
+    processes, setups = json.loads(path.read_text())["processes"], []
+    for process in processes:
         env, host = process["env"], process["host"]
-        launch = plan_launch(OPTIONS, env, as_rank)
-        local = plan_devices(launch, OPTIONS, Machine(host, 8, None, read_gpus(env, 0, 0)))
-        claims = {
-            name: getattr(launch, name)
-            for name in ("whole_node", "node_rank", "rank", "local_rank")
-        }
-        gpus = [device.gpu_id for device in local.devices]
-        members.append(Member(host, host, str(number), launch.size, gpus, **claims))
-        plans.append((process, launch, local))
-    assert {launch.size for _, launch, _ in plans} == {len(plans)}
-    assert len({(launch.identity, launch.ports, launch.lead_host) for _, launch, _ in plans}) == 1
-    for (process, _, local), layout in zip(plans, plan_ranks(members), strict=True):
-        assignment = Assignment(layout, "", 0, None, {}, "")
-        for config, device in zip(
-            plan_configs(assignment, local, OPTIONS, 0), local.devices, strict=True
-        ):
-            yield (
-                process,
-                config,
-                rank_variables(config, device, assignment, OPTIONS, process["env"]),
-            )
+        launch = launch_in(env, as_rank)
+        local = plan_devices(
+            launch, OPTIONS, Machine(host, 8, None, read_gpus(env, launch.scheduler.grant(), 0, 0))
+        )
+        setups.append(Setup(launch, OPTIONS, env, host, local))
+    launches = [setup.launch for setup in setups]
+    assert {launch.size for launch in launches} == {len(setups)}
+    assert len({(launch.identity, launch.ports, launch.lead_host) for launch in launches}) == 1
+    members = [describe_member(setup)._replace(network_id=setup.host) for setup in setups]
+    site = Site("run", "launch", "", 0, {m.token: InterfaceSettings("lo", {}) for m in members})
+    for process, setup, assignment in zip(processes, setups, assign(members, site), strict=True):
+        configs = plan_configs(setup, assignment, 0)
+        for config, device in zip(configs, setup.local.devices, strict=True):
+            yield process, config, rank_variables(setup, config, device, assignment)
 
 
 @cases("*")
@@ -107,8 +107,8 @@ SHELLS = {
 @cases("batch-*", "salloc-*")
 def test_shell_starts_a_step_with_the_tasks_that_were_asked_for(path):
     env = json.loads(path.read_text())["processes"][0]["env"]
-    launch = plan_launch(OPTIONS, env)
-    parts = read_components(launch.job, env)
+    launch = launch_in(env)
+    parts = read_components(launch.scheduler.job_id, env)
     gpus = [guess_gpus(part, group, env) for group, part in enumerate(parts)]
     step = plan_step(parts, gpus, OPTIONS, env, ["agent"])
     assert (launch.shape, step.tasks_per_node, step.gpus) == ("shell", *SHELLS[path.stem])
@@ -120,4 +120,4 @@ def test_shell_starts_a_step_with_the_tasks_that_were_asked_for(path):
 @cases("pty-shell")
 def test_pty_shell_over_two_nodes_is_refused(path):
     with pytest.raises(UsageError, match="salloc"):
-        plan_launch(OPTIONS, json.loads(path.read_text())["processes"][0]["env"])
+        launch_in(json.loads(path.read_text())["processes"][0]["env"])

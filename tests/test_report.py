@@ -3,10 +3,22 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddplaunch.agent.rank_exit import RankExit, exit_of_code
-from ddplaunch.lead.blame import Evidence, NodeLoss, explain
+from ddplaunch.agent.rank_exit import exit_of_code
+from ddplaunch.lead.blame import Evidence, NodeFault, blame
+from ddplaunch.protocol import RankExit, RankStack
+from ddplaunch.runs.result import RunResult
+from ddplaunch.runs.text import describe_run
+from ddplaunch.schedulers.base import Advice
 
 HOSTS = {rank: f"gpu{8 + rank // 2:02}" for rank in range(4)}
+
+
+def of_ranks(stacks):
+    return {rank: RankStack(rank, frames) for rank, frames in stacks.items()}
+
+
+def text(failure):
+    return describe_run(RunResult.of_failure(failure), Advice())
 
 
 def dump(file, line):
@@ -21,9 +33,9 @@ def test_under_nccl_the_victims_wait_outside_the_collective():
         2: [("/w/train.py", 41, "f")],
         3: [("/w/data.py", 17, "f")],
     }
-    report = explain(Evidence(HOSTS, [aborted], stacks=stacks))
+    report = blame(Evidence(HOSTS, [aborted], stacks=of_ranks(stacks)))
     assert (report.kind, report.ranks, report.status) == ("hang", [3], 134)
-    assert "ranks 0-2 wait at train.py:41; rank 3 on gpu09 is at data.py:17" in report.text
+    assert "ranks 0-2 wait at train.py:41; rank 3 on gpu09 is at data.py:17" in text(report)
 
 
 @given(st.permutations(range(3)), st.booleans())
@@ -33,8 +45,8 @@ def test_blame_does_not_depend_on_the_order_of_arrival(order, node_lost):
         RankExit(1, "returned"),
         RankExit(2, "exit", 3, "exited with status 3"),
     ]
-    losses = [NodeLoss("gpu09", [3], "its agent died")] * node_lost
-    report = explain(Evidence(HOSTS, [endings[n] for n in order], losses))
+    losses = [NodeFault([3], "its agent died")] * node_lost
+    report = blame(Evidence(HOSTS, [endings[n] for n in order], losses))
     assert (report.ranks, report.status) == (([3], 1) if node_lost else ([2], 3))
 
 
@@ -52,8 +64,9 @@ def test_report_never_passes_25_lines(fates):
         RankExit(rank, kind, 1, f"raised {'E' * size}", "timed out\n" * size, stacks[rank])
         for rank, (kind, size) in enumerate(fates)
     ]
-    report = explain(Evidence(hosts, endings, stacks=stacks))
-    if {kind for kind, _ in fates} == {"stopped"}:
-        assert report is None
-    else:
-        assert len(report.text.splitlines()) <= 25
+    report = blame(Evidence(hosts, endings, stacks=of_ranks(stacks)))
+    assert report.status != 0
+    lines = text(report)
+    for trace in filter(None, [report.trace, *report.other_traces]):
+        lines = lines.replace(f"ddplaunch: in full, from {trace.who}:\n{trace.text}\n", "")
+    assert len(lines.splitlines()) <= 25

@@ -114,10 +114,12 @@ def test_strangers_servers_on_the_leads_ports_are_passed_over_and_sent_nothing(c
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(occupy(cluster, "gpu08", p)) for p in range(20000, 20008)]
         assert told(cluster.submit(TWO, launch_line("--port-range", "20000-20009"), ".").finish())
+        heard = []
         for server in servers:
             server.setblocking(False)
             with contextlib.suppress(BlockingIOError), server.accept()[0] as visitor:
-                assert visitor.recv(1) == b""
+                heard.append(visitor.recv(1))
+        assert set(heard) == {b""}
 
 
 @pytest.mark.parametrize("line", [launch_line(), f"srun python {WHERE}"], ids=["agents", "init"])
@@ -155,7 +157,7 @@ JUNK = [
     b"[" * 100_000 + b"\n",
     b'{"kind": "hello"}\n',
     b'{"kind": "give_up", "after_s": 1, "proof": ["\\ud800"]}\n',
-    b"x" * (3 << 20),
+    b"x" * (5 << 20),
 ]
 
 
@@ -171,7 +173,7 @@ def test_strangers_at_the_lead_are_never_counted_and_hold_up_nobody(hosts):
         for junk in JUNK:
             with contextlib.suppress(ConnectionError), visit() as stranger:
                 stranger.sendall(junk)
-                assert b"welcome" not in stranger.makefile("rb").read()
+                assert not re.search(rb'"proof":"\w', stranger.makefile("rb").read())
         for _ in range(100):
             visit()
         visit().sendall(b'{"kind": "hel')
@@ -264,9 +266,9 @@ def lead_and_one_of_two_members(hosts, *member_flags):
     await_listener(hosts, "gpu08", 29400)
     member = start(hosts, "gpu09", *member_flags, nnodes=3)
 
-    def has_been_welcomed():  # the greeting and the welcome
+    def has_been_welcomed():  # more than the greeting has come
         detail = hosts.output("gpu09", "ss", "-Htin", "dport", "29400")
-        return "data_segs_in:2" in detail
+        return any(int(count) > 1 for count in re.findall(r"data_segs_in:(\d+)", detail))
 
     wait_until(has_been_welcomed, "the member's arrival")
     return lead, member
@@ -369,4 +371,4 @@ def test_ranks_get_the_original_limit_on_open_files(hosts):
 
 
 def test_more_nodes_meet_than_the_usual_limit_on_open_files_allows(hosts):
-    assert simulated_meeting_s(hosts, 1024) > 0
+    simulated_meeting_s(hosts, 1024)  # which checks each node's ranks and interface

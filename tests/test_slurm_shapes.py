@@ -2,10 +2,11 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 from support.cluster import shell
-from support.processes import EXAMPLES, UNTIL_GO, ddplaunch, write
+from support.processes import EXAMPLES, UNTIL_GO, ddplaunch, succeeded, write
 from support.ranks import WHERE, column, ranks_seen
 
 LAUNCH = shell("ddplaunch", WHERE)
@@ -236,3 +237,9 @@ def test_example_trains_on_two_nodes_as_one_process_does(cluster):
     assert losses(result)[-1] < 0.7 * losses(result)[0]
     alone = ddplaunch(*train, env={"OMP_NUM_THREADS": 1})
     assert losses(result) == pytest.approx(losses(alone), abs=1e-4)
+
+
+def test_dry_run_keeps_the_scripts_own_flags_in_the_srun_line(cluster):
+    body = shell("ddplaunch", "--dry-run", write("t.py", ""), "--json", "--dry-run")
+    log = succeeded(cluster.submit("-N2", body, ".").finish()).out
+    assert f"-m ddplaunch {Path('t.py').absolute()} --json --dry-run\n" in log

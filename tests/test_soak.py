@@ -1,10 +1,13 @@
-"""Jobs in a row, each ended at a random moment. SOAK_JOBS=200 is the full soak."""
+"""Jobs that are ended, restarted or requeued at random moments. SOAK_JOBS=200 is the full soak."""
 
 import contextlib
+import json
 import os
 import random
+import re
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -74,3 +77,63 @@ def test_jobs_ended_at_random_moments_leave_the_right_status_and_nothing_else(ho
         assert not list(scratch.iterdir()), story
         for host in nodes:
             assert not succeeded(hosts.run(host, "ss", "-Htln")).out, story
+
+
+TRAINING = """
+    import os, time, torch, torch.distributed as dist, ddplaunch
+
+    ctx = ddplaunch.init()
+    state = ddplaunch.load_checkpoint("ck") or {"step": 0, "total": torch.zeros(1)}
+    life = os.environ.get("SLURM_RESTART_COUNT", 0), ctx.restart_count
+    print("rank", ctx.rank, os.getpid(), "of", *life, "in run", os.environ["DDPLAUNCH_RUN_ID"])
+    until = None
+    while until is None or state["step"] < until:
+        state["step"] += 1
+        part = torch.tensor([float(state["step"] * (ctx.rank + 1))])
+        dist.all_reduce(part)
+        state["total"] += part
+        time.sleep(0.05)
+        stops = ctx.should_stop()
+        if stops or state["step"] % 10 == 0:
+            ddplaunch.save_checkpoint(state, "ck")
+        if stops:
+            ctx.requeue()
+        enough = torch.tensor(float(os.path.exists("enough")))
+        dist.all_reduce(enough)
+        until = until or (state["step"] + 60 if enough else None)  # past any timer of a restart
+    print("finished", state["step"], int(state["total"]))
+"""
+DISTURBANCES = ["kill a rank", "warn", "crash a rank", "kill a preloader", "term", "requeue"]
+
+
+@pytest.mark.timeout(120 * JOBS)
+@pytest.mark.parametrize("seed", range(max(1, JOBS // 8)))
+def test_restarts_signals_and_requeues_on_two_slurm_nodes_lose_and_repeat_no_step(cluster, seed):
+    dice, script = random.Random(seed), write("t.py", TRAINING)
+    body = f"exec ddplaunch --max-restarts=6 --log-dir=logs {script}"
+    job = cluster.submit("-N2 --ntasks-per-node=2", body, ".")
+    requeues = restarts = 0
+    for disturbance in dice.sample(DISTURBANCES, len(DISTURBANCES)):
+        life = f" of {requeues} {restarts} in run"
+        job.wait_for(life, 4)
+        rank = psutil.Process(int(dice.choice(re.findall(rf"(\d+){life}", job.log))))
+        time.sleep(dice.random() * 3)  # the moment itself
+        if disturbance in ("warn", "term", "requeue"):
+            name = "USR1" if disturbance == "warn" else "TERM"
+            signalling = ["scancel", *dice.choice([["-b"], []]), "-s", name]
+            command = ["scontrol", "requeue"] if disturbance == "requeue" else signalling
+            cluster.slurm(*command, job.id)
+            requeues, restarts = requeues + 1, 0
+        else:
+            victim = rank.parent() if disturbance == "kill a preloader" else rank
+            victim.send_signal(signal.SIGSEGV if disturbance == "crash a rank" else signal.SIGKILL)
+            restarts += 1
+    job.wait_for(f" of {requeues} {restarts} in run", 4)
+    write("enough", "")
+    log = succeeded(job.finish()).out
+    ((steps, total),) = {tuple(map(int, each)) for each in re.findall(r"finished (\d+) (\d+)", log)}
+    assert (total, log.count("finished ")) == (10 * sum(range(steps + 1)), 4), log
+    assert (job.field("Restarts"), len(set(re.findall(r"in run (\S+)", log)))) == ("3", 1)
+    report = json.loads(Path("logs/report.json").read_text())
+    lives = [*report["earlier"], report]
+    assert [len(lives), sum(len(each["attempts"]) - 1 for each in lives)] == [4, 3], log

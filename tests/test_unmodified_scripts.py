@@ -188,3 +188,13 @@ def test_main_first_lets_the_others_in_only_after_rank_0():
             print(os.path.exists(name))
     """
     assert succeeded(ddplaunch("--nproc-per-node=3", write("t.py", script))).out == "True\n" * 6
+
+
+def test_init_process_group_takes_torchs_own_defaults_spelled_out():
+    script = """
+        import inspect, torch.distributed as dist
+        parameters = inspect.signature(dist.init_process_group).parameters.values()
+        dist.init_process_group(**{each.name: each.default for each in parameters})
+        print(dist.get_world_size())
+    """
+    assert succeeded(ddplaunch("--nproc-per-node=2", write("t.py", script))).out == "2\n2\n"

@@ -120,7 +120,10 @@ class NodeAttempt:
 
     async def _start_ranks(self) -> None:
         supervisor, setup = self._supervisor, self._setup
-        supervisor.revive()
+        if self.number:
+            supervisor.revive()
+        elif not supervisor.alive:
+            self._on_helper_death("preloader")
         waits = [asyncio.ensure_future(each.wait()) for each in (supervisor.loaded, self._stopping)]
         _, unfinished = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for wait in unfinished:
@@ -176,10 +179,8 @@ class NodeAttempt:
             now = time.monotonic()
             saves = wraps_python and self._termed and disposition(pid, signal.SIGTERM) == "caught"
             has_time = saves or (returned and not self._stopping.is_set())
-            return (
-                now < began + _LEFTOVER_S
-                or (has_time
-                and now < min(began + shutdown_s, self._kill_at))
+            return now < began + _LEFTOVER_S or (
+                has_time and now < min(began + shutdown_s, self._kill_at)
             )
 
         ending = asyncio.ensure_future(in_thread(lambda: self._supervisor.end_leftovers(may_live)))

@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,24 +27,24 @@ def _oom_kills() -> int:
     return 0
 
 
-class _Channel:
+class _Pipe:
     """Collects what a rank writes. `drain` takes in whatever is there right now."""
 
-    def __init__(self, ours: int, theirs: int, on_data: Callable[[bytes], None]) -> None:
-        self.ours, self.theirs, self._on_data = ours, theirs, on_data
-        os.set_blocking(ours, False)
-        asyncio.get_running_loop().add_reader(ours, self.drain)
+    def __init__(self, on_data: Callable[[bytes], None]) -> None:
+        self._reader, self.writer = os.pipe()
+        self._on_data = on_data
+        os.set_blocking(self._reader, False)
+        asyncio.get_running_loop().add_reader(self._reader, self.drain)
 
     def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            with contextlib.suppress(ConnectionError):
-                while data := os.read(self.ours, 1 << 16):
-                    self._on_data(data)
-            asyncio.get_running_loop().remove_reader(self.ours)
+            while data := os.read(self._reader, 1 << 16):
+                self._on_data(data)
+            asyncio.get_running_loop().remove_reader(self._reader)
 
     def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self.ours)
-        os.close(self.ours)
+        asyncio.get_running_loop().remove_reader(self._reader)
+        os.close(self._reader)
 
 
 class Rank:
@@ -73,10 +72,10 @@ class Rank:
         self._answer: asyncio.Future[RankStack] | None = None
         self._decoder, self._dump = wire.Decoder(), b""
         self._oom_kills = _oom_kills()
-        ours, theirs = socket.socketpair()
-        self._messages = _Channel(ours.detach(), theirs.detach(), self._take_messages)
-        self._dumps = _Channel(*os.pipe(), self._take_dump)
-        self.their_ends = (self._messages.theirs, self._dumps.theirs)
+        self._messages, self._dumps = _Pipe(self._take_messages), _Pipe(self._take_dump)
+        from_agent, self._to_rank = os.pipe()
+        os.set_blocking(self._to_rank, False)
+        self.their_ends = (from_agent, self._messages.writer, self._dumps.writer)
 
     @property
     def is_busy(self) -> bool:
@@ -91,7 +90,7 @@ class Rank:
     def tell(self, message: protocol.WantStack | protocol.Warned) -> None:
         with contextlib.suppress(OSError):
             if not self.exited.is_set():
-                os.write(self._messages.ours, wire.encode(message))
+                os.write(self._to_rank, wire.encode(message))
 
     def end(self, number: int | None) -> None:
         """A death from now on is our doing, and never counts as a cause."""
@@ -196,3 +195,4 @@ class Rank:
             self._teardown_timer.cancel()
         self._messages.close()
         self._dumps.close()
+        os.close(self._to_rank)

@@ -39,12 +39,6 @@ def read_entry(words: Sequence[str], module: bool = False, program: bool = False
     return Entry(kind, target, None, arguments)
 
 
-def drop_working_directory() -> None:
-    """Undo what `python -m` adds to sys.path, lest a user's file replace a module that we need."""
-    if not getattr(sys.flags, "safe_path", False):
-        del sys.path[0]
-
-
 def find_module(name: str, search_path: Sequence[str]) -> list[ModuleSpec]:
     """The specs along a dotted name, as far as they exist, without importing anything."""
     from importlib.machinery import PathFinder

@@ -13,7 +13,7 @@ _messages: tuple[int, int] | None = None  # the rank's pid, and the descriptor
 _lock = threading.Lock()
 
 
-def connect(messages: int, dumps: int) -> None:
+def connect(from_agent: int, messages: int, dumps: int) -> None:
     global _messages
 
     def silence_dumps() -> None:
@@ -21,7 +21,7 @@ def connect(messages: int, dumps: int) -> None:
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), dumps, inheritable=False)
 
-    for descriptor in (messages, dumps):
+    for descriptor in (from_agent, messages, dumps):
         os.set_inheritable(descriptor, False)
     _messages = os.getpid(), messages
     faulthandler.enable(dumps)

@@ -125,7 +125,8 @@ class Search:
     async def _by_address_file(self) -> None:
         file = address_file.AddressFile(self._launch.identity, self._env)
         hopeful_at = time.monotonic()
-        content: address_file.Content = {}  # kept, so that a lead that has come and gone is not waited for
+        # Kept, so that a lead that has come and gone is not waited for.
+        content: address_file.Content = {}
         while "error" not in content:
             await asyncio.sleep(address_file.DELAY_S / 2)
             content |= await in_thread(file.read)

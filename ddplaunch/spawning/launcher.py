@@ -1,6 +1,6 @@
 """The launcher behind spawn(). It owns the temporary folder, as its caller may be killed."""
 
-from ddplaunch.detect.entry import drop_working_directory
+from ddplaunch.own_path import drop_working_directory
 
 if __name__ == "__main__":
     drop_working_directory()

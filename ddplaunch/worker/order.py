@@ -14,7 +14,7 @@ from ddplaunch.protocol import RunScript
 @wire.record
 class Order(NamedTuple):
     script: RunScript
-    to_agent: Sequence[int] = ()  # the descriptors for messages and for dumps, if there is one
+    pipes: Sequence[int] = ()  # if there is an agent: from it, to it, and for dumps
     torch_first: bool = False  # set up at once, and not when the script imports torch
     forked: bool = False
 
@@ -30,7 +30,7 @@ class Order(NamedTuple):
     def spawn(self, env: Mapping[str, str]) -> NoReturn:
         """Replace this process with a fresh one that carries out the order."""
         entry = self.script.entry
-        for descriptor in self.to_agent:
+        for descriptor in self.pipes:
             os.set_inheritable(descriptor, entry.kind != "program")
         if entry.kind == "program":
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these

@@ -87,7 +87,7 @@ class _Preloader:
 
     def _receive(self) -> tuple[protocol.PreloaderOrder, list[int]]:
         with contextlib.suppress(OSError, ValueError):
-            header, descriptors, _, _ = socket.recv_fds(self._channel, processes.HEADER_BYTES, 4)
+            header, descriptors, _, _ = socket.recv_fds(self._channel, processes.HEADER_BYTES, 5)
             size, body = int.from_bytes(header, "big"), b""
             while len(body) < size and (part := self._channel.recv(size - len(body))):
                 body += part

@@ -21,8 +21,8 @@ from ddplaunch.worker.watch import Watch
 
 def run(order: Order, teardown: Teardown) -> None:
     script, entry = order.script, order.script.entry
-    if order.to_agent:
-        agent_pipe.connect(*order.to_agent)
+    if order.pipes:
+        agent_pipe.connect(*order.pipes)
     if script.polls_stop:
         warning.hold_term()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])

@@ -48,7 +48,7 @@ class Watch:
         self._judged: object = None
         self._pid, self._started_at = os.getpid(), time.time()
         self._checks = threading.Lock()  # held for good once the script has ended
-        self._from_agent = order.to_agent[0] if order.to_agent else None
+        self._from_agent = order.pipes[0] if order.pipes else None
         self._wakeup, self._stopped = os.pipe(), False
         self._thread = threading.Thread(target=self._watch, name="ddplaunch-watch", daemon=True)
         self._thread.start()

@@ -161,3 +161,19 @@ def test_follow_finds_the_logs_that_a_template_names(cluster):
     write("mine.j2", header + "echo one; echo two >&2\n")
     result = start(cluster, "--follow", "--template", "mine.j2", "train.py").finish()
     assert result.status == 0 and sorted(result.out.split()) == ["one", "two"]
+
+
+@pytest.mark.parametrize("option", ["--comment", "--job-name"])
+def test_follow_takes_the_users_text_for_no_field_of_the_job(cluster, option):
+    text = "x JobState=FAILED ExitCode=1:0"
+    result = start(
+        cluster, "--follow", option, text, "--output=log", *running("sleep 2; echo ran")
+    ).finish()
+    assert (result.status, result.out) == (0, "ran\n")
+
+
+def test_json_describes_the_submission_and_stays_out_of_the_job(cluster):
+    job = json.loads(start(cluster, "--json", "--submit", "--hold", "train.py").finish().out)
+    assert job["job_id"] in cluster.slurm("squeue", "-h", "-o", "%i").split()
+    assert "--json" not in Path(job["job_file"]).read_text()
+    assert start(cluster, "--json", "train.py").finish()[:2] == (2, "")

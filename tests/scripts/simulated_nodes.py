@@ -9,12 +9,17 @@ import os
 import sys
 import time
 
+from ddplaunch import schedulers
 from ddplaunch.detect.interfaces import Interface
 from ddplaunch.options import Options
+from ddplaunch.plan.assign import assign
 from ddplaunch.plan.members import Member
+from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.shape import plan_launch
 from ddplaunch.processes import allow_many_files
+from ddplaunch.protocol import Start
 from ddplaunch.rendezvous.join import attend
+from ddplaunch.schedulers.base import Scheduler
 
 role, size = sys.argv[1], int(sys.argv[2])
 step = {
@@ -25,17 +30,32 @@ step = {
     "SLURM_STEP_TASKS_PER_NODE": f"1(x{size})",
     **dict.fromkeys(("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"), "0"),
 }
-LAUNCH = plan_launch(Options(), step)
+LAUNCH = plan_launch(Options(), step, schedulers.detect(step))
 
 
-def node(n):
-    job = LAUNCH.job._replace(task=LAUNCH.task._replace(rank=n, node_rank=n))
+class Simulated(Scheduler):
+    task = None
+
+    def __init__(self, task):
+        self.task = task
+
+
+async def node(n):
+    scheduler = Simulated(LAUNCH.task._replace(rank=n, node_rank=n, leads=n == 0))
     cards = [
         Interface(name, [f"10.{subnet}.{n // 250}.{n % 250 + 1}"], 16, 10_000, name == "ib0")
         for name, subnet in (("eth0", 80), ("ib0", 81))
     ]
     me = Member(f"n{n}", f"stack{n}", f"token{n}", size, [None], node_rank=n, interfaces=cards)
-    return attend(LAUNCH._replace(job=job, rank=n, node_rank=n), Options(), os.environ, me, print)
+    launch = LAUNCH._replace(scheduler=scheduler, rank=n, node_rank=n)
+    link, _, gathered = await attend(Setup(launch, Options(), os.environ, me.host, None), me, print)
+    if gathered:
+        for member, part in zip(
+            gathered.members, assign(gathered.members, gathered.site), strict=True
+        ):
+            gathered.links[member.token].send(Start(0, part))
+            await gathered.links[member.token].flush()
+    return await link.receive()
 
 
 async def members():

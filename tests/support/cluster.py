@@ -1,5 +1,6 @@
 """A real Slurm on a test network. Each node claims 8 CPUs and 4 placeholder GPUs."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -10,6 +11,8 @@ import sysconfig
 import tempfile
 import uuid
 from pathlib import Path
+
+import psutil
 
 from support.network import Network
 from support.processes import MARK, Result, assert_none_left, clean_env, wait_until
@@ -27,6 +30,11 @@ def why_unavailable(release=None):
     if release and not (RELEASES / release / "programs").is_dir():
         return f"Debian {release}'s Slurm is not installed: run scripts/install-slurm {release}"
     return None
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
 
 
 class Job:
@@ -133,6 +141,8 @@ class Cluster(Network):
             "MpiDefault": "none",
             "ReturnToService": 2,
             "KillWait": 10,
+            "PreemptType": "preempt/partition_prio",
+            "PreemptMode": "REQUEUE",
             "PartitionName": "main Nodes=ALL Default=YES MaxTime=INFINITE State=UP",
         }
         lines = [f"{name}={value}\n" for name, value in settings.items()]
@@ -141,11 +151,23 @@ class Cluster(Network):
             " Gres=gpu:4\n"
             for node in self.nodes
         ]
+        lines += ["PartitionName=low Nodes=ALL PriorityTier=0 GraceTime=120\n"]  # main pre-empts it
         (folder / "slurm.conf").write_text("".join(lines))
 
     def down(self):
         super().down()
         shutil.rmtree(self.folder)
+
+    @contextlib.contextmanager
+    def controller_away(self):
+        controller = psutil.Process(int((self.folder / "head.pid").read_text()))
+        controller.terminate()
+        wait_until(lambda: not is_running(controller), "the controller's end")
+        try:
+            yield
+        finally:
+            self._daemon("head", "slurmctld")
+            wait_until(lambda: "is UP" in self.slurm("scontrol", "ping", check=False), "its return")
 
     def reset(self):
         """Undo a test's filters and hosts files, and end its jobs."""
@@ -157,7 +179,9 @@ class Cluster(Network):
 
     def wait_idle(self):
         def idle():
-            count = self.slurm("sinfo", "-h", "-t", "idle", "-o", "%D", check=False).strip()
+            count = self.slurm(
+                "sinfo", "-h", "-p", "main", "-t", "idle", "-o", "%D", check=False
+            ).strip()
             return count == str(len(self.nodes)) and not self.slurm("squeue", "-h")
 
         wait_until(idle, f"idle nodes; see {self.folder}")

@@ -40,9 +40,12 @@ def _contradiction(env: Mapping[str, str], first: str, second: str) -> UsageErro
 
 
 def read_job_id(env: Mapping[str, str]) -> str:
-    """<array>_<task> in an array, where the bare id can stand for siblings."""
+    """<array>_<task> for the task whose own id is the array's, and so would stand for siblings.
+
+    Any other job may have inherited these variables from the array task that submitted it.
+    """
     job_id = str(_required(env, "SLURM_JOB_ID", parsing.index))
-    if "SLURM_ARRAY_JOB_ID" in env and "SLURM_ARRAY_TASK_ID" in env:
+    if env.get("SLURM_ARRAY_JOB_ID") == job_id and "SLURM_ARRAY_TASK_ID" in env:
         return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
     return job_id
 

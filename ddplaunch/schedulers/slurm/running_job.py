@@ -20,7 +20,9 @@ def run_on_nodes(job_id: str, command: Callable[[str], list[str]], env: Mapping[
         state = f"is {records[0]['JobState']}" if records else "is not known to Slurm"
         raise LaunchError(f"job {job_id} {state}. Give the id of a running job: see squeue.")
     job = records[0]  # of a heterogeneous job, the part that holds the lead
-    name = f"{job['ArrayJobId']}_{job['ArrayTaskId']}" if "ArrayJobId" in job else job["JobId"]
+    name = job["JobId"] + (
+        f"_{job['ArrayTaskId']}" if job.get("ArrayJobId") == job["JobId"] else ""
+    )
     srun = ["srun", "--overlap", f"--jobid={job['JobId']}", "--gres=none", "--mem=0"]
     srun += [f"--nodes={job['NumNodes']}", f"--ntasks={job['NumNodes']}", "--ntasks-per-node=1"]
     return commands.call([*srun, *command(name)], env)

@@ -62,7 +62,7 @@ class Slurm(Scheduler):
 
     def run_id(self) -> str:
         cluster = re.sub(r"[^\w.-]", "_", self._env.get("SLURM_CLUSTER_NAME") or "slurm")
-        return f"{cluster}-{self.job_id}"
+        return f"{cluster}-{self._env['SLURM_JOB_ID']}"
 
     def log_folder(self, pattern: str) -> str:
         env = self._env

@@ -1,6 +1,7 @@
 """The tests' one fake: torch's CUDA device calls, and NCCL. Gloo does NCCL's work on CPU tensors.
 
 Each call is appended to cuda-RANK.log. With FAKE_CUDA_RUINED set, a forked child cannot start it.
+FAKE_CUDA_GPUS is how many the machine has, however many are listed as visible.
 """
 
 import os
@@ -19,7 +20,8 @@ def fake(torch):
     current = []
 
     def device_count():
-        return len(list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))))
+        listed = list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+        return min(len(listed), int(os.environ.get("FAKE_CUDA_GPUS", len(listed))))
 
     def set_device(device):
         index = getattr(device, "index", device)

@@ -1,0 +1,70 @@
+"""The lead's state machine through seeded orders of events, and the rule for what comes next."""
+
+import re
+import signal
+from collections import Counter
+
+import pytest
+from support.simulation import Simulation
+
+from ddplaunch.plan.next_step import Situation, next_step
+from ddplaunch.runs.text import describe_run
+from ddplaunch.schedulers.base import Advice
+
+BATCHES, ORDERS_PER_BATCH = 5, 2000
+
+
+def check(seed):
+    simulation = Simulation(seed, late_messages=True)
+    result = simulation.play()
+    last = len(result.attempts) - 1
+    all_returned = simulation.returned[last] == simulation.world
+    assert last <= simulation.limits.max_restarts
+    assert (result.status == 0) == (result.failure is None)
+    assert result.status != 0 or all_returned
+    if not (simulation.lost or simulation.stopped_by_signal or last in simulation.troubled):
+        assert result.status == 0
+    assert not result.requeue or last in simulation.asked_requeue
+    assert result.requeue or result.status != 0 or last not in simulation.asked_requeue
+    assert all(attempt.failure for attempt in result.attempts[:-1])
+    for number, attempt in enumerate(result.attempts):
+        assert set(re.findall(r"attempt(\d)", str(attempt))) <= {str(number)}
+    if result.status and not result.requeue:
+        assert describe_run(result, Advice()).splitlines()[-1].startswith("ddplaunch: failed: ")
+    undisturbed = Simulation(seed, late_messages=False)
+    assert (undisturbed.play(), undisturbed.effects) == (result, simulation.effects)
+    return "requeue" if result.requeue else result.failure and result.failure.kind, last > 0
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_every_order_of_events_ends_with_a_true_status_and_nothing_crosses_attempts(batch):
+    endings = Counter()
+    for seed in range(batch * ORDERS_PER_BATCH, (batch + 1) * ORDERS_PER_BATCH):
+        try:
+            endings[check(seed)] += 1
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+    kinds = [None, "requeue", "error", "signal", "lost node", "helper", "stopped", "early exit"]
+    assert all(endings[kind, restarted] for kind in kinds for restarted in (False, True)), endings
+
+
+@pytest.mark.parametrize(
+    ("failure", "wants_requeue", "signals", "nodes_ready", "restarts_left", "step"),
+    [
+        (None, False, [], True, 1, "finish"),
+        (None, True, [signal.SIGTERM], True, 0, "requeue"),
+        ("error", False, [], True, 1, "restart"),
+        ("error", False, [], True, 0, "finish"),
+        ("error", True, [], True, 1, "restart"),
+        ("signal", True, [signal.SIGTERM], True, 1, "finish"),
+        ("error", False, [], False, 1, "finish"),
+        ("refused", False, [], True, 1, "finish"),
+        ("helper", False, [], True, 1, "restart"),
+        ("early exit", True, [], True, 1, "requeue"),
+        ("stopped", True, [signal.SIGTERM], True, 1, "requeue"),
+        ("stopped", True, [signal.SIGINT], True, 1, "finish"),
+    ],
+)
+def test_what_comes_next(failure, wants_requeue, signals, nodes_ready, restarts_left, step):
+    situation = Situation(failure, wants_requeue, frozenset(signals), nodes_ready, restarts_left)
+    assert next_step(situation) == step
