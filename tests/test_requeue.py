@@ -66,7 +66,7 @@ def test_term_before_the_first_should_stop_is_kept(start_method):
 
 
 def test_requeue_from_below_a_program_is_reported_as_one(cluster):
-    job = start(cluster, before=["--no-python", "sh", "-c", 'python "$0"; exit $?'])
+    job = start(cluster, before=["--no-python", "sh", "-c", 'python -u "$0"; exit $?'])
     write("go", "")
     cluster.slurm("scancel", "-b", "-s", "USR1", job.id)
     log = succeeded(job.finish()).out

@@ -20,6 +20,7 @@ from support.processes import MARK, Result, assert_none_left, clean_env, wait_un
 NODES = ["gpu08", "gpu09", "gpu10", "gpu11"]
 RELEASES = Path("/var/tmp/ddplaunch-slurm")  # filled by scripts/install-slurm
 ACTIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "REQUEUED", "SUSPENDED")
+ACTIVE_STATES += ("SIGNALING",)
 
 
 def why_unavailable(release=None):

@@ -11,6 +11,7 @@ from ddplaunch.schedulers.base import Delivery
 
 Record = dict[str, str]
 
+RUNNING = ("RUNNING", "SIGNALING")  # the second, just while it is being sent a signal
 _PATIENCE_S = 60
 _DEFAULT_KILL_WAIT_S = 30
 _AWAY = re.compile(
@@ -93,7 +94,7 @@ def node_address(host: str, env: Mapping[str, str]) -> str:
 def kill_wait_s(job_id: str, env: Mapping[str, str]) -> float | None:
     """None while the job runs on, as after `scancel --signal` or in pre-emption's grace time."""
     with contextlib.suppress(LaunchError):
-        if any(record["JobState"] == "RUNNING" for record in show_job(job_id, env)[:1]):
+        if any(record["JobState"] in RUNNING for record in show_job(job_id, env)[:1]):
             return None
         if found := re.search(r"(?m)^KillWait\s*= (\d+)", show("config", "", env)):
             return int(found[1])

@@ -16,7 +16,7 @@ def run_on_nodes(job_id: str, command: Callable[[str], list[str]], env: Mapping[
     records = commands.show_job_if_possible(job_id.partition("+")[0], env)
     if len(records) > 1 and "ArrayJobId" in records[0]:
         raise UsageError(f"job {job_id} is an array. Name one of its tasks, as in {job_id}_0.")
-    if not records or records[0]["JobState"] != "RUNNING":
+    if not records or records[0]["JobState"] not in commands.RUNNING:
         state = f"is {records[0]['JobState']}" if records else "is not known to Slurm"
         raise LaunchError(f"job {job_id} {state}. Give the id of a running job: see squeue.")
     job = records[0]  # of a heterogeneous job, the part that holds the lead
