@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ddplaunch import long_lines
+from ddplaunch.processes import TERMINAL_VARIABLE
 from ddplaunch.runs.result import RunResult
 from ddplaunch.sink import Sink
 
@@ -22,6 +23,7 @@ class Console:
         """If a process of ours reads this one's output, `node` tells it who is writing."""
         mark = env.get(long_lines.FRAMES_VARIABLE)
         self._frame_tag = long_lines.make_tag(mark, node) if mark else None
+        self.is_watched = TERMINAL_VARIABLE in env  # on a terminal, beyond srun
         self.merged = os.path.sameopenfile(1, 2)
         self.room_bytes = _ROOM_BYTES  # for each file; beyond it, whoever writes has to wait
         self._more_room = asyncio.Event()
@@ -46,6 +48,9 @@ class Console:
             if self._frame_tag and (continues or not long_lines.passes_whole(data)):
                 data = long_lines.pack(data, self._frame_tag)
             sink.put(data, precious)
+
+    def continues_line(self, stream: int, writer: Hashable) -> bool:
+        return self._mid_line.get(self.sinks[stream]) is writer
 
     def print(self, text: str) -> None:
         if text:

@@ -19,7 +19,7 @@ _PATIENCE_S = 20
 
 
 def _prefix(job_id: str) -> str:
-    return f"ddplaunch/{os.getuid()}/{job_id}/"
+    return f"ddplaunch/{job_id}/"  # with no uid, which a container may remap
 
 
 def _own_users_pid(connection: socket.socket) -> int | None:

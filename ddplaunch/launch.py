@@ -15,8 +15,14 @@ from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import Options, variable_name
 from ddplaunch.plan.environment import RUN_ID_VARIABLE, SECRET_VARIABLE, node_environment
 from ddplaunch.plan.prepare import Setup, prepare
-from ddplaunch.plan.shape import Launch, as_shell, plan_launch
-from ddplaunch.processes import RELAYED_SIGNALS, SHELL_VARIABLE, WARNING_SIGNALS, die_with_parent
+from ddplaunch.plan.shape import Launch, as_only_task, as_shell, may_be_only_task, plan_launch
+from ddplaunch.processes import (
+    RELAYED_SIGNALS,
+    SHELL_VARIABLE,
+    TERMINAL_VARIABLE,
+    WARNING_SIGNALS,
+    die_with_parent,
+)
 
 if TYPE_CHECKING:
     from ddplaunch.runs.result import RunResult
@@ -35,6 +41,7 @@ def launch(
     env: Mapping[str, str],
 ) -> "RunResult":
     """`arguments` are for the agents of a step; `flags` are the same, parsed."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, no status would be known
     scheduler = schedulers.detect(env)
     plan = plan_launch(options, env, scheduler)
     if plan.given:
@@ -50,11 +57,25 @@ def launch(
         if not (in_place := scheduler.without_starter()):
             return _start_agents(plan, options, arguments, env)
         plan = as_shell(in_place, scheduler)
+    if may_be_only_task(plan, options):
+        from ddplaunch import siblings
+
+        plan = plan if siblings.any_come(plan) else as_only_task(plan, options)
     return _become_agent(prepare(plan, options, env), entry)
 
 
 def agent_command(arguments: Sequence[str]) -> list[str]:
     return [sys.executable, "-m", "ddplaunch", *arguments]
+
+
+def through_python_exec(entry: Entry, options: Options, env: Mapping[str, str]) -> Entry:
+    """torchrun's PYTHON_EXEC replaces python. That one may lack ddplaunch, so it is a program."""
+    python = env.get("PYTHON_EXEC", sys.executable)
+    is_ours_alone = entry.function or options.init == "always"  # torchrun has neither
+    if python in ("", sys.executable) or entry.kind == "program" or is_ours_alone:
+        return entry
+    words = ["-u", *["-m"] * (entry.kind == "module"), entry.target, *entry.arguments]
+    return Entry("program", python, None, words)
 
 
 def _start_agents(
@@ -71,6 +92,7 @@ def _start_agents(
     starter = plan.scheduler.starter(options, agent_command(arguments))
     mark = os.urandom(4).hex()
     their_env = {SECRET_VARIABLE: os.urandom(32).hex(), **starter.env, SHELL_VARIABLE: mark}
+    their_env |= {TERMINAL_VARIABLE: "1"} if os.isatty(1) else {}
     process = subprocess.Popen(
         starter.command,
         env=their_env | ({FRAMES_VARIABLE: mark} if starter.carries_output else {}),
@@ -89,6 +111,7 @@ def _become_agent(setup: Setup, entry: Entry) -> "RunResult":
 
     options, env, preloader = setup.options, setup.env, None
     try:
+        entry = through_python_exec(entry, options, env)
         check_exists(entry, env)
         _check_log_dir(setup.checked())
         will_fork = entry.kind != "program" and options.start != "spawn"

@@ -9,6 +9,7 @@ from ddplaunch.errors import UsageError
 
 class Options(NamedTuple):
     sources: Mapping[str, str] = {}  # field -> the flag or variable that set it
+    idle: tuple[str, ...] = ()  # a warning for each setting that has no effect
     nproc_per_node: int | str | None = None
     device: str = "auto"
     devices: tuple[int | None, ...] | None = None
@@ -24,6 +25,7 @@ class Options(NamedTuple):
     join_timeout: float = 600
     timeout: float | None = None
     shutdown_timeout: float = 30
+    node_timeout: float = 40
     max_restarts: int = 0
     max_requeues: int = 100
     log_dir: str | None = None
@@ -43,7 +45,9 @@ class Options(NamedTuple):
     standalone: bool = False
     rdzv_endpoint: parsing.Endpoint | None = None
     rdzv_id: str = "none"
+    rdzv_backend: str = "static"  # any other takes --node-rank as a wish only
     role: str = "default"
+    tag_template: str | None = None
 
 
 class Option(NamedTuple):
@@ -59,9 +63,7 @@ def _start_method(text: str) -> str:
     return parsing.one_of("spawn", "fork", "forkserver")(text).removesuffix("server")
 
 
-_rdzv_backend = parsing.one_of(
-    "c10d", "static", advice="; for another, run `torchrun ... -m ddplaunch train.py`"
-)
+_NO_EFFECT = "no effect"  # a help that starts so is also printed as a warning
 _switch, _streams = parsing.switch, parsing.streams
 
 # fmt: off
@@ -96,12 +98,14 @@ GROUPS: dict[str, dict[str, Option]] = {
     },
     "failures and stopping": {
         "timeout": Option(parsing.seconds, "S",
-            "timeout for a collective, unless the script sets one (default: torch's)"),
+            "timeout for a collective, in place of torch's default"),
+        "node-timeout": Option(parsing.seconds, "S",
+            "how long a node may be silent before it is lost (default: 40)"),
         "max-restarts": Option(parsing.index, "N",
             "start all ranks again after a failure (default: 0)", True),
         "max-requeues": Option(parsing.index, "N",
             "how often ctx.requeue() may queue the job again (default: 100)"),
-        "shutdown-timeout": Option(parsing.seconds, "S",
+        "shutdown-timeout": Option(parsing.seconds_or_zero, "S",
             "time for handlers and leftovers when a job ends (default: 30)", True),
     },
     "output": {
@@ -125,35 +129,44 @@ GROUPS: dict[str, dict[str, Option]] = {
             "where the nodes meet (default port: 29400)", True),
         "rdzv-id": Option(parsing.nonempty, "ID", "a name that only this launch has", True),
         "master-addr": Option(parsing.host, "HOST", "the lead's address, as MASTER_ADDR", True),
-        "master-port": Option(parsing.port, "PORT", "the roll call's port, as MASTER_PORT", True),
+        "master-port": Option(parsing.port_or_any, "PORT",
+            "the roll call's port, as MASTER_PORT", True),
         "local-addr": Option(parsing.host, "ADDRESS", "use the interface with this address", True),
         "standalone": Option(_switch, "", "run on this machine alone, even in a Slurm job", True),
     },
     "other flags of torchrun": {
         "role": Option(parsing.nonempty, "NAME", "sets ROLE_NAME", True),
         "start-method": Option(_start_method, "METHOD", "as --start", True, field="start"),
-        "rdzv-conf": Option(parsing.rendezvous_timeout, "join_timeout=S",
+        "rdzv-conf": Option(parsing.rendezvous_settings, "join_timeout=S",
             "as --join-timeout", True, field="join_timeout"),
-        "rdzv-backend": Option(_rdzv_backend, "c10d|static", "accepted; has no effect", True),
-        "monitor-interval": Option(parsing.seconds, "S",
-            "has no effect: a rank's death is seen at once", True),
-        "run-path": Option(_switch, "", "has no effect: the script runs in the rank itself", True),
+        "rdzv-backend": Option(str, "NAME", "with c10d, --node-rank is only a wish", True),
+        "monitor-interval": Option(str, "S", "not needed: a rank's death is seen at once", True),
+        "run-path": Option(_switch, "", "not needed: the script runs in the rank itself", True),
+        "numa-binding": Option(str, "MODE",
+            "no effect. Use srun's --cpu-bind, with one task for each GPU", True),
+        "signals-to-handle": Option(str, "LIST",
+            "no effect. TERM, INT, HUP, QUIT, USR1 and USR2 are always passed on", True),
+        "logs-specs": Option(str, "NAME", "no effect. Use --log-dir, --tee and --redirects", True),
+        "event-log-handler": Option(str, "NAME", "no effect. --log-dir writes report.json", True),
+        "duplicate-stdout-filters": Option(str, "LIST", "no effect. Search --log-dir", True),
+        "duplicate-stderr-filters": Option(str, "LIST", "no effect. Search --log-dir", True),
     },
 }
 # fmt: on
 OPTIONS = {name: option for group in GROUPS.values() for name, option in group.items()}
 
-# torchrun's flags that we do not support, each with the way round.
-REFUSED = {
-    "duplicate-stdout-filters": "Use --log-dir, and grep its files",
-    "duplicate-stderr-filters": "Use --log-dir, and grep its files",
-    "logs-specs": "Use --log-dir, --tee and --redirects",
-    "event-log-handler": "Use --log-dir, which writes report.json",
-    "numa-binding": "Use `srun --cpu-bind=... ddplaunch` with one task for each GPU",
-    "signals-to-handle": "Drop it: TERM, INT, HUP, QUIT, USR1 and USR2 are always passed on",
+# torchrun's variables that have no effect here.
+_IDLE_VARIABLES = (
+    *("TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT"),
+    *("TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT", "TORCH_ELASTIC_WORKER_IDENTICAL"),
+)
+_TAG_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
+TORCHRUN_SETTINGS = (*_IDLE_VARIABLES, _TAG_VARIABLE)
+_PLAIN_VARIABLES = {
+    "master-addr": "MASTER_ADDR",
+    "master-port": "MASTER_PORT",
+    "shutdown-timeout": "TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
 }
-
-_PLAIN_VARIABLES = ("master-addr", "master-port")
 
 
 def variable_name(option: str, prefix: str = "DDPLAUNCH_") -> str:
@@ -162,30 +175,43 @@ def variable_name(option: str, prefix: str = "DDPLAUNCH_") -> str:
 
 def _given(name: str, flags: Mapping[str, str], env: Mapping[str, str]) -> tuple[str, str] | None:
     """Where an option was set, and to what. A flag beats a variable."""
-    if name in flags:
-        return f"--{name}", flags[name]
-    candidates = [variable_name(name)]
-    if name in REFUSED or OPTIONS[name].torchrun:
-        candidates.append(variable_name(name, "PET_"))
-    if name in _PLAIN_VARIABLES:
-        candidates.append(variable_name(name, ""))
-    return next(((source, env[source]) for source in candidates if source in env), None)
+    found = [(f"--{name}", flags[name])] if name in flags else []
+    candidates = [variable_name(name), *[variable_name(name, "PET_")] * OPTIONS[name].torchrun]
+    candidates += filter(None, [_PLAIN_VARIABLES.get(name)])
+    found += [(source, env[source]) for source in candidates if source in env]
+    # For torchrun an empty value is none, as when a job script's variable is not set.
+    return found[0] if found and (found[0][1].strip() or not OPTIONS[name].torchrun) else None
 
 
 def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
     """`flags` maps an option's name to its text, which is "1" for a switch."""
-    for name, way_round in REFUSED.items():
-        if given := _given(name, flags, env):
-            raise UsageError(f"torchrun's {given[0]} is not supported. {way_round}.")
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"tag_template": env.get(_TAG_VARIABLE)}
     sources: dict[str, str] = {}
+    idle = [f"{name} has no effect. Unset it." for name in _IDLE_VARIABLES if env.get(name)]
     for name in sorted(OPTIONS, key=flags.__contains__):  # flags last, as two may share a field
-        if given := _given(name, flags, env):
-            value = parsing.checked(*given, OPTIONS[name].parse)
-            field = OPTIONS[name].field or name.replace("-", "_")
-            if field in Options._fields:
-                fields[field], sources[field] = value, given[0]
-    options = Options(sources, **fields)
+        if not (given := _given(name, flags, env)):
+            continue
+        option, source = OPTIONS[name], given[0]
+        try:
+            value = parsing.checked(*given, option.parse)
+        except UsageError as error:
+            if source != _PLAIN_VARIABLES.get(name):
+                raise
+            idle.append(f"{source} has no effect: {error}")  # it may be meant for another program
+            continue
+        if isinstance(value, parsing.RendezvousSettings):
+            idle += [f"{key} in {source} has no effect. Drop it." for key in value.others]
+            value = value.timeout_s
+        if option.help.startswith(_NO_EFFECT):
+            idle.append(f"{source} has {option.help}.")
+        field = option.field or name.replace("-", "_")
+        if field in Options._fields and value is not None:
+            fields[field], sources[field] = value, source
+    if (backend := fields.get("rdzv_backend", "static")) not in ("static", "c10d"):
+        idle.append(f"{sources['rdzv_backend']}={backend} has no effect. Drop it.")
+    if backend != "static" and fields.get("node_rank", 0) >= fields.get("nnodes", 1):
+        idle.append(f"{sources.pop('node_rank')}={fields.pop('node_rank')} has no effect. Drop it.")
+    options = Options(sources, tuple(idle), **fields)
     _check_together(options)
     return options
 

@@ -33,7 +33,7 @@ def variable(env: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T 
 
 def whole(low: int, high: int = 10**9) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if re.fullmatch(r"-?[0-9]{1,18}", text) and low <= int(text) <= high:
+        if re.fullmatch(r"[-+]?[0-9]{1,18}", text) and low <= int(text) <= high:
             return int(text)
         raise ValueError(f"a whole number from {low}" + (f" to {high}" if high < 10**9 else ""))
 
@@ -75,6 +75,14 @@ def seconds(text: str) -> float:
     if not match or float(match[1]) == 0:
         raise ValueError("a number of seconds above 0, such as 90, 10m or 2h")
     return float(match[1]) * _DURATION_UNITS_S[match[2]]
+
+
+def seconds_or_zero(text: str) -> float:
+    return 0 if text == "0" else seconds(text)
+
+
+def port_or_any(text: str) -> int | None:
+    return None if text == "0" else port(text)
 
 
 def words(text: str) -> tuple[str, ...]:
@@ -140,9 +148,15 @@ def streams(text: str) -> dict[int | None, tuple[int, ...]]:
     return {int(rank) if rank else None: _STREAMS[code] for rank, _, code in pairs}
 
 
-def rendezvous_timeout(text: str) -> float:
+class RendezvousSettings(NamedTuple):
+    timeout_s: float | None
+    others: list[str]
+
+
+def rendezvous_settings(text: str) -> RendezvousSettings:
     """The settings of torchrun's --rdzv-conf that have a meaning here all bound the roll call."""
-    pairs = [part.partition("=") for part in re.split("[,;]", text)]
-    if any(key.strip() not in ("timeout", "join_timeout", "read_timeout") for key, _, _ in pairs):
-        raise ValueError("only timeout, join_timeout or read_timeout, such as join_timeout=900")
-    return max(seconds(value.strip()) for _, _, value in pairs)
+    parts = (part.partition("=") for part in re.split("[,;]", text))
+    values = {key.strip(): value.strip() for key, _, value in parts if key.strip()}
+    keys = values.keys() & {"timeout", "join_timeout", "read_timeout"}
+    timeouts = [seconds_or_zero(values.pop(key)) for key in keys]
+    return RendezvousSettings(max(timeouts, default=0) or None, list(values))

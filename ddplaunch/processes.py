@@ -15,11 +15,13 @@ STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless to a rank that i
 HEADER_BYTES = 4  # an order to the preloader is its length, with any descriptors, then a line
 KILL_GRACE_S = 2  # after TERM, for a rank that is not at work
 SHELL_VARIABLE = "DDPLAUNCH_INTERNAL_SHELL"  # a mark, by which a shell knows its own agents
+TERMINAL_VARIABLE = "DDPLAUNCH_INTERNAL_TERMINAL"  # set if the shell writes to one
 WORKER_MODULE = "ddplaunch.worker"
 OUR_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep  # its frames stay out of reports
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_UNKILLABLE_S = 5
+_UNKILLABLE_S, _TIDY_S = 5, 2
+_TIDIERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 
 
 def signal_name(number: int) -> str:
@@ -33,6 +35,21 @@ def disposition(pid: int, number: int) -> Literal["default", "ignored", "caught"
             if line.startswith((b"SigIgn", b"SigCgt")) and int(line[7:], 16) >> (number - 1) & 1:
                 return "ignored" if line.startswith(b"SigIgn") else "caught"
     return "default"
+
+
+def escape_colons(word: str) -> str:
+    """srun would split its command line at a lone colon."""
+    return f"{word}:" if set(word) == {":"} else word
+
+
+def unescape_colons(word: str) -> str:
+    return word[1:] if set(word) == {":"} else word
+
+
+def handled_signals() -> list[int]:
+    """Under nohup, HUP stays ignored."""
+    ignores_hup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in RELAYED_SIGNALS if number != signal.SIGHUP or not ignores_hup]
 
 
 def worker_command(*arguments: str) -> list[str]:
@@ -73,23 +90,24 @@ def end_descendants(
 
     Returns the command lines of those that were killed, less their own children's.
     """
-    import psutil
+    from ddplaunch.process_tree import live_descendants
 
     killed: dict[int, tuple[int, list[str]]] = {}  # each one's parent and command line
     began = last_chance = time.monotonic()
     while time.monotonic() < last_chance + _UNKILLABLE_S:
         alive = False
-        with contextlib.suppress(psutil.Error):
-            for process in psutil.Process(root).children(recursive=True):
-                with contextlib.suppress(psutil.Error, ProcessLookupError):
-                    if spare(process.pid) or process.status() == psutil.STATUS_ZOMBIE:
-                        continue
-                    alive = True
-                    if may_live(process.pid):
-                        last_chance = time.monotonic()
-                    else:
-                        killed.setdefault(process.pid, (process.ppid(), process.cmdline()))
-                        process.kill()
+        for process in live_descendants(root):
+            with contextlib.suppress(OSError):
+                if spare(process.pid):
+                    continue
+                alive, command = True, process.command()
+                # These free shared memory by themselves, once the last of its users has gone.
+                tidies = any(part in word for word in command for part in _TIDIERS)
+                if may_live(process.pid):
+                    last_chance = time.monotonic()
+                elif not tidies or time.monotonic() > last_chance + _TIDY_S:
+                    killed.setdefault(process.pid, (process.parent, command))
+                    os.kill(process.pid, signal.SIGKILL)
         if not alive:
             break
         time.sleep(0.01 if time.monotonic() < began + 1 else 0.1)

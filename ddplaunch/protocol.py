@@ -14,7 +14,7 @@ from ddplaunch.plan.start import GroupOwner, StartMethod, StartPlan
 from ddplaunch.runs.result import CutOff, RunResult
 from ddplaunch.wire import record
 
-VERSION = 1
+VERSION = 2
 
 Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
 ExitKind = Literal["returned", "error", "refused", "exit", "signal", "communication", "stopped"]

@@ -51,9 +51,11 @@ class _Shell:
         self._blame = b""  # shown only if no agent has a better story
         self._heard_at = time.monotonic()
         self._agents_listen = not starter.carries_output
+        self._warning = None if long_lines.FRAMES_VARIABLE in env else scheduler.shell_warning()
         self._relays: list[asyncio.Future[None]] = []
 
     async def run(self, options: Options) -> RunResult:
+        self._warning = None if options.quiet else self._warning
         with self._signals:
             result = await self._await_result()
             for relay in self._relays:
@@ -111,6 +113,8 @@ class _Shell:
             self._results[node or 0] = piece
         elif not piece:
             self._agents_listen = True
+            if self._warning:
+                self._console.say(f"warning: {self._warning}")
         else:
             if stream == 2:
                 piece, blame = self._scheduler.sift(piece)

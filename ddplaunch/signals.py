@@ -4,7 +4,7 @@ import asyncio
 import signal
 from collections.abc import Callable
 
-from ddplaunch.processes import RELAYED_SIGNALS, WARNING_SIGNALS
+from ddplaunch.processes import RELAYED_SIGNALS, WARNING_SIGNALS, handled_signals
 
 
 class Signals:
@@ -14,7 +14,7 @@ class Signals:
         self._on_signal = on_signal
 
     def __enter__(self) -> "Signals":
-        for number in RELAYED_SIGNALS:
+        for number in handled_signals():
             asyncio.get_running_loop().add_signal_handler(number, self.take, number)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
         return self

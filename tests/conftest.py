@@ -5,13 +5,14 @@ import uuid
 import pytest
 from hypothesis import settings
 from support.cluster import NODES, Cluster, why_unavailable
+from support.confined import ConfinedCluster, open_to_user, why_not_confined
 from support.network import Network
 from support.processes import Running
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-CLUSTER_FIXTURES = {"cluster", "newer_cluster", "slurm", "hosts"}
+CLUSTER_FIXTURES = {"cluster", "newer_cluster", "confined_cluster", "slurm", "hosts"}
 
 
 def pytest_collection_modifyitems(items):
@@ -48,19 +49,33 @@ def clusters():
     started = {}
     with contextlib.ExitStack() as stack:
 
-        def get(release):
+        def get(release, kind=Cluster):
             require_cluster(release)
-            if release not in started:
-                started[release] = stack.enter_context(running(Cluster(release)))
-            return started[release]
+            if (release, kind) not in started:
+                started[release, kind] = stack.enter_context(running(kind(release)))
+            return started[release, kind]
 
         yield get
 
 
 @pytest.fixture
-def cluster(clusters):
+def cluster(clusters, request):
     """This machine's Slurm, or that of the Debian release named by SLURM_RELEASE."""
+    if os.environ.get("SLURM_SITE") == "confined":
+        yield request.getfixturevalue("confined_cluster")
+        return
     cluster = clusters(os.environ.get("SLURM_RELEASE"))
+    yield cluster
+    cluster.reset()
+
+
+@pytest.fixture
+def confined_cluster(clusters, tmp_path, tmp_path_factory):
+    """With SLURM_SITE=confined, this is `cluster` too."""
+    if reason := why_not_confined():
+        pytest.skip(reason)
+    open_to_user(tmp_path, tmp_path_factory.getbasetemp())
+    cluster = clusters(None, ConfinedCluster)
     yield cluster
     cluster.reset()
 

@@ -49,17 +49,19 @@ def test_shell_block_runs(text):
     assert "sample:" in succeeded(run("sh", "-ec", command.replace("\n --", " --"))).out
 
 
-@each_block("bash", lambda text: "\nddplaunch examples/" in text)
+@each_block("bash", lambda text: "\nexec ddplaunch examples/" in text)
 def test_job_file_runs(cluster, text):
     options = text.replace("#SBATCH hetjob", "#SBATCH :")
     options = " ".join(re.findall(r"(?m)^#SBATCH (.*)", options))
-    body = text[text.index("\nddplaunch ") :]
+    body = text[text.index("\nexec ddplaunch ") :]
     assert "ranks on 2 nodes" in succeeded(cluster.submit(options, body, ".", ON_CPU).finish()).out
 
 
 @each_block("python")
 def test_python_block_runs(text):
-    if "ddplaunch.spawn(" in text:
+    if "ddplaunch.spawn(" in text and not text.endswith("]\n"):
+        succeeded(run("python", write("t.py", IMPORTS + text), env=ON_CPU))
+    elif "ddplaunch.spawn(" in text:  # its last comment shows the result
         text, _, shown = text.rstrip().rpartition("  # ")
         text = text.replace("ddplaunch.spawn(", "result = ddplaunch.spawn(") + "\nprint(result)"
         assert (

@@ -19,12 +19,12 @@ LAYERS = [
     "agent shell",
     "worker lead finish",
     "rank",
-    "rendezvous console control signals",
+    "rendezvous console control siblings signals",
     "protocol stacks long_lines sink",
     "plan runs",
     "schedulers",
     "detect options",
-    "errors own_path parsing processes ranges threads wire",
+    "errors own_path parsing process_tree processes ranges threads wire",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 RUN_IN_RANKS = ("rank", "worker", "doctor.checks", "doctor.traffic", "spawning.call")

@@ -3,10 +3,11 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.processes import ROOT
+from support.processes import ROOT, write
 
 from ddplaunch import long_lines, ranges
-from ddplaunch.detect.machine import Gpus, Grant, Machine, read_gpus
+from ddplaunch.detect.interfaces import read_interfaces
+from ddplaunch.detect.machine import Gpus, Grant, Machine, amd_files, read_gpus
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import OPTIONS, read_options
 from ddplaunch.plan.assign import plan_ranks
@@ -100,6 +101,7 @@ def test_gpus_in_job_gres(gres, count):
         ({"ROCR": "4,5"}, 0, 8, "4 5", "ROCR"),
         ({"ROCR": "4,5", "HIP": "1", "CUDA": "0,1"}, 0, 8, "1", "HIP"),
         ({"ROCR": "4", "CUDA": "0,1"}, 0, 8, "0", "CUDA"),
+        ({"ROCR": "1", "CUDA": "1"}, 0, 8, "", "CUDA"),
     ],
 )
 def test_visible_gpus(env, nvidia, amd, visible, variable):
@@ -108,6 +110,30 @@ def test_visible_gpus(env, nvidia, amd, visible, variable):
     )
     assert gpus.visible == tuple(visible.split())
     assert gpus.variable == (variable and f"{variable}_VISIBLE_DEVICES")
+
+
+def test_two_masks_that_leave_no_gpu_are_named():
+    gpus = read_gpus({"ROCR_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "1"}, Grant(), 0, 8)
+    with pytest.raises(LaunchError, match=r"ROCR_VISIBLE_DEVICES=1 and CUDA.* leave no GPU"):
+        plan_devices(
+            Launch("local", "", Scheduler()), read_options({}, {}), Machine("a", 8, 8, gpus)
+        )
+
+
+def test_mi300s_spare_render_nodes_are_no_gpus(tmp_path):
+    for name in ("dev/kfd", *(f"dev/dri/renderD{minor}" for minor in range(128, 144))):
+        write(name, "")
+    for node, minor in enumerate((0, 128, 136, 144)):  # a CPU, two of ours, and another job's
+        write(f"sys/class/kfd/kfd/topology/nodes/{node}/properties", f"drm_render_minor {minor}\n")
+    assert len(amd_files(str(tmp_path))) == 2
+
+
+def test_interfaces_are_read_when_one_driver_refuses_ethtool(monkeypatch):
+    def refuse():
+        raise OSError(16, "Device or resource busy")
+
+    monkeypatch.setattr("psutil.net_if_stats", refuse)
+    assert ("lo", True) in [(each.name, each.running) for each in read_interfaces()]
 
 
 def local_ranks_of(flags, gpus, cpus=8, **launch):

@@ -113,7 +113,8 @@ def test_jobs_that_want_the_same_port_do_not_mix(cluster, tmp_path):
 def test_strangers_servers_on_the_leads_ports_are_passed_over_and_sent_nothing(cluster):
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(occupy(cluster, "gpu08", p)) for p in range(20000, 20008)]
-        assert told(cluster.submit(TWO, launch_line("--port-range", "20000-20009"), ".").finish())
+        line = launch_line("--port-range", "20000-20009", "--master-port", 20000)
+        assert told(cluster.submit(TWO, line, ".").finish())
         heard = []
         for server in servers:
             server.setblocking(False)
@@ -123,11 +124,11 @@ def test_strangers_servers_on_the_leads_ports_are_passed_over_and_sent_nothing(c
 
 
 @pytest.mark.parametrize("line", [launch_line(), f"srun python {WHERE}"], ids=["agents", "init"])
-def test_taken_master_port_is_an_error_that_names_a_free_one(cluster, line):
+def test_nodes_meet_on_another_port_if_master_port_is_taken(cluster, line):
     with occupy(cluster, "gpu08", 29500):
         result = cluster.submit(TWO, line, ".", {"MASTER_PORT": 29500}).finish()
-    for error in errors(result):
-        assert re.match(r"port 29500 \(from MASTER_PORT\) is taken on gpu08\. Use \d+", error)
+    assert result.status == 0, result.out
+    assert "warning: port 29500 (from MASTER_PORT) is taken on gpu08" in result.out
 
 
 def test_full_port_range_ends_every_node(cluster):

@@ -15,7 +15,7 @@ from ddplaunch.agent.rank_process import Rank
 from ddplaunch.agent.stopping import stop_rank
 from ddplaunch.agent.supervisor import Supervisor
 from ddplaunch.plan.assign import Assignment
-from ddplaunch.plan.devices import RankDevice
+from ddplaunch.plan.gpu_choice import RankDevice
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig, plan_configs, rank_variables
 from ddplaunch.processes import KILL_GRACE_S, WARNING_SIGNALS, WORKER_MODULE, disposition
 from ddplaunch.protocol import RankExit
@@ -45,7 +45,8 @@ class NodeAttempt:
         self._listeners: dict[int, Callable[[], bool]] = {}  # by pid, whether it still runs
         self._stopping = asyncio.Event()
         self._kill_at = math.inf
-        self._termed = False
+        self._termed = self._all_started = False
+        self._teardown: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Future[None]] = set()
         supervisor.on_rank, supervisor.on_death = self._on_rank, self._on_helper_death
         self.done = asyncio.ensure_future(self._run())
@@ -91,6 +92,10 @@ class NodeAttempt:
         elif pid and psutil.pid_exists(pid):
             self._listeners[pid] = psutil.Process(pid).is_running
 
+    def ignores(self, number: int) -> bool:
+        pids = [rank.pid for rank in self._ranks.values() if rank.pid]
+        return not self._listeners and all(disposition(pid, number) == "ignored" for pid in pids)
+
     # Its course
 
     def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
@@ -104,6 +109,8 @@ class NodeAttempt:
             await self._start_ranks()
         except (OSError, RuntimeError) as error:  # no more files, terminals or threads
             self._fail(f"its agent could not start every rank ({error}); see `ulimit -a`")
+        self._all_started = True
+        self._bound_teardown()
         for number in set(self.assignment.layout.ranks) - self._ranks.keys():
             self._send(protocol.RankEnded(self.number, RankExit(number, "stopped")))
         for rank in self._ranks.values():
@@ -111,6 +118,8 @@ class NodeAttempt:
             rank.close()
             if rank.killed_because:
                 self.cut_off.append(CutOff(self._setup.host, [rank.number], rank.killed_because))
+        if self._teardown:
+            self._teardown.cancel()
         if self._ranks:
             await self._end_leftovers()
         for rank in self._ranks.values():
@@ -140,15 +149,15 @@ class NodeAttempt:
     def _start_rank(self, config: RankConfig, device: RankDevice, assignment: Assignment) -> None:
         (setup, entry, start), file = self._plan, None
         variables = rank_variables(setup, config, device, assignment)
-        if start.group == "none":
+        if start.group == "none" or start.children_meet:
             variables["TORCHELASTIC_USE_AGENT_STORE"] = "False"
-        else:
+        if start.group != "none":
             variables[CONFIG_VARIABLE] = wire.encode(config).decode().rstrip()
         if folder := self._plan.log_folder(assignment):
             path = folder / f"attempt-{self.number}" / f"rank-{config.rank}.log"
             file = self._console.open_file(path)
         output = Output(self._console, file, alone=config.world_size == 1)
-        rank = Rank(config.rank, output, setup.options.shutdown_timeout, self._on_news)
+        rank = Rank(config.rank, output, self._on_news)
         descriptors = [*output.open(plan_routes(config, setup.options)), *rank.their_ends]
         self._ranks[config.rank] = rank
         script = protocol.RunScript.of(entry, start)
@@ -203,6 +212,8 @@ class NodeAttempt:
         match news:
             case RankExit():
                 self._send(protocol.RankEnded(self.number, news))
+            case protocol.Leaving():
+                self._bound_teardown()
             case protocol.AskRequeue():
                 self._send(protocol.WantsRequeue(self.number))
             case protocol.Listening() if self._supervisor.warned:
@@ -214,6 +225,23 @@ class NodeAttempt:
             self._ranks[news.rank].started(news.pid)
         else:
             self._ranks[news.rank].died(news.code)
+            self._bound_teardown()
+
+    def _bound_teardown(self) -> None:
+        """Under NCCL a rank's teardown waits for its node's others, so it counts from the last."""
+        if (
+            not self._teardown
+            and self._all_started
+            and not any(rank.is_busy for rank in self._ranks.values())
+        ):
+            limit_s = max(1, self._setup.options.shutdown_timeout)
+            self._teardown = asyncio.get_running_loop().call_later(
+                limit_s, self._end_teardown, limit_s
+            )
+
+    def _end_teardown(self, limit_s: float) -> None:
+        for rank in self._ranks.values():
+            rank.kill(f"its teardown took over {limit_s:g} s (--shutdown-timeout)")
 
     def _on_helper_death(self, helper: str) -> None:
         # A preloader that has nothing left to do takes nothing with it, unless the store.

@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import os
 import signal
-import socket
 import time
-import zlib
 from collections.abc import Coroutine
 from typing import Any
 
@@ -22,14 +19,14 @@ from ddplaunch.lead.attempt import REAP_S
 from ddplaunch.lead.blame import lost_lead
 from ddplaunch.lead.driver import Driver
 from ddplaunch.plan.prepare import Setup
-from ddplaunch.plan.shape import Launch
 from ddplaunch.processes import SHELL_VARIABLE, WARNING_SIGNALS, allow_many_files, signal_name
 from ddplaunch.rendezvous.facts import describe_member
 from ddplaunch.rendezvous.join import Meeting, attend
-from ddplaunch.rendezvous.link import SILENCE_S, Link, LinkLost
+from ddplaunch.rendezvous.link import Link, LinkLost
 from ddplaunch.rendezvous.server import Gathered
 from ddplaunch.runs.result import AttemptResult, RunResult
 from ddplaunch.runs.text import describe_run
+from ddplaunch.siblings import claim_task
 from ddplaunch.signals import Signals
 from ddplaunch.threads import in_thread
 
@@ -45,21 +42,6 @@ def run_agent(plan: NodePlan, preloader: Preloader) -> RunResult:
 def spread_error(setup: Setup) -> RunResult:
     """This member cannot run. Tell the others, so that they do not wait for it."""
     return asyncio.run(_Member(setup).spread_error())
-
-
-def _claim_task(launch: Launch) -> socket.socket | None:
-    """Two launches at once from one task would share an identity, and could swap members."""
-    if not launch.task or launch.size == 1:
-        return None
-    claim = socket.socket(socket.AF_UNIX)
-    name = zlib.crc32(os.fsencode(launch.identity))
-    try:
-        claim.bind(f"\0ddplaunch-task/{os.getuid()}/{name}/{launch.task.rank}")
-    except OSError:
-        raise LaunchError(
-            f"{launch.reason} runs another launch already. Give each its own --rdzv-id."
-        ) from None
-    return claim
 
 
 class _Member:
@@ -88,7 +70,7 @@ class _Member:
     async def _meet(self) -> Meeting | RunResult:
         setup = self._setup
         try:
-            self._claim = _claim_task(setup.launch)
+            claim_task(setup.launch)
             attending = attend(setup, describe_member(setup), self._console.say)
             self._attending = asyncio.ensure_future(attending)
             if self._signals.stops:
@@ -161,6 +143,7 @@ class _Agent(_Member):
 
     async def _follow(self, meeting: Meeting) -> RunResult:
         launch = self._setup.launch
+        meeting.link.allow_silence(self._setup.options.node_timeout)
         try:
             result = await self._obey(meeting.link)
         except LinkLost as lost:
@@ -179,7 +162,8 @@ class _Agent(_Member):
         return result
 
     async def _outlive_lead(self, lead_host: str, silent: bool) -> RunResult:
-        how = f"no answer to {self._setup.host} for {SILENCE_S} s" if silent else "its agent died"
+        silence_s = self._setup.options.node_timeout
+        how = f"no answer to {self._setup.host} for {silence_s:g} s" if silent else "its agent died"
         if not (attempt := self._attempt):
             return RunResult.of_failure(lost_lead(lead_host, (), how))
         shutdown_s = self._setup.options.shutdown_timeout
@@ -207,6 +191,8 @@ class _Agent(_Member):
                     attempt.send_stacks(request)
                 case protocol.PassSignal(number, which) if attempt and attempt.number == number:
                     attempt.pass_signal(which)
+                    if self._driver and which in WARNING_SIGNALS and attempt.ignores(which):
+                        self._start(self._term_if_preempted())
                 case protocol.Stop(number, term, wait_s) if attempt and attempt.number == number:
                     attempt.stop(term, wait_s)
                 case _:
@@ -216,9 +202,14 @@ class _Agent(_Member):
         setup = self._setup
         if self._driver and not self._attempt and not setup.options.quiet:
             self._console.say(self._plan.summary(start.assignment))
-            if setup.local.warning:
-                self._console.say(f"warning: {setup.local.warning}")
+            for warning in filter(None, (*setup.options.idle, setup.local.warning)):
+                self._console.say(f"warning: {warning}")
         self._attempt = NodeAttempt(start, self._supervisor, link.send)
+
+    async def _term_if_preempted(self) -> None:
+        """A site may send the job's warning signal in place of pre-emption's TERM."""
+        if await in_thread(self._setup.launch.scheduler.is_preempted):
+            self._signals.take(signal.SIGTERM)
 
     async def _drop_store(self, attempt: int, link: Link) -> None:
         await self._supervisor.drop_store()

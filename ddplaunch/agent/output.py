@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 from collections.abc import Callable
+from string import Template
 from typing import NamedTuple
 
 from ddplaunch.console import Console
@@ -31,11 +32,13 @@ def plan_routes(config: RankConfig, options: Options) -> dict[int, Route]:
         chosen.get(config.local_rank, chosen.get(None, ()))
         for chosen in (options.tee, options.redirects)
     )
+    values = {"role_name": options.role, "rank": config.rank, "local_rank": config.local_rank}
+    tag = Template(options.tag_template or "[rank ${rank}] ").safe_substitute(values)
     selected = options.local_ranks_filter is None or config.local_rank in options.local_ranks_filter
     return {
         stream: Route(
             shown=selected and (stream in teed or stream not in redirected),
-            tag=b"[rank %d] " % config.rank if options.tag_output or stream in teed else b"",
+            tag=os.fsencode(tag) if options.tag_output or stream in teed else b"",
             logged="log_dir" in options.sources or stream in (*teed, *redirected),
         )
         for stream in (1, 2)
@@ -107,8 +110,8 @@ class _Stream:
     ) -> None:
         self._reader, self._stream, self._route, self._console = reader, stream, route, console
         self._sinks, self._keep, self._alone = sinks, keep, alone
-        self._terminal, self._closed = os.isatty(reader), False
-        self._held, self._at_line_start = b"", True
+        self._terminal, self._closed = os.isatty(reader) or console.is_watched, False
+        self._held, self._after_return = b"", False
         self._loop = asyncio.get_running_loop()
         self._pause: asyncio.Future[None] | None = None
         self._prompt_timer: asyncio.TimerHandle | None = None
@@ -170,13 +173,16 @@ class _Stream:
             self._prompt_timer.cancel()
         data, self._held, tag = self._held[:end], self._held[end:], self._route.tag
         if data and self._route.shown:
-            tagged = _tagged(data, tag, self._at_line_start) if tag else data
+            starts_line = (
+                self._after_return and data[:1] != b"\n"
+            ) or not self._console.continues_line(self._stream, self)
+            tagged = _tagged(data, tag, starts_line) if tag else data
             self._console.write(self._stream, tagged, writer=self)
-            self._at_line_start = data.endswith(b"\n")
+            self._after_return = data.endswith(b"\r")
 
 
 def _tagged(data: bytes, tag: bytes, at_line_start: bool) -> bytes:
-    tagged = re.sub(rb"(?<=[\r\n])(?=[^\r\n])", tag, data)
+    tagged = re.sub(rb"(?<=[\r\n])(?=[^\r\n])", lambda _: tag, data)
     return tag + tagged if at_line_start and data[:1] != b"\r" else tagged
 
 

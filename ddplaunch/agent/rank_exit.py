@@ -5,7 +5,7 @@ import signal
 
 from ddplaunch.detect.torch_facts import COMMUNICATION_ERROR, TIMEOUT_ERROR
 from ddplaunch.processes import signal_name
-from ddplaunch.protocol import RankExit
+from ddplaunch.protocol import RankExit, RankStack
 from ddplaunch.stacks import as_traceback, parse_dump, without_ours
 
 _WATCHDOG = re.compile(r".*(Watchdog caught collective operation timeout|ncclRemoteError).*")
@@ -40,6 +40,16 @@ def in_light_of_output(exit: RankExit, stderr_tail: str) -> RankExit:
                 timed_out=bool(re.search(TIMEOUT_ERROR, line)),
             )
     return exit
+
+
+def nccl_victim(stack: RankStack, stderr_tail: str) -> RankExit | None:
+    """NCCL's calls return at once, so a rank may wait at any line. Its watchdog knows better."""
+    if not (watchdog := _WATCHDOG.search(stderr_tail)):
+        return None
+    summary, frames = "was reported by NCCL's watchdog", without_ours(stack.frames)
+    return RankExit(
+        stack.rank, "communication", 1, summary, watchdog[0], frames, "timeout" in watchdog[1]
+    )
 
 
 def exit_of_code(

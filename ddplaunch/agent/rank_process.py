@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ddplaunch import protocol, wire
 from ddplaunch.agent.output import Output
-from ddplaunch.agent.rank_exit import exit_of_code, in_light_of_output
+from ddplaunch.agent.rank_exit import exit_of_code, in_light_of_output, nccl_victim
 from ddplaunch.processes import STACK_SIGNAL
 from ddplaunch.protocol import RankExit, RankStack
 from ddplaunch.stacks import parse_dump
@@ -54,7 +54,6 @@ class Rank:
         self,
         number: int,
         output: Output,
-        teardown_s: float,
         on_news: Callable[["Rank", object], None],
     ) -> None:
         self.number, self.output = number, output
@@ -63,8 +62,8 @@ class Rank:
         self.exited = asyncio.Event()
         self.has_spoken = False  # it has said how its script ended
         self.killed_because = ""
-        self._teardown_s, self._on_news = teardown_s, on_news
-        self._teardown_timer: asyncio.TimerHandle | None = None  # set once only that is left
+        self._on_news = on_news
+        self._leaving = False  # only our teardown is left
         self._ended_by_us = False
         self._unsent_signals: list[int] = []
         self._watch_thread: int | None = None
@@ -80,7 +79,7 @@ class Rank:
     @property
     def is_busy(self) -> bool:
         """Whether anything of the script's may still run in it."""
-        return not self.exited.is_set() and not self._teardown_timer
+        return not self.exited.is_set() and not self._leaving
 
     def started(self, pid: int) -> None:
         self.pid = pid
@@ -97,7 +96,8 @@ class Rank:
         self._ended_by_us = True
         if number and self.pid:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, number)
+                # KILL spares its children for the sweep, since some of them free shared memory.
+                (os.kill if number == signal.SIGKILL else os.killpg)(self.pid, number)
         elif number:
             self._unsent_signals.append(number)
 
@@ -111,7 +111,10 @@ class Rank:
     async def stack(self) -> RankStack:
         if not self._looking or self._looking.done():
             self._looking = asyncio.ensure_future(self._look())
-        return await asyncio.shield(self._looking)
+        stack = await asyncio.shield(self._looking)
+        return stack._replace(
+            handling=nccl_victim(stack, self.output.last_words()) or stack.handling
+        )
 
     async def _look(self) -> RankStack:
         """Its watch thread answers. Only that thread is ever signalled, so no call is cut short."""
@@ -148,9 +151,8 @@ class Rank:
                 case protocol.Watching(thread):
                     self._watch_thread = thread
                 case protocol.Leaving():
-                    why = f"its teardown took over {self._teardown_s:g} s (--shutdown-timeout)"
-                    loop = asyncio.get_running_loop()
-                    self._teardown_timer = loop.call_later(self._teardown_s, self.kill, why)
+                    self._leaving = True
+                    self._on_news(self, message)
                 case _:
                     self._on_news(self, message)
 
@@ -191,8 +193,6 @@ class Rank:
         self.exited.set()
 
     def close(self) -> None:
-        if self._teardown_timer:
-            self._teardown_timer.cancel()
         self._messages.close()
         self._dumps.close()
         os.close(self._to_rank)

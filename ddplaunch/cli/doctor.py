@@ -52,7 +52,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     if launch.shape != "shell":  # each process then sees the output of its own ranks only
         command.append("--every-rank")
     unset = {variable_name(name, p) for p in ("DDPLAUNCH_", "PET_") for name in _PASSED_OVER}
-    env = {name: value for name, value in env.items() if name not in unset}
+    env = {name: value for name, value in env.items() if name not in {*unset, "PYTHON_EXEC"}}
     if options.dry_run:
         return run.main(["--json"] * options.json + command, env)
     status, findings, problems = _examine(command, env)

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from ddplaunch import schedulers
 from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.script import scan
-from ddplaunch.launch import agent_command
+from ddplaunch.errors import say
+from ddplaunch.launch import agent_command, through_python_exec
 from ddplaunch.options import Options
 from ddplaunch.plan.assign import plan_ranks
 from ddplaunch.plan.environment import node_environment
@@ -27,6 +28,9 @@ def print_plan(
     options: Options, entry: Entry, arguments: Sequence[str], env: Mapping[str, str]
 ) -> None:
     check_exists(entry, env)
+    entry = through_python_exec(entry, options, env)
+    for warning in options.idle:
+        say(f"warning: {warning}")
     scheduler = schedulers.detect(env)
     launch = plan_launch(options, env, scheduler)
     if launch.shape == "shell" and (in_place := scheduler.without_starter()):

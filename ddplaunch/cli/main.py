@@ -29,9 +29,13 @@ def main() -> int:
     try:
         # Only the chosen command is imported: start-up time is a feature.
         status: int = import_module(f"ddplaunch.cli.{command}").main(arguments, env)
+        sys.stdout.flush()
     except LaunchError as error:
         say(f"error: {error}")
         return error.status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes it again at exit
+        return 141
     except KeyboardInterrupt:
         return 130
     finally:

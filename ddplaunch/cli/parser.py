@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ddplaunch.errors import UsageError
-from ddplaunch.options import GROUPS, OPTIONS, REFUSED
+from ddplaunch.options import GROUPS, OPTIONS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,18 +46,34 @@ def launcher_parser(
                     group.add_argument(
                         *names, dest=name, action="store_const", const="1", help=text
                     )
-    for name in REFUSED:
-        names = [f"--{name}", f"--{name.replace('-', '_')}"]
-        parser.add_argument(*names, dest=name, help=argparse.SUPPRESS)
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
+
+
+def _spelled_out(arguments: Sequence[str]) -> list[str]:
+    """torchrun takes any start of a flag that fits no other. Our own flags need their full name."""
+    words, position = list(arguments), 0
+    while position < len(words) and words[position].startswith("-") and words[position] != "--":
+        flag, equals, value = words[position].partition("=")
+        name = flag.removeprefix("--").replace("_", "-")
+        fits = [n for n, option in OPTIONS.items() if option.torchrun and n.startswith(name)]
+        fits = (
+            [name]
+            if name in OPTIONS
+            else fits or [n for n, o in OPTIONS.items() if o.short == flag]
+        )
+        if len(fits) == 1:
+            words[position] = f"--{fits[0]}{equals}{value}"
+            position += bool(OPTIONS[fits[0]].metavar and not equals)
+        position += 1
+    return words
 
 
 def parse(
     parser: argparse.ArgumentParser, arguments: Sequence[str]
 ) -> tuple[dict[str, str], list[str]]:
     """The flags' texts by option, and the words from the script on."""
-    namespace, unknown = parser.parse_known_args(arguments)
+    namespace, unknown = parser.parse_known_args(_spelled_out(arguments))
     if unknown:
         from difflib import get_close_matches
 

@@ -9,6 +9,7 @@ from ddplaunch.cli.parser import launcher_parser, parse
 from ddplaunch.detect.entry import read_entry
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import read_options
+from ddplaunch.processes import SHELL_VARIABLE, unescape_colons
 
 if TYPE_CHECKING:
     from ddplaunch.runs.result import RunResult
@@ -52,6 +53,8 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
 
 def start(arguments: Sequence[str], env: Mapping[str, str]) -> "RunResult | None":
     """None for a dry run."""
+    if SHELL_VARIABLE in env:
+        arguments = list(map(unescape_colons, arguments))
     given, words = parse(build_parser(), arguments)
     options = read_options(given, env)
     entry = read_entry(words, options.module, options.no_python)

@@ -20,6 +20,7 @@ class Interface(NamedTuple):
     speed_mbps: int = 0
     infiniband: bool = False
     mtu: int = 0
+    running: bool = True  # it has a carrier
 
     @property
     def address(self) -> str:
@@ -34,21 +35,45 @@ class Setting(NamedTuple):
 
 
 def read_interfaces() -> list[Interface]:
+    """Those that have an address."""
     import psutil
 
-    stats = psutil.net_if_stats()
+    links = _read_links()
     interfaces = []
     for name, entries in psutil.net_if_addrs().items():
         entries = [e for e in entries if e.family in (socket.AF_INET, socket.AF_INET6)]
-        link = stats.get(name.partition(":")[0])
-        if entries and link and link.isup:
+        if entries and (link := links.get(name.partition(":")[0])):
             addresses = [entry.address.partition("%")[0] for entry in entries]
             prefix = int(ipaddress.ip_address(entries[0].netmask or "0.0.0.0")).bit_count()
-            kind = (link.speed, _is_infiniband(name), link.mtu)
+            kind = (link.speed_mbps, _is_infiniband(name), link.mtu, link.running)
             interfaces.append(Interface(name, addresses, prefix, *kind))
     # The order of getifaddrs, in which NCCL looks: IPv4 first, then by index.
     order = {name: index for index, name in socket.if_nameindex()}
     return sorted(interfaces, key=lambda each: (":" in each.address, order.get(each.name, 0)))
+
+
+class _Link(NamedTuple):
+    running: bool
+    speed_mbps: int
+    mtu: int
+
+
+def _read_links() -> dict[str, _Link]:
+    import psutil
+
+    try:
+        return {n: _Link(s.isup, s.speed, s.mtu) for n, s in psutil.net_if_stats().items()}
+    except OSError:  # one driver's odd answer to ethtool makes psutil give up on all
+        return {
+            name: _Link(_sysfs(name, "carrier") == 1, _sysfs(name, "speed"), _sysfs(name, "mtu"))
+            for _, name in socket.if_nameindex()
+        }
+
+
+def _sysfs(name: str, value: str) -> int:
+    with contextlib.suppress(OSError, ValueError):
+        return max(0, int(Path("/sys/class/net", name, value).read_text()))
+    return 0
 
 
 def _is_infiniband(name: str) -> bool:

@@ -1,8 +1,9 @@
 """Read this machine's name, CPUs and GPUs, without torch: counting must not start CUDA."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -14,14 +15,16 @@ class Grant(NamedTuple):
     host: str | None = None
     cpus: int | None = None
     gpus: int | None = None
-    gpus_per_task: bool = False
+    gpus_per_task: int = 0  # as it was asked for
 
 
 class Gpus(NamedTuple):
     visible: tuple[str, ...]  # indices, UUIDs or MIG ids, in torch's order
     variable: str | None = None  # the one that lists them, and so the one to narrow
     allocated: int | None = None  # the scheduler's count for the whole node
-    per_task: bool = False  # each task of the node has GPUs of its own
+    per_task: int = 0
+    files: tuple[str, ...] = ()  # the devices that this process may open
+    problem: str | None = None  # why none is visible, if that cannot be meant
 
 
 class Machine(NamedTuple):
@@ -33,22 +36,30 @@ class Machine(NamedTuple):
 
 def read_machine(env: Mapping[str, str], grant: Grant) -> Machine:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Machine(
-        grant.host or os.uname().nodename,
-        cpus or 1,
-        grant.cpus,
-        read_gpus(env, grant, _count_devices("/dev", r"nvidia[0-9]+"), _count_amd_gpus()),
-    )
+    nvidia, amd = nvidia_files(), amd_files()
+    gpus = read_gpus(env, grant, len(nvidia), len(amd))._replace(files=(*nvidia, *amd))
+    return Machine(grant.host or os.uname().nodename, cpus or 1, grant.cpus, gpus)
 
 
-def _count_devices(folder: str, pattern: str) -> int:
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    paths = (f"{folder}/{name}" for name in names if re.fullmatch(pattern, name))
-    return sum(os.access(path, os.R_OK | os.W_OK) for path in paths)  # honours device cgroups
+def _listed(folder: str) -> list[str]:
+    return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
 
 
-def _count_amd_gpus() -> int:
-    return _count_devices("/dev/dri", r"renderD[0-9]+") if os.path.exists("/dev/kfd") else 0
+def _ours(paths: Iterable[str]) -> list[str]:
+    return [path for path in paths if os.access(path, os.R_OK | os.W_OK)]  # honours device cgroups
+
+
+def nvidia_files() -> list[str]:
+    return _ours(f"/dev/{name}" for name in _listed("/dev") if re.fullmatch(r"nvidia[0-9]+", name))
+
+
+def amd_files(root: str = "") -> list[str]:
+    """By KFD's topology, since an MI300 has a render node for each partition that it could have."""
+    nodes, minors = f"{root}/sys/class/kfd/kfd/topology/nodes", []
+    for node in _listed(nodes) if os.path.exists(f"{root}/dev/kfd") else ():
+        with contextlib.suppress(OSError), open(f"{nodes}/{node}/properties") as file:
+            minors += re.findall(r"(?m)^drm_render_minor ([1-9]\d*)$", file.read())
+    return _ours(f"{root}/dev/dri/renderD{minor}" for minor in minors)
 
 
 def _entries(text: str) -> tuple[str, ...]:
@@ -69,7 +80,21 @@ def read_gpus(env: Mapping[str, str], grant: Grant, nvidia_devices: int, amd_dev
         visible = _entries(env[variable])
     else:
         visible = tuple(map(str, range(nvidia_devices or amd_devices)))
-    if amd_devices and "ROCR_VISIBLE_DEVICES" in env:  # it filters first; the others index the rest
-        visible = visible[: len(_entries(env["ROCR_VISIBLE_DEVICES"]))]
-    per_task = grant.gpus_per_task or (grant.gpus or 0) > len(visible)
-    return Gpus(visible, variable, grant.gpus, per_task)
+    problem = None
+    if amd_devices and "ROCR_VISIBLE_DEVICES" in env and variable != "ROCR_VISIBLE_DEVICES":
+        left = len(
+            _entries(env["ROCR_VISIBLE_DEVICES"])
+        )  # it filters first; the others index those
+        fit = [not entry.isdigit() or int(entry) < left for entry in visible]
+        if left and fit[:1] == [False]:
+            both = " and ".join(
+                f"{name}={env[name]}" for name in ("ROCR_VISIBLE_DEVICES", str(variable))
+            )
+            problem = f"{both} together leave no GPU, as the second counts within the first"
+        visible = visible[: [*fit, False].index(False)]
+    if grant.gpus and not visible and not problem:
+        hidden = (
+            f"{variable}={env[variable]!r} hides them" if variable else "none is NVIDIA's or AMD's"
+        )
+        problem = f"the job has {grant.gpus} GPUs there, but {hidden}"
+    return Gpus(visible, variable, grant.gpus, grant.gpus_per_task, problem=problem)

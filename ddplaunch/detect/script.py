@@ -34,6 +34,9 @@ class Script(NamedTuple):
     reads_rank: str | None = None
     calls_init: str | None = None
     calls_should_stop: str | None = None
+    holds_rendezvous: str | None = None  # besides a process group's
+    chooses_address: str | None = None
+    starts_processes: str | None = None
 
 
 def scan(entry: Entry) -> Script:
@@ -138,7 +141,11 @@ class _Scanner:
                 self._note_name(_dotted(node, aliases), where)
             elif isinstance(node, ast.Constant) and node.value in _READS_RANK:
                 self._note("reads_rank", str(node.value), where)
+            elif isinstance(node, ast.Constant) and str(node.value).startswith("tcp://"):
+                self._note("chooses_address", "tcp://", where)
             elif (names := _variables_set(node, aliases)) is not None:
+                if "MASTER_PORT" in names:
+                    self._note("chooses_address", "MASTER_PORT", where)
                 too_late = (
                     names if not self._torch_imported else list(filter(read_at_import, names))
                 )
@@ -176,6 +183,10 @@ class _Scanner:
             self._note("needs_dynamo", last, where)
         if name == "ddplaunch.init":
             self._note("calls_init", name, where)
+        if last in ("init_rpc", "TCPStore"):
+            self._note("holds_rendezvous", last, where)
+        if name in _SPAWNS_RANKS or (last == "Process" and not name.startswith("psutil")):
+            self._note("starts_processes", last, where)
         if name in _SPAWNS_RANKS:
             self._note("spawns_ranks", f"mp.{last}", where)
 

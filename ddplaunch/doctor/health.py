@@ -21,7 +21,7 @@ def read_health(folder: str, token_file: str | None) -> dict[str, Any]:
         sight = "shared" if os.path.exists(token_file) else "separate"
     return {
         "python": platform.python_version(),
-        "interfaces": [each._asdict() for each in read_interfaces()],
+        "interfaces": [each._asdict() for each in read_interfaces() if each.running],
         "shm_free_bytes": shm_bytes,
         "memlock_bytes": None if memlock_bytes == resource.RLIM_INFINITY else memlock_bytes,
         "working_directory": sight,

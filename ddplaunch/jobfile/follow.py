@@ -9,9 +9,10 @@ from ddplaunch.errors import LaunchError, say
 from ddplaunch.jobfile.submit import Submission
 from ddplaunch.schedulers.slurm import commands
 
+_FORGOTTEN = "FORGOTTEN_BY_SLURM"  # not a success, since nobody knows
 _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
-    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", _FORGOTTEN),
 }
 _READ_INTERVAL_S = 0.25
 # The controller is shared, so a job that stays as it is gets asked about less and less often.
@@ -29,6 +30,9 @@ def follow(job: Submission, env: Mapping[str, str]) -> int:
     changed_at = time.monotonic()
     while True:
         records = _ask(job.job_id, env)
+        unfinished = {key for key, task in tasks.items() if task["JobState"] not in _ENDED}
+        if records and (forgotten := unfinished - {record["JobId"] for record in records}):
+            records += _recall(job.job_id, [tasks[key] for key in forgotten], env)
         for record in records:
             before, tasks[record["JobId"]] = tasks.get(record["JobId"]), record
             if before and _describe(before) == _describe(record):
@@ -56,11 +60,20 @@ def _ask(job_id: str, env: Mapping[str, str]) -> list[Record]:
         return commands.show_job(job_id, env)
     except LaunchError as error:
         if "Invalid job id" in str(error):
+            if records := commands.accounted_jobs(job_id, env):
+                return records
             raise LaunchError(
                 f"Slurm no longer knows job {job_id}. See how it ended with `sacct -j {job_id}`."
             ) from None
         say(f"still waiting for Slurm: {error}")
     return []
+
+
+def _recall(job_id: str, forgotten: list[Record], env: Mapping[str, str]) -> list[Record]:
+    """Under a short MinJobAge, a task may end and be forgotten between two questions."""
+    known = {record["JobId"]: record for record in commands.accounted_jobs(job_id, env)}
+    unknown = {"JobState": _FORGOTTEN, "ExitCode": "0:0"}
+    return [known.get(task["JobId"], task | unknown) for task in forgotten]
 
 
 def _log_paths(job: Submission, record: Record) -> list[str]:

@@ -7,14 +7,13 @@ from ddplaunch.detect.entry import check_exists, read_entry
 from ddplaunch.errors import UsageError
 from ddplaunch.jobfile import units
 from ddplaunch.jobfile.source import Node, suggest
-from ddplaunch.options import OPTIONS, REFUSED, read_options
+from ddplaunch.options import OPTIONS, read_options
 
 _NOT_IN_A_JOB = {
     "dry-run": "the job would start nothing. To ask Slurm about it, use --check",
     "json": "it goes with --dry-run. For a run's record, use log_dir",
     "nnodes": "Slurm gives the nodes. Use nodes, among the job's own settings",
     "node-rank": "Slurm numbers the nodes. Drop it",
-    **{name: f"the launcher does not support it. {fix}" for name, fix in REFUSED.items()},
 }
 
 

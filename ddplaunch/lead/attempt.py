@@ -42,6 +42,7 @@ class Limits(NamedTuple):
     shutdown_s: float  # for work that is under way, and for stopping after Ctrl-C
     grace_s: float  # for stopping after TERM
     max_restarts: int
+    silence_s: float = 40  # after which a node is lost
 
 
 class Node(NamedTuple):

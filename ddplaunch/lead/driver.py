@@ -35,7 +35,11 @@ class Driver:
         self._hosts = {member.token: member.host for member in gathered.members}
         self._began = now = time.monotonic()
         grace_s = self._scheduler.grace_s(options)
-        limits = Limits(options.shutdown_timeout, grace_s, options.max_restarts)
+        limits = Limits(
+            options.shutdown_timeout, grace_s, options.max_restarts, options.node_timeout
+        )
+        for link in gathered.links.values():
+            link.allow_silence(options.node_timeout)
         self._run = Run(gathered.members, gathered.site, limits, now, time.time() - now)
         self._queries: dict[int, asyncio.Future[list[str]]] = {}
         self._query_numbers = itertools.count()

@@ -13,7 +13,6 @@ from ddplaunch.plan.members import Member
 from ddplaunch.plan.next_step import Situation, next_step
 from ddplaunch.protocol import RankStack
 from ddplaunch.ranges import ranks_named
-from ddplaunch.rendezvous.link import SILENCE_S
 from ddplaunch.runs.result import AttemptResult, Failure, RunResult
 
 SAME_SIGNAL_S = 2  # a scheduler signals every node at once; that is one signal, not many
@@ -74,7 +73,7 @@ class Run:
                 self._take_signal(number, again, self._members[node].host)
             case protocol.Lost(silent):
                 self._lost[node] = silent
-                silence = f"no answer to {self._lead.host} for {SILENCE_S} s"
+                silence = f"no answer to {self._lead.host} for {self._limits.silence_s:g} s"
                 attempt.lose(node, silence if silent else "its agent died")
             case events.KillExpected(after_s):
                 termed_at = self._passed_at.get(signal.SIGTERM, self._now)
@@ -160,5 +159,7 @@ class Run:
         others = [member for member in self._members.values() if member.host != lead.host]
         all_silent = all(self._lost.get(member.token) for member in others)
         if all_silent and len({member.host for member in others}) > 1:
-            self.attempt.blame_host(lead.host, f"it reached no other node for {SILENCE_S} s")
+            self.attempt.blame_host(
+                lead.host, f"it reached no other node for {self._limits.silence_s:g} s"
+            )
         return self.attempt.failure(stacks)

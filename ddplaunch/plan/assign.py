@@ -1,5 +1,6 @@
 """Assign each member its ranks for one attempt, and decide the world's backend."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Layout(NamedTuple):
     ranks_per_node: str  # in Slurm's form, 4(x2),1
     backend: str
     no_nccl: str | None  # why NCCL cannot span the world
+    gpu_pick: int = 0  # for a member that shares a pool of GPUs
 
 
 @record
@@ -100,7 +102,8 @@ def assign(members: Sequence[Member], site: Site) -> list[Assignment]:
 
 def plan_ranks(members: Sequence[Member]) -> list[Layout]:
     """One layout for each member, in their order."""
-    nodes = _nodes(members)
+    picks = _pick_from_pools(_nodes(members))
+    nodes = _nodes([_with_pick(member, picks) for member in members])
     counts = [sum(len(member.gpus) for member in node) for node in nodes]
     world_size = sum(counts)
     for member in members:
@@ -123,7 +126,9 @@ def plan_ranks(members: Sequence[Member]) -> list[Layout]:
             ranks = list(range(start, start + len(member.gpus)))
             first += len(ranks)
             node_ranks += ranks
-            layouts[member.token] = Layout(ranks, node_ranks, node_rank, *world)
+            layouts[member.token] = Layout(
+                ranks, node_ranks, node_rank, *world, picks.get(member.token, 0)
+            )
     return [layouts[member.token] for member in members]
 
 
@@ -137,6 +142,23 @@ def _nodes(members: Sequence[Member]) -> list[list[Member]]:
     free = (number for number in range(len(groups)) if number not in groups)
     numbered = {key if isinstance(key, int) else next(free): node for key, node in groups.items()}
     return [sorted(numbered[n], key=lambda m: m.local_rank or 0) for n in sorted(numbered)]
+
+
+def _pick_from_pools(nodes: Sequence[Sequence[Member]]) -> dict[str, int]:
+    """Tasks that are bound to the same GPUs, as by --gpu-bind=closest, take one each in turn."""
+    picks = {}
+    for node in nodes:
+        taken: Counter[str | None] = Counter()
+        for member in filter(lambda member: member.gpu_pool, node):
+            picks[member.token] = taken[member.gpus[0]] % member.gpu_pool
+            taken[member.gpus[0]] += 1
+    return picks
+
+
+def _with_pick(member: Member, picks: Mapping[str, int]) -> Member:
+    if member.token not in picks:
+        return member
+    return member._replace(gpus=[f"{picks[member.token]} of {member.gpus[0]}"])
 
 
 def _why_no_nccl(nodes: Sequence[Sequence[Member]]) -> str | None:

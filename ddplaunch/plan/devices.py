@@ -5,16 +5,8 @@ from typing import NamedTuple
 from ddplaunch.detect.machine import Machine
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import Options
+from ddplaunch.plan.gpu_choice import Binding, RankDevice, binding, rank_device
 from ddplaunch.plan.shape import Launch
-
-
-class RankDevice(NamedTuple):
-    """One rank's device. All is None on the CPU."""
-
-    gpu: int | None = None  # the index that torch will know it by
-    gpu_id: str | None = None  # equal for two ranks of a node exactly when they share a GPU
-    alone: bool = False  # the rank sees this GPU only, so LOCAL_RANK must be 0
-    narrowed: tuple[str, str] | None = None  # the variable and value that hide the others
 
 
 class LocalRanks(NamedTuple):
@@ -38,9 +30,9 @@ def plan_devices(launch: Launch, options: Options, machine: Machine) -> LocalRan
         _check_task_count(launch, options, on_node)
         # A task's affinity mask may be its own share already, or the whole node's.
         cpus = min(machine.cpus * on_node, machine.allocated_cpus or machine.cpus)
-    own_gpus = not launch.whole_node and _has_own_gpus(launch, machine)
-    indices, device_reason = _devices(options, machine, gpus, on_node, own_gpus)
-    devices = tuple(_device(indices[n], n, own_gpus, launch, options, machine) for n in local_ranks)
+    bound = binding(launch, machine.gpus)
+    indices, device_reason = _devices(options, machine, gpus, on_node, bound)
+    devices = tuple(rank_device(indices, n, launch, options, machine.gpus) for n in local_ranks)
     on_gpus = sum(index is not None for index in indices)
     if options.backend and needs_gpus(options.backend) and on_gpus < on_node:
         raise LaunchError(
@@ -68,15 +60,6 @@ def _usable_gpus(launch: Launch, options: Options, machine: Machine) -> int:
     insists = options.device == "cuda" or options.nproc_per_node == "gpu" or options.devices
     allocated = gpus.variable or gpus.allocated or not launch.scheduler.job_id
     return len(gpus.visible) if allocated or insists else 0
-
-
-def _has_own_gpus(launch: Launch, machine: Machine) -> bool:
-    if launch.given:  # as under torchrun --virtual-local-rank
-        return len(machine.gpus.visible) == 1 and launch.local_rank in (None, 0)
-    gpus, tasks = machine.gpus, launch.local_world_size or 1
-    if launch.task and gpus.variable and gpus.allocated is None and len(gpus.visible) == 1:
-        return True  # a wrapper has chosen it; two tasks that got the same one are found later
-    return gpus.per_task and (gpus.allocated or tasks) >= tasks
 
 
 def _rank_count(
@@ -110,12 +93,17 @@ def _check_task_count(launch: Launch, options: Options, on_node: int) -> None:
 
 
 def _devices(
-    options: Options, machine: Machine, gpus: int, ranks: int, own_gpus: bool
+    options: Options, machine: Machine, gpus: int, ranks: int, bound: Binding
 ) -> tuple[tuple[int | None, ...], str]:
     """A GPU index, or None, for each local rank."""
     if options.device == "cpu" or options.nproc_per_node == "cpu":
         field = "device" if options.device == "cpu" else "nproc_per_node"
         return (None,) * ranks, f"{options.sources[field]}=cpu"
+    if machine.gpus.problem and set(options.devices or [0]) != {None}:
+        raise LaunchError(
+            f"{machine.host} sees no GPU: {machine.gpus.problem}. "
+            "Make them visible, or use --device cpu."
+        )
     if options.devices:
         highest = max((index for index in options.devices if index is not None), default=-1)
         if highest >= gpus:
@@ -133,32 +121,11 @@ def _devices(
         return (
             None,
         ) * ranks, "no GPU is visible" if not machine.gpus.visible else "none allocated"
-    if own_gpus:
-        return (0,) * ranks, "each task has its own GPU"
+    if bound != "none":
+        return (0,) * ranks, "each task is bound to its GPUs"
     if ranks > gpus:
         raise LaunchError(
             f"{machine.host} would run {ranks} ranks on {gpus} GPUs. Run {gpus} ranks a node, "
             "place them with --devices (as in 0,0,1), or use --device cpu."
         )
     return tuple(range(ranks)), f"{gpus} GPUs are visible"
-
-
-def _device(
-    index: int | None,
-    local_rank: int,
-    own_gpus: bool,
-    launch: Launch,
-    options: Options,
-    machine: Machine,
-) -> RankDevice:
-    if index is None:
-        return RankDevice()
-    visible = machine.gpus.visible
-    entry = visible[index]
-    # Under device cgroups every task's own GPU is called 0, which proves no sharing.
-    renumbered = own_gpus and entry.isdigit() and (launch.given or machine.gpus.per_task)
-    gpu_id = f"{entry} of task {local_rank}" if renumbered else entry
-    # A process can use one MIG instance only.
-    if len(visible) > 1 and (options.virtual_local_rank or entry.startswith("MIG-")):
-        return RankDevice(0, gpu_id, True, (machine.gpus.variable or "CUDA_VISIBLE_DEVICES", entry))
-    return RankDevice(index, gpu_id, own_gpus or len(visible) == 1)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ddplaunch.options import Options
 from ddplaunch.plan.devices import LocalRanks
-from ddplaunch.schedulers.torchrun import MPI_PREFIXES
+from ddplaunch.schedulers.torchrun import describes_mpi_task
 
 SECRET_VARIABLE = "DDPLAUNCH_SECRET"
 RUN_ID_VARIABLE = "DDPLAUNCH_RUN_ID"
@@ -17,8 +17,10 @@ DEBUG_VARIABLES = {
 
 
 def node_environment(env: Mapping[str, str], local: LocalRanks, options: Options) -> dict[str, str]:
-    dropped: tuple[str, ...] = (SECRET_VARIABLE, "DDPLAUNCH_INTERNAL_")
-    if len(local.devices) > 1:  # they describe one task; MPI would take each rank for that task
-        dropped += MPI_PREFIXES
+    def is_dropped(name: str) -> bool:
+        # MPI's variables describe one task, and it would take each rank for that task.
+        misleads = len(local.devices) > 1 and describes_mpi_task(name)
+        return misleads or name.startswith((SECRET_VARIABLE, "DDPLAUNCH_INTERNAL_"))
+
     defaults = {"OMP_NUM_THREADS": str(local.threads), **(DEBUG_VARIABLES if options.debug else {})}
-    return defaults | {name: value for name, value in env.items() if not name.startswith(dropped)}
+    return defaults | {name: value for name, value in env.items() if not is_dropped(name)}

@@ -26,9 +26,12 @@ class Member(NamedTuple):
     world_size: int | None = None
     torch: str = ""
     backend: str | None = None
+    gpu_pool: int = 0  # its one rank sees this many GPUs, as other tasks do
+    node_rank_is_wish: bool = False
     may_share_gpus: bool = False
     problem: str | None = None  # it cannot run, and came only to say so
     interfaces: Sequence[Interface] = ()
+    addressed: Sequence[str] = ()  # the names of these, and of those with no carrier, in order
     routes: Mapping[str, str | None] = {}  # each address of the lead -> our address towards it
     port: int | None = None  # where it answers the network test, if it takes part
     interface_choice: Setting | None = None
@@ -57,6 +60,8 @@ class Membership:
 
     def add(self, member: Member) -> None:
         """Count `member`, and raise if it cannot run beside the others."""
+        if member.node_rank_is_wish and f"node rank {member.node_rank}" in self._claims:
+            member = member._replace(node_rank=None, rank=None)
         self.members.append(member)
         lead = self.members[0]
         if member.problem:

@@ -37,8 +37,12 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
+def _is_link_local(address: str) -> bool:
+    return ipaddress.ip_address(address).is_link_local
+
+
 def is_routable(address: str) -> bool:
-    return not is_loopback(address) and not ipaddress.ip_address(address).is_link_local
+    return not is_loopback(address) and not _is_link_local(address)
 
 
 def on_one_machine(members: Sequence[Member]) -> bool:
@@ -107,7 +111,9 @@ def choose_on_one_machine(members: Sequence[Member]) -> NetworkChoice:
         wanted = _wanted(member)
         loopback = next(each.name for each in member.interfaces if is_loopback(each.address))
         name = wanted[0] if wanted else loopback
-        settings.append(_settings(member, name, nccl=[name] if wanted else [loopback]))
+        # NCCL's own choice lets the script reach other hosts too, such as an inference server.
+        works = _default_takes(member) <= {each.name for each in member.interfaces}
+        settings.append(_settings(member, name, nccl=[name] if wanted or not works else []))
     warning = _check_nccl(members, lambda member: [each.name for each in member.interfaces])
     return NetworkChoice("127.0.0.1", settings, warning)
 
@@ -143,7 +149,7 @@ def choose(
     settings = []
     for member in members:
         name, nccl = network.facing[member.token].name, []
-        if not set(nccl_takes(None, member.interfaces)) <= set(good(member)):
+        if not _default_takes(member) <= set(good(member)):
             nccl = list(dict.fromkeys(each.facing[member.token].name for each in best))
         settings.append(_settings(member, name, nccl))
     address = _chosen_address(members, passed, networks, strict_address) or network.lead.address
@@ -204,6 +210,18 @@ def nccl_takes(setting: str | None, interfaces: Sequence[Interface]) -> list[str
     ]
 
 
+def _old_nccl_takes(setting: str | None, member: Member) -> list[str]:
+    """Before 2.28.3 it passed over neither virbr nor an interface with no carrier."""
+    interfaces = [Interface(name, ()) for name in member.addressed]
+    settings = [setting] if setting else ["ib", "^docker,lo", "docker", "lo"]
+    return next(filter(None, (nccl_takes(each, interfaces) for each in settings)), [])
+
+
+def _default_takes(member: Member) -> set[str]:
+    """In any release of NCCL."""
+    return {*nccl_takes(None, member.interfaces), *_old_nccl_takes(None, member)}
+
+
 def _check_nccl(members: Sequence[Member], good: Callable[[Member], list[str]]) -> str | None:
     """A setting that cannot work is an error for GPU ranks, and only a warning for the others."""
     warning = None
@@ -211,13 +229,18 @@ def _check_nccl(members: Sequence[Member], good: Callable[[Member], list[str]]) 
         if not member.nccl_choice or _names_nccl_interface(member):
             continue
         taken = nccl_takes(member.nccl_choice.value, member.interfaces)
-        if not taken or taken[0] not in good(member):  # NCCL's ranks meet on the first
-            found = f"{taken[0]}, which does not reach all nodes" if taken else "no interface"
+        untested = [each.name for each in member.interfaces if _is_link_local(each.address)]
+        certain = not taken or taken[0] not in (*good(member), *untested)
+        firsts = taken[:1] + _old_nccl_takes(member.nccl_choice.value, member)[:1]
+        bad = [name for name in firsts if name not in good(member)]  # its ranks meet on the first
+        if certain or bad:
+            doubt = "does not" if certain else "may not"
+            found = f"{bad[0]}, which {doubt} reach all nodes" if bad else "no interface"
             warning = (
                 f"{'='.join(member.nccl_choice)} gives NCCL {found} on {member.host}. "
                 f"Set it to ={','.join(good(member))}, or drop it."
             )
-            if any(member.gpus):
+            if certain and any(member.gpus):
                 raise LaunchError(warning)
     return warning
 

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.plan.assign import Assignment, Layout, NetworkVerdict
-from ddplaunch.plan.devices import RankDevice
 from ddplaunch.plan.environment import RUN_ID_VARIABLE
+from ddplaunch.plan.gpu_choice import RankDevice
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.shape import Launch
 from ddplaunch.ranges import compress_counts
 from ddplaunch.schedulers.base import RankPlace
+from ddplaunch.schedulers.torchrun import ADDED_VARIABLE
 from ddplaunch.wire import record
 
 CONFIG_VARIABLE = "DDPLAUNCH_INTERNAL_RANK"
@@ -87,8 +88,8 @@ def plan_configs(
             local_world_size=len(layout.node_ranks),
             node_rank=layout.node_rank,
             num_nodes=layout.num_nodes,
-            gpu=device.gpu,
-            gpu_id=device.gpu_id,
+            gpu=layout.gpu_pick if device.pool else device.gpu,
+            gpu_id=f"{layout.gpu_pick} of {device.gpu_id}" if device.pool else device.gpu_id,
             backend=layout.backend,
             no_nccl=layout.no_nccl,
             master_addr=assignment.address,
@@ -115,7 +116,7 @@ def rank_variables(
     """torchrun's whole set, and the scheduler's own rewritten to agree with it."""
     options, env, layout = setup.options, setup.env, assignment.layout
     # Scripts use these two as a device index.
-    local_rank = 0 if device.alone else config.local_rank
+    local_rank = config.local_rank if config.gpu is None else config.gpu
     variables: dict[str, object] = {
         "RANK": config.rank,
         "LOCAL_RANK": local_rank,
@@ -143,6 +144,10 @@ def rank_variables(
     if device.gpu is None and config.world_size > 1:
         # Without it, accelerate's CPU ranks connect and then each trains alone.
         variables["ACCELERATE_USE_CPU"] = env.get("ACCELERATE_USE_CPU", "true")
+    added = {name: variables[name] for name in assignment.variables}
+    defaults = {"OMP_NUM_THREADS": setup.local.threads, "ACCELERATE_USE_CPU": "true"}
+    added |= {name: value for name, value in defaults.items() if name not in env}
+    variables[ADDED_VARIABLE] = "\n".join(f"{name}={value}" for name, value in added.items())
     variables |= setup.launch.scheduler.rank_variables(
         RankPlace(
             config.rank, local_rank, config.world_size, layout.node_ranks, layout.ranks_per_node

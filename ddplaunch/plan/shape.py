@@ -2,13 +2,13 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ddplaunch import parsing
 from ddplaunch.errors import UsageError
 from ddplaunch.options import Options
 from ddplaunch.schedulers.base import Scheduler, Shell, Task
-from ddplaunch.schedulers.torchrun import GivenRank, read_given_rank
+from ddplaunch.schedulers.torchrun import GivenRank, is_stray, read_given_rank
 
 _OUR_PORTS = range(15000, 29000)  # below the kernel's ephemeral ports and torchrun's defaults
 _SEQUENCE_LENGTH = 32
@@ -41,6 +41,7 @@ class Launch(NamedTuple):
     whole_node: bool = True  # else this process is exactly one rank
     job_tasks: int = 0  # that the job asked for on this node, if they were not started
     world_size: int | None = None  # as the user's variables state it
+    in_rank: bool = False  # the script is running already, and has called init()
 
     @property
     def task(self) -> Task | None:
@@ -63,13 +64,18 @@ def plan_launch(
     options: Options, env: Mapping[str, str], scheduler: Scheduler, as_rank: bool = False
 ) -> Launch:
     """`as_rank` is for init(), where this process is a rank and starts no others."""
+    return _shape(options, env, scheduler, as_rank)._replace(in_rank=as_rank)
+
+
+def _shape(options: Options, env: Mapping[str, str], scheduler: Scheduler, as_rank: bool) -> Launch:
     if options.standalone:
         return Launch("local", options.sources["standalone"], scheduler, whole_node=not as_rank)
     # Kubernetes operators number nodes in RANK and WORLD_SIZE, to be passed to these flags.
     names_nodes = not as_rank and (options.nnodes or options.node_rank is not None)
     launched = "TORCHELASTIC_RUN_ID" in env
     in_job, task, given = bool(scheduler.job_id), scheduler.task, None
-    if launched or not names_nodes:
+    stray = not as_rank and is_stray(env, options.nproc_per_node is not None)
+    if (launched and "RANK" in env) or not (names_nodes or stray):
         given = read_given_rank(env, scheduled=in_job or task is not None)
     if given and (launched or not in_job or (as_rank and _was_started_inside(task, given))):
         return _as_given(given, scheduler, options)
@@ -140,9 +146,9 @@ def _as_task(
             f"{options.sources['nnodes']}={options.nnodes}, but this step has "
             f"{len(task.hosts)} nodes. Drop it: the scheduler gives the count."
         )
-    stated_rank = parsing.variable(env, "RANK", parsing.index)
     whole_node = not as_rank and task.one_per_node
-    if not whole_node and stated_rank not in (None, task.rank):
+    stated_rank = None if whole_node else parsing.variable(env, "RANK", parsing.index)
+    if stated_rank not in (None, task.rank):
         raise UsageError(
             f"RANK={stated_rank} contradicts {task.rank_variable}={task.rank}. Unset RANK."
         )
@@ -151,6 +157,7 @@ def _as_task(
     renumbered = whole_node and options.node_rank is not None
     # Beside torchrun's flags, WORLD_SIZE often counts nodes, and torchrun overwrites it.
     overwritten = whole_node and (options.nnodes or options.nproc_per_node)
+    overwritten = overwritten or (whole_node and env.get("WORLD_SIZE") == str(task.size))
     return Launch(
         "task",
         f"task {task.rank} of {task.name}",
@@ -171,7 +178,27 @@ def _as_task(
     )
 
 
+def may_be_only_task(launch: Launch, options: Options) -> bool:
+    """Job scripts for torchrun often start it from each node's first task, and idle the others."""
+    task, names_nodes = launch.task, options.nnodes and options.node_rank is not None
+    return bool(
+        task and names_nodes and task.local_rank == 0 and min(task.hosts.values(), default=0) > 1
+    )
+
+
+def as_only_task(launch: Launch, options: Options) -> Launch:
+    alone: dict[str, Any] = dict.fromkeys(("rank", "local_rank", "local_world_size", "world_size"))
+    return launch._replace(
+        size=options.nnodes or 1, node_rank=options.node_rank, whole_node=True, **alone
+    )
+
+
 def _as_host(scheduler: Scheduler, options: Options) -> Launch:
+    if options.rdzv_backend not in ("static", "c10d"):
+        raise UsageError(
+            f"with {options.sources['rdzv_backend']}={options.rdzv_backend} the endpoint is "
+            "none of the hosts. Use c10d, or run `torchrun ... -m ddplaunch train.py`."
+        )
     host = options.rdzv_endpoint.host if options.rdzv_endpoint else options.master_addr
     if host is None:
         raise UsageError(

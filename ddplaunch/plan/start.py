@@ -30,6 +30,7 @@ class StartPlan(NamedTuple):
     group_expected: str | None  # why the script should start one, if we left it to it unasked
     calls_init: bool
     polls_stop: bool  # it calls should_stop(), so TERM must wait for that
+    children_meet: bool  # processes of its own may meet at an address of its own
 
 
 def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str, str]) -> StartPlan:
@@ -45,6 +46,7 @@ def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str,
         *(method, method_reason, group, group_reason, preload, reason or "", expected),
         calls_init=calls_init,
         polls_stop=bool(script.calls_should_stop and (calls_init or entry.function)),
+        children_meet=bool(script.starts_processes and script.chooses_address),
     )
 
 
@@ -69,7 +71,11 @@ def _group(options: Options, entry: Entry, script: Script) -> tuple[GroupOwner, 
         return "none", script.spawns_ranks
     if options.init != "auto":
         return "ours" if options.init == "always" else "script", f"--init {options.init}"
-    if script.spawns_ranks and script.starts_group and not script.reads_rank:
+    if (
+        script.spawns_ranks
+        and (script.starts_group or script.holds_rendezvous)
+        and not script.reads_rank
+    ):
         raise UsageError(
             f"{entry.target} starts ranks of its own ({script.spawns_ranks}), and each of ours "
             "would start them again. Call its function directly, or launch it with "

@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import signal
 import sys
 from datetime import timedelta
 from types import TracebackType
@@ -15,6 +14,7 @@ from ddplaunch.detect.entry import Entry
 from ddplaunch.detect.script import scan
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.rank import agent_pipe, stores, warning
+from ddplaunch.rank.ending import GroupEnder
 from ddplaunch.rank.world import World
 
 _SAVING = timedelta(minutes=30)  # for the other ranks to leave, whatever --timeout says
@@ -36,7 +36,7 @@ def hide_our_tracebacks() -> None:
 
 
 def stand_in(world: World) -> None:
-    atexit.register(_leave, world)
+    atexit.register(_leave, world, GroupEnder(world))
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     if script and scan(Entry("script", script, None, ())).calls_should_stop:
         warning.hold_term()
@@ -63,15 +63,12 @@ def _exit_with(status: int) -> None:
     libc["__cxa_atexit"](libc.fflush, None, None)
 
 
-def _leave(world: World) -> None:
+def _leave(world: World, end_group: GroupEnder) -> None:
     def say_so() -> None:
-        signal.alarm(0)
         with contextlib.suppress(RuntimeError):
             if world.store.add("left/count", 1) == world.config.world_size:
                 stores.release(world.store, "left")
 
     if world.is_this_process():
         world.after_leaving.append(say_so)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # teardown's deadline
-        signal.alarm(max(1, round(world.config.shutdown_timeout_s)))
-        world.leave()
+        world.leave(end_group)

@@ -1,12 +1,17 @@
 """Find this rank's GPU, and make it the current one."""
 
+import functools
+import inspect
 import os
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.rank_config import RankConfig
+from ddplaunch.rank import torch_private
 
 
 class CudaError(LaunchError):
@@ -38,6 +43,28 @@ def select(device: torch.device) -> None:
             torch.cuda.set_device(device)
         except RuntimeError as error:
             raise _unusable(str(error).partition("\n")[0].rstrip(".")) from None
+
+
+def has_started() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
+@functools.cache
+def give_barrier_a_device() -> None:
+    """Else NCCL's takes the global rank modulo the number of GPUs, whatever device is set."""
+    barrier = dist.barrier
+    signature = inspect.signature(barrier)
+
+    @functools.wraps(barrier)
+    def on_our_device(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        group = given.get("group")
+        is_member = dist.is_initialized() and group != dist.GroupMember.NON_GROUP_MEMBER
+        if is_member and not given.get("device_ids") and dist.get_backend(group) == "nccl":
+            given["device_ids"] = [torch.cuda.current_device()]
+        return barrier(**given)
+
+    torch_private.replace_in_distributed("barrier", on_our_device)
 
 
 def _unusable(why: str) -> CudaError:

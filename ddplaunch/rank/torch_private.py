@@ -1,10 +1,12 @@
 """Every private name of torch that we rely on. Each use still works when the name is gone."""
 
+import os
 import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
+_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 # The modules that hold the names init_process_group and new_group.
 _GROUP_MODULES = ("distributed", "distributed.distributed_c10d", "distributed.device_mesh")
 
@@ -58,3 +60,20 @@ def former_rank() -> int | None:
         ):
             return int(found[1])
     return None
+
+
+def host_other_stores(our_port: int) -> None:
+    """torch takes every port for its launcher's, and would wait for ever at a script's own."""
+    module: Any = sys.modules.get("torch.distributed.rendezvous")
+    if not (create := getattr(module, "_create_c10d_store", None)):
+        return
+
+    def create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        before = os.environ.get(_AGENT_STORE, "False")
+        os.environ[_AGENT_STORE] = str(int(port) == our_port)
+        try:
+            return create(hostname, port, *args, **kwargs)
+        finally:
+            os.environ[_AGENT_STORE] = before
+
+    module._create_c10d_store = create_store

@@ -22,6 +22,7 @@ from ddplaunch.schedulers import without_inherited
 entered: "World | None" = None
 _torch_init = dist.init_process_group
 _TORCH_SIGNATURE = inspect.signature(_torch_init)
+_TORCH_TIMEOUTS = (None, timedelta(minutes=30), timedelta(minutes=10))  # Gloo's and NCCL's
 
 
 def current(flags: Mapping[str, str] | None = None) -> "World":
@@ -52,13 +53,14 @@ class World:
         self.took_gpu_first = False
         self.before_leaving: list[Callable[[], None]] = []
         self.after_leaving: list[Callable[[], None]] = []
-        self._pid = os.getpid()
+        self._pid, self._has_left = os.getpid(), False
 
         @functools.wraps(_torch_init)
         def init_process_group(*args: Any, **kwargs: Any) -> None:
             self._init_for_script(_TORCH_SIGNATURE.bind(*args, **kwargs).arguments)
 
         torch_private.replace_in_distributed("init_process_group", init_process_group)
+        torch_private.host_other_stores(config.master_port)
 
     @functools.cached_property
     def store(self) -> dist.Store:
@@ -102,7 +104,7 @@ class World:
             self.took_gpu_first = self.config.gpu is not None
         self.end_group()
         devices.select(self.device)
-        self._init({"backend": backend or self.config.backend, "timeout": timeout})
+        self._init({"backend": backend or self.config.backend, "timeout": timeout}, before_script)
         self.group_is_ours = True
 
     def end_group(self) -> None:
@@ -114,10 +116,10 @@ class World:
         """What the script calls as init_process_group."""
         if self.group_is_ours:
             self.end_group()
-        in_file = str(arguments.get("init_method")).startswith("file:")
-        own_store = in_file or arguments.get("store") is not None
+        scheme = str(arguments.get("init_method") or "env:").partition(":")[0]
+        own_store = scheme not in ("env", "tcp") or arguments.get("store") is not None
         if own_store or arguments.get("backend") in ("mpi", "fake") or self.has_group():
-            _torch_init(**arguments)
+            _torch_init(**self._with_timeout(arguments))
             self.groups_started += 1
             return
         for name, planned in (("rank", self.config.rank), ("world_size", self.config.world_size)):
@@ -131,21 +133,26 @@ class World:
                     f"init_process_group was given {name}={asked}, but this is rank "
                     f"{self.config.rank} of {self.config.world_size}. {fix}"
                 )
-        if not torch.cuda.is_initialized():
+        if not devices.has_started():
             devices.select(self.device)
         if arguments.get("backend") is None and self.config.backend != "nccl":
             arguments["backend"] = self.config.backend
         self._init(arguments)
 
-    def _init(self, arguments: dict[str, Any]) -> None:
+    def _with_timeout(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Frameworks pass torch's own default, which is no choice of the user's."""
+        if self.config.timeout_s and arguments.get("timeout") in _TORCH_TIMEOUTS:
+            return arguments | {"timeout": timedelta(seconds=self.config.timeout_s)}
+        return arguments
+
+    def _init(self, arguments: dict[str, Any], before_script: bool = False) -> None:
         config = self.config
         if needs_gpus(str(arguments.get("backend"))) and config.no_nccl:
             raise LaunchError(
                 f"the script asks for NCCL, which needs a GPU for each rank, but {config.no_nccl}. "
                 'Ask for GPUs, as with --gpus-per-node=2, or use the backend "gloo".'
             )
-        if arguments.get("timeout") is None and config.timeout_s:
-            arguments["timeout"] = timedelta(seconds=config.timeout_s)
+        arguments = self._with_timeout(arguments)
         self.store.set_timeout(arguments.get("timeout") or dist.constants.default_pg_timeout)
         # A new prefix each time: the keys of a destroyed group would mislead a rank that is late.
         key = self.next_key("group")
@@ -158,6 +165,12 @@ class World:
         self.groups_started += 1
         # Else a rank with nothing to do could leave while its peers are still connecting to it.
         stores.meet(self.store, f"{key}/after", config.world_size)
+        if "nccl" in str(arguments.get("backend") or config.backend).lower() and not config.no_nccl:
+            devices.give_barrier_a_device()
+            # NCCL connects in the first collective, and no timeout bounds that. Now all are here.
+            # Before the script it would read the NCCL_* variables too early.
+            if not before_script and config.world_size > 1:
+                dist.barrier()
 
     def call_off_group(self) -> None:
         """Peers that wait for this rank to start the group would otherwise wait out the timeout."""
@@ -169,9 +182,12 @@ class World:
     def is_this_process(self) -> bool:
         return os.getpid() == self._pid
 
-    def leave(self) -> None:
+    def leave(self, end_group: Callable[[], None] | None = None) -> None:
+        if self._has_left:
+            return
+        self._has_left = True
         while self.before_leaving:
             self.before_leaving.pop()()
-        self.end_group()
+        (end_group or self.end_group)()
         while self.after_leaving:
             self.after_leaving.pop()()

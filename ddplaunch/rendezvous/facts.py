@@ -21,7 +21,8 @@ def describe_member(setup: Setup) -> Member:
     elif env.get("GLOO_SOCKET_IFNAME"):
         interface = Setting("GLOO_SOCKET_IFNAME", env["GLOO_SOCKET_IFNAME"])
     master = options.master_addr
-    cards = interfaces.read_interfaces()
+    addressed = interfaces.read_interfaces()
+    cards = [card for card in addressed if card.running]
     # Virtual machines restored from one snapshot differ in nothing but their addresses.
     first_address = next((each.address for each in cards if is_routable(each.address)), "")
     return Member(
@@ -39,7 +40,10 @@ def describe_member(setup: Setup) -> Member:
         backend=options.backend,
         may_share_gpus=bool(options.devices),
         problem=str(setup.problem) if setup.problem else None,
+        gpu_pool=sum(device.pool for device in setup.local.devices),
+        node_rank_is_wish=launch.whole_node and options.rdzv_backend != "static",
         interfaces=cards,
+        addressed=[card.name for card in addressed],
         interface_choice=interface,
         nccl_choice=interfaces.nccl_interface_setting(env),
         address_choice=Setting(options.sources["master_addr"], master) if master else None,

@@ -16,7 +16,7 @@ from ddplaunch.rendezvous.link import Link
 from ddplaunch.rendezvous.sockets import NoAnswer, await_greeting, connect
 from ddplaunch.threads import in_thread
 
-_CONNECT_S = 2
+_CONNECT_S, _RESOLVE_S = 2, 5
 _HOPELESS_S = 8  # the lead is known to listen, and every address has failed for this long
 
 
@@ -102,9 +102,9 @@ class Search:
             pause_s = min(longest_s, pause_s * 1.3)
 
     async def _by_endpoint(self) -> None:
-        while not (addresses := await in_thread(lambda: resolve(self._launch.lead_host or ""))):
-            await asyncio.sleep(1)  # a pod's name appears only when the pod does
-        self._add(addresses)
+        while True:  # a pod's name appears only when the pod does, and may first be an old pod's
+            self._add(await in_thread(lambda: resolve(self._launch.lead_host or "")))
+            await asyncio.sleep(_RESOLVE_S if self._addresses else 1)
 
     async def _by_name(self, name: str | None) -> list[str]:
         found = await in_thread(lambda: resolve(name)) if name else []

@@ -93,8 +93,7 @@ class _Attendee:
                 await asyncio.sleep(_BRIEF_S)
             raise error
         if launch.port_source and listener.getsockname()[1] != launch.ports[0]:
-            fix = f"Use {listener.getsockname()[1]}, which is free, or give no port."
-            self._me = self._me._replace(problem=f"{self._port_is_taken()} {fix}")
+            self._say(f"warning: {self._port_is_taken()} The nodes meet on another.")
         return await self._lead(listener)
 
     def _port_is_taken(self) -> str:

@@ -7,14 +7,7 @@ import socket
 from ddplaunch import wire
 
 MAX_MESSAGE_BYTES = 4 << 20
-SILENCE_S = 40
-# The heartbeats are the kernel's, which answers for a process however slow or busy it is.
-_KEEPALIVE = {
-    "TCP_KEEPIDLE": 10,
-    "TCP_KEEPINTVL": 5,
-    "TCP_KEEPCNT": (SILENCE_S - 10) // 5,
-    "TCP_USER_TIMEOUT": SILENCE_S * 1000,
-}
+_ROLL_CALL_SILENCE_S = 40
 
 
 class LinkLost(Exception):
@@ -27,12 +20,23 @@ class Link:
         self._reader, self._writer = reader, writer
         self.reader_task: object = None  # asyncio itself does not keep a task alive
         self.socket: socket.socket = writer.get_extra_info("socket")
+        self.allow_silence(_ROLL_CALL_SILENCE_S)
+
+    def allow_silence(self, seconds: float) -> None:
+        """The heartbeats are the kernel's, which answers for a process however busy it is."""
+        settings = {
+            "TCP_KEEPIDLE": min(max(1, seconds / 4), 60),
+            "TCP_KEEPINTVL": min(max(1, seconds / 8), 5),
+            "TCP_USER_TIMEOUT": min(seconds * 1000, 2**31 - 1),  # it replaces the count of probes
+        }
         if self.socket.family != socket.AF_UNIX:
             with contextlib.suppress(OSError):  # a peer that has left already is found on reading
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                for name, value in _KEEPALIVE.items():
+                for name, value in settings.items():
                     if hasattr(socket, name):
-                        self.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+                        self.socket.setsockopt(
+                            socket.IPPROTO_TCP, getattr(socket, name), int(value)
+                        )
 
     @classmethod
     async def over(cls, connected: socket.socket) -> "Link":

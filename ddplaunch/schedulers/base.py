@@ -123,9 +123,20 @@ class Scheduler:
         say("not requeued: this is no Slurm job. Run the same command again to resume.")
         return 1
 
+    def is_preempted(self) -> bool:
+        """Whether the job is in the grace time of a pre-emption. It may block."""
+        return False
+
+    def owes_requeue(self) -> bool:
+        """Whether it would requeue the job if that lasted through its grace time. It may block."""
+        return False
+
     # For a shell. A scheduler that returns none needs none of the methods after this one.
 
     def shell(self) -> Shell | None:
+        return None
+
+    def shell_warning(self) -> str | None:
         return None
 
     def without_starter(self) -> Shell | None:

@@ -113,7 +113,7 @@ class Mpi(Scheduler):
 
     def grant(self) -> Grant:
         # mpirun may hand on the first host's name, and gives no task a GPU of its own.
-        return self._outer.grant()._replace(host=None, gpus_per_task=False)
+        return self._outer.grant()._replace(host=None, gpus_per_task=0)
 
     def lead_names(self) -> Iterable[str]:
         return self._mpirun_names

@@ -5,13 +5,20 @@ from typing import NamedTuple
 
 from ddplaunch import parsing
 from ddplaunch.errors import UsageError
+from ddplaunch.options import TORCHRUN_SETTINGS
 
 _RANK_VARIABLES = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME"),
     *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
 }
-MPI_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL")
-_RANK_PREFIXES = ("TORCHELASTIC_", "DDPLAUNCH_INTERNAL_", "DDPLAUNCH_RUN_ID", *MPI_PREFIXES)
+_NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+ADDED_VARIABLE = "DDPLAUNCH_INTERNAL_ADDED"  # what else we set for a rank, as lines of NAME=VALUE
+_MPI_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL")
+_RANK_PREFIXES = ("TORCHELASTIC_", "DDPLAUNCH_INTERNAL_", "DDPLAUNCH_RUN_ID")
+
+
+def describes_mpi_task(name: str) -> bool:
+    return name.startswith(_MPI_PREFIXES) and not name.startswith("PMIX_MCA_")  # the user's own
 
 
 class GivenRank(NamedTuple):
@@ -31,7 +38,10 @@ def without_rank_variables(env: Mapping[str, str]) -> dict[str, str]:
     dropped = set(_RANK_VARIABLES)
     if "TORCHELASTIC_RUN_ID" in env:  # then these are that launch's, not the user's choice
         dropped |= {"MASTER_ADDR", "MASTER_PORT"}
-    return {k: v for k, v in env.items() if k not in dropped and not k.startswith(_RANK_PREFIXES)}
+    added = (line.partition("=") for line in env.get(ADDED_VARIABLE, "").splitlines())
+    dropped |= {name for name, _, value in added if env.get(name) == value}
+    dropped |= {name for name in env if name.startswith(_RANK_PREFIXES) or describes_mpi_task(name)}
+    return {k: v for k, v in env.items() if k not in dropped or k in TORCHRUN_SETTINGS}
 
 
 def _position(env: Mapping[str, str], name: str, size_name: str) -> tuple[int | None, int | None]:
@@ -45,6 +55,12 @@ def _position(env: Mapping[str, str], name: str, size_name: str) -> tuple[int | 
     return position, size
 
 
+def is_stray(env: Mapping[str, str], counts_own_ranks: bool) -> bool:
+    """For a launcher: whether these variables are too few to mean anything, so it replaces them."""
+    is_whole = all(env.get(name) for name in _NEEDED)
+    return not is_whole and (counts_own_ranks or not (env.get("RANK") and env.get("WORLD_SIZE")))
+
+
 def read_given_rank(env: Mapping[str, str], scheduled: bool) -> GivenRank | None:
     rank, world_size = _position(env, "RANK", "WORLD_SIZE")
     local_rank, local_world_size = _position(env, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -52,9 +68,8 @@ def read_given_rank(env: Mapping[str, str], scheduled: bool) -> GivenRank | None
     has_store = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if world_size == 1 and not has_store:
         return None  # nobody to meet; init() leaves these behind in a notebook
-    needed = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     present = [name for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK") if name in env]
-    missing = [name for name in needed if name not in env]
+    missing = [name for name in _NEEDED if name not in env]
     if missing and present and not scheduled:  # job scripts often export a few of them
         raise UsageError(
             f"{present[0]} is set, but not {', '.join(missing)}. "
@@ -67,6 +82,8 @@ def read_given_rank(env: Mapping[str, str], scheduled: bool) -> GivenRank | None
         raise UsageError(
             f"{name}={env[name]} does not fit WORLD_SIZE={world_size}. Correct it, or unset it."
         )
+    parsing.variable(env, "MASTER_ADDR", parsing.host)
+    parsing.variable(env, "MASTER_PORT", parsing.port)
     restarts = parsing.variable(env, "TORCHELASTIC_RESTART_COUNT", parsing.index) or 0
     run_id = env.get("TORCHELASTIC_RUN_ID")
     place = (rank, world_size, local_rank, local_world_size, node_rank, num_nodes)

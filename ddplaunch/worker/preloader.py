@@ -19,7 +19,7 @@ from ddplaunch import processes, protocol, wire
 from ddplaunch.worker.order import Order
 from ddplaunch.worker.quick_exit import QuickExit
 
-_HANDLED = (*processes.RELAYED_SIGNALS, signal.SIGCHLD)
+_HANDLED = (*processes.handled_signals(), signal.SIGCHLD)
 _WITNESS_S = 10  # a signal that reached us stands for the next relay of it, within this time
 
 
@@ -29,6 +29,12 @@ def serve(descriptor: int, import_torch: bool, first_path: str, quick_exit: Quic
     if import_torch:
         preloader.preload(["torch"])
     return preloader.serve()
+
+
+def _renew_multiprocessing() -> None:
+    """It was imported before the fork, and takes this process for the one that imported it."""
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        multiprocessing.current_process().authkey = os.urandom(32)
 
 
 class _Preloader:
@@ -166,5 +172,6 @@ class _Preloader:
         sys.modules["torch"].default_generator.seed()
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
+        _renew_multiprocessing()
         gc.enable()
         return order._replace(torch_first=True, forked=True)

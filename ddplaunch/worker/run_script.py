@@ -95,6 +95,8 @@ def _call(entry: Entry) -> None:
         _call_function(entry, entry.function)
         return
     main = sys.modules["__main__"] = ModuleType("__main__")
+    if "__mp_main__" in sys.modules:  # the name under which spawned children know the script
+        sys.modules["__mp_main__"] = main
     main.__builtins__ = builtins  # type: ignore[attr-defined]
     if entry.kind == "module" or os.path.isdir(entry.target):
         import runpy

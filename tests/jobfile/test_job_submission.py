@@ -177,3 +177,11 @@ def test_json_describes_the_submission_and_stays_out_of_the_job(cluster):
     assert job["job_id"] in cluster.slurm("squeue", "-h", "-o", "%i").split()
     assert "--json" not in Path(job["job_file"]).read_text()
     assert start(cluster, "--json", "train.py").finish()[:2] == (2, "")
+
+
+def test_follow_asks_accounting_about_a_job_that_slurm_has_forgotten(cluster):
+    write("bin/sacct", '#!/bin/bash\necho "7|7|FAILED|3:0|gpu08"\n', 0o755)
+    scontrol = "#!/bin/bash\nPATH=${PATH#*:} exec scontrol show job 999999\n"
+    path = f"{write('bin/scontrol', scontrol, 0o755).parent.absolute()}:{cluster.env['PATH']}"
+    result = start(cluster, "--follow", "--hold", "train.py", env={"PATH": path}).finish()
+    assert (result.status, "failed with status 3" in result.err) == (3, True)

@@ -77,6 +77,10 @@ class Job:
 class Cluster(Network):
     """`release` names a Debian release whose Slurm runs in place of this machine's."""
 
+    settings = {}  # noqa: RUF012 (these three are a subclass's changes)
+    cgroup_settings = ()
+    gpu_numbers = ((1, 3),) * 4
+
     def __init__(self, release=None):
         super().__init__(f"t{uuid.uuid4().hex[:8]}", NODES)
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-"))
@@ -98,8 +102,14 @@ class Cluster(Network):
         self._daemon("head", "slurmctld")
         stepd = shutil.which("slurmstepd", path=self.env["PATH"])
         for node in self.nodes:
-            self._daemon(node, "slurmd", "-N", node, "-d", stepd)
+            self.start_node(node, "slurmd", "-N", node, "-d", stepd)
         self.wait_idle()
+
+    def start_node(self, node, *slurmd):
+        self._daemon(node, *slurmd)
+
+    def as_user(self, *command):
+        return command
 
     def _daemon(self, host, *command):
         quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
@@ -108,12 +118,17 @@ class Cluster(Network):
     def _configure(self):
         folder = self.folder
         (folder / "state").mkdir()
-        for index in range(4):
-            os.mknod(folder / f"nvidia{index}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
-        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/nvidia[0-3]\n")
+        for index, numbers in enumerate(self.gpu_numbers):
+            os.mknod(folder / f"nvidia{index}", stat.S_IFCHR | 0o666, os.makedev(*numbers))
+            (folder / f"nvidia{index}").chmod(0o666)
+        (folder / "gres.conf").write_text(
+            f"Name=gpu File={folder}/nvidia[0-3]\nName=nic Count=2 Flags=CountOnly\n"
+        )
         # 22.05 cannot turn cgroups off, but never touches them with these plugins.
         cgroups = "cgroup/v1" if self.root == Path("/") else "disabled"
-        (folder / "cgroup.conf").write_text(f"CgroupPlugin={cgroups}\n")
+        (folder / "cgroup.conf").write_text(
+            "\n".join([f"CgroupPlugin={cgroups}", *self.cgroup_settings])
+        )
         settings = {
             "ClusterName": self.name,
             "SlurmctldHost": "head(10.77.0.1)",
@@ -138,18 +153,19 @@ class Cluster(Network):
             "SelectTypeParameters": "CR_CPU",
             "SlurmdParameters": "config_overrides",
             "SchedulerParameters": "batch_sched_delay=0,sched_interval=1,sched_min_interval=0",
-            "GresTypes": "gpu",
+            "GresTypes": "gpu,nic",
             "MpiDefault": "none",
             "ReturnToService": 2,
             "KillWait": 10,
             "PreemptType": "preempt/partition_prio",
             "PreemptMode": "REQUEUE",
+            "SlurmctldParameters": "preempt_send_user_signal",
             "PartitionName": "main Nodes=ALL Default=YES MaxTime=INFINITE State=UP",
         }
-        lines = [f"{name}={value}\n" for name, value in settings.items()]
+        lines = [f"{name}={value}\n" for name, value in (settings | self.settings).items()]
         lines += [
             f"NodeName={node} NodeAddr=10.77.0.{self.number[node]} CPUs=8 RealMemory=16000"
-            " Gres=gpu:4\n"
+            " Gres=gpu:4,nic:2\n"
             for node in self.nodes
         ]
         lines += ["PartitionName=low Nodes=ALL PriorityTier=0 GraceTime=120\n"]  # main pre-empts it
@@ -175,7 +191,8 @@ class Cluster(Network):
         for host in self.number:
             self.filter(host)
             self.write_hosts(host)
-        self.slurm("scancel", "--user=root")
+        self.slurm("scancel", "--partition=main")
+        self.slurm("scancel", "--partition=low")
         self.wait_idle()
 
     def wait_idle(self):
@@ -197,7 +214,7 @@ class Cluster(Network):
         return done.stdout
 
     def start(self, host, *command, env=None, **how):
-        return super().start(host, *command, env={**self.env, **(env or {})}, **how)
+        return super().start(host, *self.as_user(*command), env={**self.env, **(env or {})}, **how)
 
     def submit(self, options, body, cwd, env=None):
         """Submit the shell text `body`. In `options`, ` : ` separates heterogeneous components."""
@@ -207,7 +224,9 @@ class Cluster(Network):
         header += ["\n#SBATCH hetjob\n".join(f"#SBATCH {part}" for part in options.split(" : "))]
         script = "\n".join(["#!/bin/bash", *header, body, ""])
         env = {MARK: mark, **(env or {})}
-        job_id = self.slurm("sbatch", "--parsable", input=script, cwd=cwd, env=env).strip()
+        job_id = self.slurm(
+            *self.as_user("sbatch", "--parsable"), input=script, cwd=cwd, env=env
+        ).strip()
         return Job(self, job_id, log, mark)
 
 

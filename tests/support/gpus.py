@@ -9,9 +9,14 @@ FAKE_CUDA = {"PYTHONPATH": Path(__file__).parent / "fake_cuda"}
 REAL_GPU = {"CUDA_VISIBLE_DEVICES": "0"}
 
 
+GPU_MARKS = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not glob.glob("/dev/nvidia[0-9]*"), reason="there is no GPU"),
+]
+
+
 def needs_gpu(test):
-    skip = pytest.mark.skipif(not glob.glob("/dev/nvidia[0-9]*"), reason="there is no GPU")
-    return pytest.mark.gpu(skip(test))
+    return GPU_MARKS[0](GPU_MARKS[1](test))
 
 
 def fake_gpus(visible):

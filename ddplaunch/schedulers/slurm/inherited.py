@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
 ORIGIN_VARIABLE = "DDPLAUNCH_INTERNAL_ORIGIN"  # the job and step in which we set rank variables
+_ENROOT_SETS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 def origin(env: Mapping[str, str]) -> str:
@@ -25,12 +26,25 @@ def without_inherited(env: Mapping[str, str]) -> dict[str, str]:
     their_job, _, their_srun = env.get(ORIGIN_VARIABLE, job).partition(" ")
     if their_job != job:
         kept = without_rank_variables(env)
+    elif _were_set_by_enroot(env):
+        kept = {name: value for name, value in env.items() if name not in _ENROOT_SETS}
     if (their_job != job and their_srun == srun) or _is_batch_shell_despite_step(env):
         stale = ("SLURM_STEP", "SLURM_PTY_", "SLURM_SRUN_")
         return {name: value for name, value in kept.items() if not name.startswith(stale)}
     if "SLURM_PTY_PORT" in env and _is_no_pty_step(env.get("SLURM_TASK_PID", "")):
         del kept["SLURM_PTY_PORT"]
     return kept
+
+
+def _were_set_by_enroot(env: Mapping[str, str]) -> bool:
+    """Its PyTorch hook copies the step's numbers, and takes each task for one rank."""
+    copies = {
+        "RANK": "SLURM_PROCID",
+        "LOCAL_RANK": "SLURM_LOCALID",
+        "WORLD_SIZE": "SLURM_STEP_NUM_TASKS",
+    }
+    copied = all(env.get(name, "") == env.get(source) for name, source in copies.items())
+    return copied and "PYTORCH_VERSION" in env and "TORCHELASTIC_RUN_ID" not in env
 
 
 def came_with_task(variable: str, env: Mapping[str, str]) -> bool:

@@ -1,9 +1,11 @@
 """Put a job back in the queue, unless it was cancelled or Slurm has done so already."""
 
+import contextlib
 import re
 import signal
 import time
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 from ddplaunch.errors import LaunchError
 from ddplaunch.schedulers.slurm import commands
@@ -82,3 +84,15 @@ def _was_cancelled(job: Record, env: Mapping[str, str]) -> bool:
     found = re.search(r"\bGraceTime=(\d+)", commands.show("partition", job["Partition"], env))
     grace_s = int(found[1]) if found else 0
     return lasted_s < grace_s if grace_s else lasted_s > 1
+
+
+def preemption(job_id: str, env: Mapping[str, str]) -> Literal["requeue", "cancel"] | None:
+    """What Slurm means to do with the job when its grace time is over; None if it is in none."""
+    for job in commands.show_job_if_possible(job_id, env)[:1]:
+        if job["JobState"] in commands.RUNNING and job.get("PreemptTime", "").isdecimal():
+            with contextlib.suppress(LaunchError):
+                partition = commands.show("partition", job["Partition"], env)
+                if re.search(r"PreemptMode=\S*REQUEUE", partition) and job.get("Requeue") == "1":
+                    return "requeue"
+            return "cancel"
+    return None

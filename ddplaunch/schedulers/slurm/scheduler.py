@@ -5,6 +5,7 @@ Its commands are imported late: an agent needs none of them to start.
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -53,11 +54,13 @@ class Slurm(Scheduler):
 
     def grant(self) -> Grant:
         env = self._env
+        asked = f"gpu:{env.get('SLURM_GPUS_PER_TASK', '')},{env.get('SLURM_TRES_PER_TASK', '')}"
+        per_task = re.search(r"gpu(?::[^,=]*)?[:=](\d+)(?:,|$)", asked)
         return Grant(
             env.get("SLURMD_NODENAME"),
             parsing.variable(env, "SLURM_CPUS_ON_NODE", parsing.count),
             parsing.variable(env, "SLURM_GPUS_ON_NODE", parsing.index),
-            "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", ""),
+            int(per_task[1]) if per_task else 0,
         )
 
     def run_id(self) -> str:
@@ -132,6 +135,25 @@ class Slurm(Scheduler):
 
         return requeue(self.job_id, self.requeues, max_requeues, self._env, say)
 
+    def is_preempted(self) -> bool:
+        from ddplaunch.schedulers.slurm.requeue import preemption
+
+        return preemption(self.job_id, self._env) is not None
+
+    def owes_requeue(self) -> bool:
+        from ddplaunch.schedulers.slurm.requeue import preemption
+
+        return preemption(self.job_id, self._env) == "requeue"
+
+    def shell_warning(self) -> str | None:
+        is_batch = self._env.get("ENVIRONMENT") == "BATCH" and "SLURM_TASK_PID" in self._env
+        if not is_batch or self._env["SLURM_TASK_PID"] == str(os.getpid()):
+            return None
+        return (
+            "the batch script does not exec ddplaunch, so a cancel, the time limit or pre-emption "
+            "would lose the ranks' last output, the report and any requeue. Write `exec ddplaunch`."
+        )
+
     def shell(self) -> Shell:
         step = self._step
         if not step:
@@ -164,7 +186,8 @@ class Slurm(Scheduler):
         parts = read_components(self.job_id, self._env)
         records = commands.show_job_if_possible(self.job_id, self._env)
         gpus = srun_line.gpus_of(parts, records, self._env)
-        return srun_line.plan_step(parts, gpus, options, self._env, agent)
+        others = srun_line.other_gres_of(parts, records)
+        return srun_line.plan_step(parts, gpus, options, self._env, agent, others)
 
     def signal_agents(self, starter_pid: int, number: int) -> Delivery:
         from ddplaunch.schedulers.slurm.commands import signal_step

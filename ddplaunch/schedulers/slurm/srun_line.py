@@ -5,16 +5,18 @@ from collections.abc import Mapping, Sequence
 
 from ddplaunch.errors import UsageError
 from ddplaunch.options import Options
+from ddplaunch.processes import escape_colons
 from ddplaunch.ranges import compress_counts
 from ddplaunch.schedulers.base import Starter
 from ddplaunch.schedulers.slurm.env import SAVED_TASKS, Component
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
 # srun would take these as requests for each task, and silently hand it only a part of its node.
+# The last few would divert the output that carries the job's result.
 _INHERITED_REQUESTS = re.compile(
     r"(SLURM_(GPUS|GPUS_PER_(TASK|NODE|SOCKET)|NTASKS_PER_(GPU|CORE|SOCKET)|CPUS_PER_(GPU|TASK)"
-    r"|GPU_BIND|TRES_BIND|TRES_PER_TASK|DISTRIBUTION|HOSTFILE|ARBITRARY_NODELIST|LABELIO|PTY_PORT)"
-    r"|SRUN_CPUS_PER_TASK)(_(HET|PACK)_GROUP_[0-9]+)?"
+    r"|GPU_BIND|TRES_BIND|TRES_PER_TASK|DISTRIBUTION|HOSTFILE|ARBITRARY_NODELIST|LABELIO|PTY_PORT"
+    r"|EXACT|EXCLUSIVE|MEM_BIND(_\w+)?|STD(OUT|ERR)MODE)|SRUN_(CPUS_PER_TASK|OUTPUT|ERROR))(_(HET|PACK)_GROUP_[0-9]+)?"
 )
 _DIVERTS_OUTPUT = re.compile(r"-[oe].*|--(output|error)(=.*)?")
 
@@ -23,14 +25,26 @@ def gpus_of(
     components: Sequence[Component], records: Sequence[Mapping[str, str]], env: Mapping[str, str]
 ) -> list[int]:
     """Each component's GPUs. `records` are scontrol's, if it could be asked."""
-    # A heterogeneous job shows all its parts; an array task shows one record under another id.
-    by_id = {record["JobId"]: record for record in records}
     gpus = []
     for group, component in enumerate(components):
-        record = by_id.get(component.job_id) or (records[0] if len(records) == 1 else {})
-        gres = record.get("JOB_GRES")
+        gres = _record_of(component, records).get("JOB_GRES")
         gpus.append(guess_gpus(component, group, env) if gres is None else count_gpus(gres))
     return gpus
+
+
+def other_gres_of(
+    components: Sequence[Component], records: Sequence[Mapping[str, str]]
+) -> list[str]:
+    """What each component has on a node besides GPUs, such as `nic:8`."""
+    asked = (_record_of(each, records).get("TresPerNode", "") for each in components)
+    names = (re.findall(r"gres[:/](?!gpu\b)([^,]+)", text) for text in asked)
+    return [",".join(each).replace("=", ":") for each in names]
+
+
+def _record_of(component: Component, records: Sequence[Mapping[str, str]]) -> Mapping[str, str]:
+    """A heterogeneous job shows all its parts; an array task shows one record under another id."""
+    found = (record for record in records if record["JobId"] == component.job_id)
+    return next(found, records[0] if len(records) == 1 else {})
 
 
 def count_gpus(job_gres: str) -> int:
@@ -58,6 +72,7 @@ def plan_step(
     options: Options,
     env: Mapping[str, str],
     command: Sequence[str],
+    other_gres: Sequence[str] = (),
 ) -> Starter:
     nodes = sum(component.nodes for component in components)
     if options.nnodes not in (None, nodes):
@@ -74,7 +89,9 @@ def plan_step(
         # A site's --kill-on-bad-exit would kill the lead before it has reported.
         srun += ["--cpu-bind=none", "--export=ALL", "--kill-on-bad-exit=0"]
         srun += [f"--gpus={total}"] if total else []
-        srun += [*options.srun_args, *command]
+        # A step that asks for any GRES gets none that it does not name.
+        srun += [f"--gres={gres}" for gres in other_gres[group : group + 1] if gres and total]
+        srun += [*options.srun_args, *map(escape_colons, command)]
     tasks = [count for component in components for count in component.tasks_per_node]
     step_env = {
         name: value

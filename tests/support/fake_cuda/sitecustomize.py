@@ -2,10 +2,13 @@
 
 Each call is appended to cuda-RANK.log. With FAKE_CUDA_RUINED set, a forked child cannot start it.
 FAKE_CUDA_GPUS is how many the machine has, however many are listed as visible.
+With FAKE_NCCL_END_WAITS set, a group's end waits for every rank, as NCCL's may.
 """
 
+import glob
 import os
 import sys
+import time
 from importlib.machinery import PathFinder
 
 LOADED_BY = os.getpid()
@@ -36,6 +39,7 @@ def fake(torch):
     torch.backends.cuda.is_built = lambda: True
     torch.cuda.device_count, torch.cuda.set_device = device_count, set_device
     torch.cuda.is_initialized = lambda: bool(current)
+    torch.cuda.current_device = lambda: current[-1]
 
     c10d = torch.distributed.distributed_c10d
     new_group = c10d._new_process_group_helper
@@ -43,10 +47,46 @@ def fake(torch):
     def new_group_on_gloo(size, rank, members, backend, *args, **kwargs):
         if rank is not None:
             note(f"group {backend} {members or 'world'}")
-        backend = c10d.Backend("gloo") if "nccl" in backend else backend
-        return new_group(size, rank, members, backend, *args, **kwargs)
+        stand_in = c10d.Backend("gloo") if "nccl" in backend else backend
+        group, store = new_group(size, rank, members, stand_in, *args, **kwargs)
+        on_nccl.extend([group] * ("nccl" in backend))
+        return group, store
+
+    def is_on_nccl(group):
+        return any(each is (group or c10d.GroupMember.WORLD) for each in on_nccl)
+
+    def barrier(group=None, async_op=False, device_ids=None):
+        if is_on_nccl(group):
+            note(f"barrier on {device_ids}")
+        return gloo_barrier(group, async_op)
+
+    def destroy_process_group(group=None):
+        if os.environ.get("FAKE_NCCL_END_WAITS"):
+            open(f"ending-{os.environ['RANK']}", "w").close()
+            while len(glob.glob("ending-*")) < int(os.environ["WORLD_SIZE"]):
+                time.sleep(0.05)
+        gloo_destroy(group)
+
+    dist, on_nccl = torch.distributed, []
+    gloo_barrier, gloo_destroy = dist.barrier, dist.destroy_process_group
+    dist.barrier, dist.destroy_process_group = barrier, destroy_process_group
+    dist.get_backend = lambda group=None: "nccl" if is_on_nccl(group) else c10d.get_backend(group)
 
     c10d._new_process_group_helper = new_group_on_gloo
+
+
+def give_up_on_unique_id():
+    """As ProcessGroupNCCL does when rank 0 has not reached the first collective in time."""
+    raise sys.modules["torch"].distributed.DistBackendError(
+        "[1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d "
+        "key-value store by key '0', but store->get('0') got error: wait timeout after 600000ms"
+    )
+
+
+def watchdog_notices(rank):
+    """What the watchdog logs on each waiting rank, some time before it aborts that rank."""
+    work = "WorkNCCL(SeqNum=9, OpType=ALLREDUCE) ran for 600021 milliseconds before timing out."
+    print(f"[Rank {rank}] Watchdog caught collective operation timeout: {work}", file=sys.stderr)
 
 
 class Finder:

@@ -1,0 +1,67 @@
+"""Decide how a rank gets to know its GPU, so that LOCAL_RANK is that GPU's index."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from ddplaunch.detect.machine import Gpus
+from ddplaunch.options import Options
+from ddplaunch.plan.shape import Launch
+
+# Whose are the GPUs that a process sees: the whole node's, its own, or those of some tasks?
+Binding = Literal["none", "own", "pool"]
+
+
+class RankDevice(NamedTuple):
+    """One rank's device. All is None on the CPU."""
+
+    gpu: int | None = None  # the index that torch will know it by
+    gpu_id: str | None = None  # equal for two ranks of a node exactly when they share a GPU
+    narrowed: tuple[str, str] | None = None  # the variable and value that hide the others
+    pool: int = 0  # if not 0, `gpu_id` names this many GPUs, of which the lead picks one
+
+
+def binding(launch: Launch, gpus: Gpus) -> Binding:
+    """By what is visible, since a request such as --gpus-per-task may be undone by --gpu-bind."""
+    visible, tasks = len(gpus.visible), launch.local_world_size or 1
+    if launch.whole_node:
+        return "none"
+    if launch.given:  # as under torchrun --virtual-local-rank
+        return "own" if visible == 1 and launch.local_rank in (None, 0) else "none"
+    if gpus.allocated is None and not gpus.per_task:
+        # A wrapper has chosen it; two tasks that got the same one are found later.
+        return "own" if launch.task and gpus.variable and visible == 1 else "none"
+    allocated = gpus.allocated or tasks * gpus.per_task
+    if allocated < tasks:
+        return "none"
+    if visible <= (gpus.per_task or allocated // tasks):
+        return "own"
+    return "pool" if visible < allocated else "none"
+
+
+def rank_device(
+    indices: Sequence[int | None], local_rank: int, launch: Launch, options: Options, gpus: Gpus
+) -> RankDevice:
+    """`indices` has each local rank's GPU, among those that this process sees."""
+    if (index := indices[local_rank]) is None:
+        return RankDevice()
+    bound = "none" if options.devices and len(gpus.visible) > 1 else binding(launch, gpus)
+    entry, variable = gpus.visible[index], gpus.variable or "CUDA_VISIBLE_DEVICES"
+    if bound == "pool":  # device cgroups number every set from 0, so the files tell them apart
+        return RankDevice(0, " ".join([*gpus.visible, *gpus.files]), pool=len(gpus.visible))
+    renumbered = (
+        bound == "own" and entry.isdigit() and (launch.given or gpus.allocated or gpus.per_task)
+    )
+    gpu_id = f"{entry} of task {local_rank}" if renumbered else entry
+    if len(gpus.visible) == 1 or launch.given:
+        return RankDevice(index, gpu_id)
+    # A script that calls init() may have started CUDA, after which the variable is not read.
+    in_order = all(each in (None, n) for n, each in enumerate(indices))
+    reorders = bool(options.devices) and not in_order and not launch.in_rank
+    distinct = None not in indices and len(set(indices)) == len(indices)
+    # A process can use one MIG instance only.
+    if options.virtual_local_rank or entry.startswith("MIG-") or (reorders and not distinct):
+        return RankDevice(0, gpu_id, (variable, entry))
+    if reorders:
+        listed = ",".join(gpus.visible[each or 0] for each in indices)
+        return RankDevice(local_rank, gpu_id, (variable, listed))
+    return RankDevice(index, gpu_id)
