@@ -120,6 +120,13 @@ def test_two_masks_that_leave_no_gpu_are_named():
         )
 
 
+def test_unbound_tasks_on_an_unconfined_node_take_only_the_jobs_gpus():
+    gpus = read_gpus({}, Grant(gpus=2, gpus_per_task=1, unlisted_gpus=("5", "6")), 8, 0)
+    launch = Launch("task", "", Scheduler(), whole_node=False, local_rank=1, local_world_size=2)
+    (device,) = plan_devices(launch, read_options({}, {}), Machine("a", 8, 8, gpus)).devices
+    assert (device.gpu, device.narrowed) == (1, ("CUDA_VISIBLE_DEVICES", "5,6"))
+
+
 def test_mi300s_spare_render_nodes_are_no_gpus(tmp_path):
     for name in ("dev/kfd", *(f"dev/dri/renderD{minor}" for minor in range(128, 144))):
         write(name, "")
@@ -153,7 +160,7 @@ def local_ranks_of(flags, gpus, cpus=8, **launch):
         ({"device": "cpu"}, 4, 0, [None] * 4, 2),
         ({"nproc-per-node": "auto"}, 0, 0, [None] * 8, 1),
         ({"nproc-per-node": "cpu"}, 2, 0, [None] * 8, 1),
-        ({"devices": "0,0,1,cpu"}, 2, 0, [0, 0, 1, None], 1),
+        ({"devices": "0,0,1,cpu"}, 2, 0, [0, 0, 0, None], 1),
         ({"virtual-local-rank": "1"}, 2, 0, [0, 0], 1),
     ],
 )

@@ -9,7 +9,7 @@ from support.cluster import shell
 from support.meetings import TELL, launch_line, told
 from support.processes import UNTIL_GO, ddplaunch, run, succeeded, wait_until, write
 
-SAY_GPU = ["--no-python", "sh", "-c", "echo gpu $RANK $LOCAL_RANK $CUDA_VISIBLE_DEVICES"]
+SAY_GPU = ["--no-python", "sh", "-c", "echo gpu $RANK $LOCAL_RANK ${CUDA_VISIBLE_DEVICES-all}"]
 SAVES_ON_TERM = "trap 'echo saved; exit 143' TERM; echo ready; while :; do sleep 0.1; done"
 
 
@@ -29,6 +29,16 @@ def test_cancel_keeps_the_ranks_last_words_and_the_report(confined_cluster):
     assert "stopped by SIGTERM from outside" in log.splitlines()[-1]
 
 
+def test_ranks_get_the_jobs_cpus_and_gpus_and_no_others(confined_cluster):
+    program = f"nproc; for n in 0 1; do cat {confined_cluster.folder}/nvidia$n; done"
+    body = shell(
+        "exec", "ddplaunch", "--no-python", "sh", "-c", f"unset OMP_NUM_THREADS; {program}"
+    )
+    log = confined_cluster.submit("-N1 -c1 --gres=gpu:1", body, ".").finish().out
+    assert "\n1\n" in log
+    assert set(re.findall(r"nvidia(\d): Operation not permitted", log)) == {"1"}
+
+
 def test_batch_script_without_exec_is_told_what_it_would_lose(confined_cluster):
     log = succeeded(confined_cluster.submit("-N1", "ddplaunch --no-python true", ".").finish()).out
     assert re.search(r"warning: .* the report .* Write `exec ddplaunch`\.", log)
@@ -37,7 +47,7 @@ def test_batch_script_without_exec_is_told_what_it_would_lose(confined_cluster):
 @pytest.mark.parametrize(
     ("binding", "expected"),
     [
-        ("--gpus-per-task=1 --gpu-bind=none", [(n, "0,1,2,3") for n in range(4)]),
+        ("--gpus-per-task=1 --gpu-bind=none", [(n, "all") for n in range(4)]),
         ("--gpus-per-task=1", [(0, "0")] * 4),
     ],
 )

@@ -126,7 +126,7 @@ def test_pty_shell_runs_one_node_in_place_and_refuses_several(slurm):
 def test_job_submitted_from_a_pty_shell_is_not_taken_for_that_shell(slurm, inner):
     write(
         "job.sh",
-        f"#!/bin/sh\nunset SLURM_MEM_PER_NODE\n{inner}"
+        f"#!/bin/sh\nunset SLURM_MEM_PER_NODE SLURM_CPU_BIND\n{inner}"
         if "srun" in inner
         else f"#!/bin/sh\n{inner}",
     )

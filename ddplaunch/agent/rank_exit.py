@@ -48,7 +48,13 @@ def nccl_victim(stack: RankStack, stderr_tail: str) -> RankExit | None:
         return None
     summary, frames = "was reported by NCCL's watchdog", without_ours(stack.frames)
     return RankExit(
-        stack.rank, "communication", 1, summary, watchdog[0], frames, "timeout" in watchdog[1]
+        stack.rank,
+        "communication",
+        128 + signal.SIGABRT,
+        summary,
+        watchdog[0],
+        frames,
+        "timeout" in watchdog[1],
     )
 
 

@@ -16,6 +16,7 @@ class Grant(NamedTuple):
     cpus: int | None = None
     gpus: int | None = None
     gpus_per_task: int = 0  # as it was asked for
+    unlisted_gpus: tuple[str, ...] = ()  # ours by number, where no variable may say so
 
 
 class Gpus(NamedTuple):
@@ -23,6 +24,7 @@ class Gpus(NamedTuple):
     variable: str | None = None  # the one that lists them, and so the one to narrow
     allocated: int | None = None  # the scheduler's count for the whole node
     per_task: int = 0
+    among_others: bool = False  # a variable must yet be set, to hide other jobs' GPUs
     files: tuple[str, ...] = ()  # the devices that this process may open
     problem: str | None = None  # why none is visible, if that cannot be meant
 
@@ -76,10 +78,13 @@ def read_gpus(env: Mapping[str, str], grant: Grant, nvidia_devices: int, amd_dev
     # Slurm sets ROCR_VISIBLE_DEVICES on any vendor's node, but only ROCm reads it.
     names = ("CUDA_VISIBLE_DEVICES",) if nvidia_devices else VISIBILITY_VARIABLES
     variable = next((name for name in names if name in env), None)
+    among_others = not variable and 0 < len(grant.unlisted_gpus) < (nvidia_devices or amd_devices)
     if variable:
         visible = _entries(env[variable])
+    elif among_others:
+        visible = grant.unlisted_gpus
     else:
-        visible = tuple(map(str, range(nvidia_devices or amd_devices)))
+        visible = tuple(map(str, range(nvidia_devices or amd_devices or len(grant.unlisted_gpus))))
     problem = None
     if amd_devices and "ROCR_VISIBLE_DEVICES" in env and variable != "ROCR_VISIBLE_DEVICES":
         left = len(
@@ -97,4 +102,4 @@ def read_gpus(env: Mapping[str, str], grant: Grant, nvidia_devices: int, amd_dev
             f"{variable}={env[variable]!r} hides them" if variable else "none is NVIDIA's or AMD's"
         )
         problem = f"the job has {grant.gpus} GPUs there, but {hidden}"
-    return Gpus(visible, variable, grant.gpus, grant.gpus_per_task, problem=problem)
+    return Gpus(visible, variable, grant.gpus, grant.gpus_per_task, among_others, problem=problem)

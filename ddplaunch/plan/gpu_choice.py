@@ -52,7 +52,7 @@ def rank_device(
         bound == "own" and entry.isdigit() and (launch.given or gpus.allocated or gpus.per_task)
     )
     gpu_id = f"{entry} of task {local_rank}" if renumbered else entry
-    if len(gpus.visible) == 1 or launch.given:
+    if (len(gpus.visible) == 1 and not gpus.among_others) or launch.given:
         return RankDevice(index, gpu_id)
     # A script that calls init() may have started CUDA, after which the variable is not read.
     in_order = all(each in (None, n) for n, each in enumerate(indices))
@@ -64,4 +64,5 @@ def rank_device(
     if reorders:
         listed = ",".join(gpus.visible[each or 0] for each in indices)
         return RankDevice(local_rank, gpu_id, (variable, listed))
-    return RankDevice(index, gpu_id)
+    ours = (variable, ",".join(gpus.visible)) if gpus.among_others else None
+    return RankDevice(index, gpu_id, ours)

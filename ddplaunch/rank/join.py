@@ -107,7 +107,8 @@ def _export(setup: Setup, config: RankConfig, assignment: Assignment) -> None:
     if config.world_size == 1:
         # A launch started from here later, as from a notebook, must not take this for its own.
         kept = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", RUN_ID_VARIABLE)
-        variables = {name: variables[name] for name in kept}
+        narrowed = (local.devices[0].narrowed or ())[:1]
+        variables = {name: variables[name] for name in (*kept, *narrowed)}
     else:
         variables[CONFIG_VARIABLE] = wire.encode(config).decode().rstrip()
     os.environ.update(variables)

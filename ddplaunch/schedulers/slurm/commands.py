@@ -20,8 +20,10 @@ _AWAY = re.compile(
     r"|Communication \w+ failure|temporarily unavailable|Transport endpoint"
 )
 # A job's name, and everything from its command on, is the user's text, which may look like fields.
+# Of that part, only a line that holds TresPerNode alone is read.
 _JOB = re.compile(
     r"(?ms)^(JobId=\d+[^\n]*?) JobName=.*?\n   UserId=(.*?)^   (?:Command|WorkDir|Comment)="
+    r"(?:(?:(?!^JobId=).)*?^   (TresPerNode=\S+)$)?"
 )
 
 

@@ -56,11 +56,15 @@ class Slurm(Scheduler):
         env = self._env
         asked = f"gpu:{env.get('SLURM_GPUS_PER_TASK', '')},{env.get('SLURM_TRES_PER_TASK', '')}"
         per_task = re.search(r"gpu(?::[^,=]*)?[:=](\d+)(?:,|$)", asked)
+        # Under --gpu-bind=none, Slurm 22.05 sets no CUDA_VISIBLE_DEVICES.
+        unbound = env.get("SLURMD_TRES_BIND", "").endswith("gpu:none")
+        numbers = env.get("SLURM_STEP_GPUS") or env.get("SLURM_JOB_GPUS", "")
         return Grant(
             env.get("SLURMD_NODENAME"),
             parsing.variable(env, "SLURM_CPUS_ON_NODE", parsing.count),
             parsing.variable(env, "SLURM_GPUS_ON_NODE", parsing.index),
             int(per_task[1]) if per_task else 0,
+            tuple(re.findall(r"\d+", numbers)) if unbound else (),
         )
 
     def run_id(self) -> str:
