@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import signal
 import time
 from pathlib import Path
 
@@ -41,7 +40,7 @@ class Finish:
         handed_over = console.hand_over(result.brief())
         if not handed_over:
             console.print(describe_run(result, self._scheduler.advice))
-        terminated = result.status == 128 + signal.SIGTERM and not result.requeue
+        terminated = result.terminated and not result.requeue
         # Before 24.05, Slurm forgets to requeue a job that ends within its grace time.
         if terminated and not handed_over and await in_thread(self._scheduler.owes_requeue):
             result = result._replace(requeue=True)

@@ -183,6 +183,14 @@ def _given(name: str, flags: Mapping[str, str], env: Mapping[str, str]) -> tuple
     return found[0] if found and (found[0][1].strip() or not OPTIONS[name].torchrun) else None
 
 
+def _torchrun_ignores(name: str, flags: Mapping[str, str], env: Mapping[str, str]) -> bool:
+    _, standalone = _given("standalone", flags, env) or ("", "0")
+    _, backend = _given("rdzv-backend", flags, env) or ("", "static")
+    if name.startswith("master-"):
+        return standalone == "1" or backend != "static"
+    return standalone == "1" and name.startswith("rdzv-")
+
+
 def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
     """`flags` maps an option's name to its text, which is "1" for a switch."""
     fields: dict[str, Any] = {"tag_template": env.get(_TAG_VARIABLE)}
@@ -195,7 +203,7 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
         try:
             value = parsing.checked(*given, option.parse)
         except UsageError as error:
-            if source != _PLAIN_VARIABLES.get(name):
+            if source != _PLAIN_VARIABLES.get(name) and not _torchrun_ignores(name, flags, env):
                 raise
             idle.append(f"{source} has no effect: {error}")  # it may be meant for another program
             continue

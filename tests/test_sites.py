@@ -188,12 +188,14 @@ def test_prompt_shows_under_salloc_before_anything_is_typed(cluster):
     succeeded(launch.finish())
 
 
-@pytest.mark.parametrize("warning", ["", "--signal=B:USR1@10 --time=30"])
+@pytest.mark.parametrize(("warning", "status"), [("", "0"), ("--signal=B:USR1@10 --time=30", "1")])
 def test_script_that_only_handles_term_saves_when_preempted_and_is_requeued(
-    confined_cluster, warning
+    confined_cluster, warning, status
 ):
     cluster = confined_cluster
-    body = shell("exec", "ddplaunch", "--no-python", "sh", "-c", SAVES_ON_TERM)
+    body = shell(
+        "exec", "ddplaunch", "--no-python", "sh", "-c", SAVES_ON_TERM.replace("143", status)
+    )
     job = cluster.submit(f"-N1 -p low {warning}", body, ".")
     job.wait_for("ready")
     cluster.submit(f"-w {job.field('BatchHost')} --exclusive", "true", ".")

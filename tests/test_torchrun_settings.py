@@ -64,6 +64,8 @@ def test_no_flag_is_taken_for_torchruns_that_is_not():
         ),
         ("--rdzv_backend=c10d --node_rank=3 --rdzv_endpoint=localhost:0", {}, "--node-rank=3"),
         ("--rdzv_backend=etcd --master_port=0 --shutdown_timeout=0", {}, "--rdzv-backend=etcd"),
+        ("--standalone --rdzv_endpoint=:29500", {}, "--rdzv-endpoint"),
+        ("--rdzv_backend=c10d --master_addr=a:1", {}, "--master-addr"),
         ("--numa_binding=node --monitor_interval=1e-1", {}, "--numa-binding"),
         ("", {"MASTER_ADDR": "host:29500", "WORLD_SIZE": 2}, "MASTER_ADDR"),
         (

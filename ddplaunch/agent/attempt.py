@@ -120,8 +120,11 @@ class NodeAttempt:
                 self.cut_off.append(CutOff(self._setup.host, [rank.number], rank.killed_because))
         if self._teardown:
             self._teardown.cancel()
-        if self._ranks:
-            await self._end_leftovers()
+        try:
+            if self._ranks:
+                await self._end_leftovers()
+        except OSError as error:  # the lead must hear that we are done all the same
+            self._console.say(f"warning: cannot look for leftovers on {self._setup.host}: {error}")
         for rank in self._ranks.values():
             rank.output.close()
         await self._console.flush(_FLUSH_S)  # so that the report comes after it

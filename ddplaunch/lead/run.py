@@ -143,6 +143,7 @@ class Run:
             self._emit(Say("no restart: it needs every node, with the old ranks gone"))
         status = failure.status if failure else 0
         self.result = RunResult(status, step == "requeue", self._site.run_id, self._attempts)
+        self.result = self.result._replace(terminated=signal.SIGTERM in attempt.signal_numbers)
         self._emit(events.Finished(self.result))
 
     def _record(self, failure: Failure | None) -> AttemptResult:

@@ -46,7 +46,8 @@ def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str,
         *(method, method_reason, group, group_reason, preload, reason or "", expected),
         calls_init=calls_init,
         polls_stop=bool(script.calls_should_stop and (calls_init or entry.function)),
-        children_meet=bool(script.starts_processes and script.chooses_address),
+        children_meet=bool(script.starts_processes and script.chooses_address)
+        or bool(script.spawns_ranks and not script.reads_rank),
     )
 
 

@@ -78,6 +78,7 @@ class RunResult(NamedTuple):
     attempts: Sequence[AttemptResult] = ()
     error: str = ""  # of ours, outside any attempt; it ends with its fix
     warnings: Sequence[str] = ()  # these were printed when they arose
+    terminated: bool = False  # a TERM from outside came in its last attempt
 
     @classmethod
     def of_error(cls, error: LaunchError) -> "RunResult":
