@@ -51,10 +51,14 @@ def measure() -> dict[str, object]:
     restarting = both(8, "--max-restarts=1", WORKLOADS / "dies_once.py")
     failing = {"ddplaunch": ours(8, WORKLOADS / "deaf_peers.py")}
     stepping = both(CORES, WORKLOADS / "ddp_step.py", 300)
+    watched = {"ddplaunch": ours(CORES, WORKLOADS / "watch_cost.py")}
+    stalling = {"ddplaunch": ours(CORES, "--stall-timeout=5", WORKLOADS / "stalls.py")}
     return {
         "restart, 8 ranks (s)": side_by_side(restarting, restart_seconds),
         "failure to exit, 8 ranks (s)": side_by_side(failing, seconds_to_end),
         "training step (s)": side_by_side(stepping, printed_number),
+        "watching, share of a 10 ms step": side_by_side(watched, printed_number),
+        "stall to exit, --stall-timeout 5 (s)": side_by_side(stalling, seconds_to_end),
         "should_stop (s)": printed_number(ours(CORES, WORKLOADS / "stop_cost.py")),
         "idle share of a core": idle_share_of_core(),
     }

@@ -15,14 +15,16 @@ from pathlib import Path
 
 from ddplaunch import wire
 
-_PATIENCE_S = 20
+
+def worker_socket(pid: int) -> str:
+    return f"ddplaunch-worker/{pid}"
 
 
 def _prefix(job_id: str) -> str:
     return f"ddplaunch/{job_id}/"  # with no uid, which a container may remap
 
 
-def _own_users_pid(connection: socket.socket) -> int | None:
+def own_users_pid(connection: socket.socket) -> int | None:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     pid, uid, _ = struct.unpack("3i", credentials)
     return int(pid) if uid == os.getuid() else None
@@ -35,7 +37,7 @@ async def serve(
 
     async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(asyncio.CancelledError, OSError, ValueError):
-            if (pid := _own_users_pid(writer.get_extra_info("socket"))) is not None:
+            if (pid := own_users_pid(writer.get_extra_info("socket"))) is not None:
                 writer.write(wire.encode(await answer(wire.decode(await reader.readline()), pid)))
         writer.close()
 
@@ -46,20 +48,21 @@ async def serve(
     return name
 
 
-def find_agents(job_id: str, mark: str = "") -> list[str]:
-    """The sockets' names, on this node."""
+def find_agents(job_id: str | None, mark: str = "") -> list[str]:
+    """The sockets' names, on this node. With None, those of any job and of none."""
+    start = "ddplaunch/" if job_id is None else _prefix(job_id) + mark
     with contextlib.suppress(OSError):
         rows = Path("/proc/net/unix").read_text(errors="replace").splitlines()
-        return sorted({r.rpartition(" @")[2] for r in rows if f" @{_prefix(job_id)}{mark}" in r})
+        return sorted({r.rpartition(" @")[2] for r in rows if f" @{start}" in r})
     return []
 
 
-def ask(name: str, request: object) -> object:
+def ask(name: str, request: object, patience_s: float = 20) -> object:
     """None if there is no answer."""
     with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(OSError, ValueError):
-        connection.settimeout(_PATIENCE_S)
+        connection.settimeout(patience_s)
         connection.connect(f"\0{name}")
-        if _own_users_pid(connection) is not None:
+        if own_users_pid(connection) is not None:
             connection.sendall(wire.encode(request))
             with connection.makefile("rb") as answer:
                 return wire.decode(answer.readline())

@@ -9,6 +9,7 @@ from pathlib import Path
 from ddplaunch.console import Console
 from ddplaunch.options import Options
 from ddplaunch.processes import INTERRUPT_SIGNALS, signal_name
+from ddplaunch.runs import idle_requeues
 from ddplaunch.runs.result import RunResult
 from ddplaunch.runs.text import describe_run
 from ddplaunch.schedulers.base import Scheduler
@@ -41,11 +42,19 @@ class Finish:
         if not handed_over:
             console.print(describe_run(result, self._scheduler.advice))
         terminated = result.terminated and not result.requeue
-        # Before 24.05, Slurm forgets to requeue a job that ends within its grace time.
-        if terminated and not handed_over and await in_thread(self._scheduler.owes_requeue):
+        if terminated and not handed_over and await in_thread(self._is_requeue_due):
             result = result._replace(requeue=True)
         flushed = await console.flush(_FLUSH_S if result.requeue else 1)
-        if not result.requeue or (handed_over and flushed):
+        if handed_over and (flushed or not result.requeue):
+            return result
+        if await self._is_going_nowhere(result):
+            error = (
+                f"not requeued: the job has made no progress in {idle_requeues.LIMIT} starts in a "
+                "row. Check that it resumes from its checkpoints, and has the time to reach a step."
+            )
+            console.say(f"failed: {error}")
+            return self._amend(result._replace(requeue=False), result.status or 1, error)
+        if not result.requeue:
             return result
         if status := await self._requeue():
             return self._amend(result, status, "it was not requeued. See the log for why.")
@@ -71,6 +80,19 @@ class Finish:
             await console.flush(1)
             return self._amend(result, 1, error)
         return result
+
+    def _is_requeue_due(self) -> bool:
+        if "time-limit" in self._options.requeue_on and self._scheduler.ran_out_of_time():
+            return True
+        # Before 24.05, Slurm forgets to requeue a job that ends within its grace time.
+        return self._scheduler.owes_requeue()
+
+    async def _is_going_nowhere(self, result: RunResult) -> bool:
+        if not (self._options.requeue_on and self._scheduler.job_id and result.run_id):
+            return False
+        idle, requeues = result.requeue and not result.progressed, self._scheduler.requeues
+        in_a_row = await in_thread(lambda: idle_requeues.count(result.run_id, requeues, idle))
+        return in_a_row >= idle_requeues.LIMIT
 
     async def _requeue(self) -> int:
         limit, say, seen = self._options.max_requeues, self._console.say, len(self._signals.seen)

@@ -26,6 +26,8 @@ class Options(NamedTuple):
     timeout: float | None = None
     shutdown_timeout: float = 30
     node_timeout: float = 40
+    stall_timeout: float | None = None
+    requeue_on: tuple[str, ...] = ()
     max_restarts: int = 0
     max_requeues: int = 100
     log_dir: str | None = None
@@ -64,6 +66,7 @@ def _start_method(text: str) -> str:
 
 
 _NO_EFFECT = "no effect"  # a help that starts so is also printed as a warning
+_requeue_causes = parsing.several(parsing.one_of("time-limit", "hang"))
 _switch, _streams = parsing.switch, parsing.streams
 
 # fmt: off
@@ -99,12 +102,16 @@ GROUPS: dict[str, dict[str, Option]] = {
     "failures and stopping": {
         "timeout": Option(parsing.seconds, "S",
             "timeout for a collective, in place of torch's default"),
+        "stall-timeout": Option(parsing.seconds, "S",
+            "fail when no rank has made progress for this long (default: only warn)"),
+        "requeue-on": Option(_requeue_causes, "time-limit,hang",
+            "requeue the job then; time-limit covers pre-emption"),
         "node-timeout": Option(parsing.seconds, "S",
             "how long a node may be silent before it is lost (default: 40)"),
         "max-restarts": Option(parsing.index, "N",
             "start all ranks again after a failure (default: 0)", True),
         "max-requeues": Option(parsing.index, "N",
-            "how often ctx.requeue() may queue the job again (default: 100)"),
+            "how often the job may be queued again (default: 100)"),
         "shutdown-timeout": Option(parsing.seconds_or_zero, "S",
             "time for handlers and leftovers when a job ends (default: 30)", True),
     },

@@ -14,7 +14,7 @@ from ddplaunch.plan.start import GroupOwner, StartMethod, StartPlan
 from ddplaunch.runs.result import CutOff, RunResult
 from ddplaunch.wire import record
 
-VERSION = 2
+VERSION = 3
 
 Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
 ExitKind = Literal["returned", "error", "refused", "exit", "signal", "communication", "stopped"]
@@ -124,6 +124,17 @@ class RankStack(NamedTuple):
     rank: int
     frames: Frames
     handling: RankExit | None = None  # the exception that it is handling now
+    waits: bool = False  # it has issued a collective that has not finished
+
+
+@record
+class Pulse(NamedTuple):
+    """Since its last one. Of `samples` looks during ordinary steps, it was waiting in `waits`."""
+
+    moved: bool
+    saving: bool
+    samples: int
+    waits: int
 
 
 @record
@@ -232,6 +243,20 @@ class Stacks(NamedTuple):
 
 
 @record
+class Progress(NamedTuple):
+    attempt: int
+    trained: bool  # else a rank has only written a file
+    shares: Sequence[Sequence[int]] = ()  # rank, samples and waits, as in Pulse
+
+
+@record
+class StartedOver(NamedTuple):
+    """A rank has not resumed from its checkpoint, so its steps bring the run no further."""
+
+    attempt: int
+
+
+@record
 class HelperFailed(NamedTuple):
     """The node is there, but its preloader, its store or its agent cannot run this attempt."""
 
@@ -260,7 +285,9 @@ class Signalled(NamedTuple):
     again: bool = False
 
 
-AttemptNews = RankEnded | WantsRequeue | Stacks | HelperFailed | Done | StoreDropped
+AttemptNews = (
+    RankEnded | WantsRequeue | Stacks | HelperFailed | Done | StoreDropped | Progress | StartedOver
+)
 
 
 class Lost(NamedTuple):
@@ -340,6 +367,11 @@ class Exited(NamedTuple):
 
 @record
 class DescribeStacks(NamedTuple):
+    protocol: int
+
+
+@record
+class DescribeFullStacks(NamedTuple):
     protocol: int
 
 

@@ -1,10 +1,15 @@
 """One stack: read from faulthandler's dump, cleared of our frames, and written out."""
 
 import re
+import sys
+import threading
+import traceback
 
 from ddplaunch.processes import OUR_FOLDER
 from ddplaunch.protocol import Frames
 
+WORKER_LOOP = "_worker_loop"  # where a DataLoader worker's own frames begin
+_MAX_FRAMES = 100
 _COLLECTIVES = "/distributed_c10d.py"
 _WAITS = (_COLLECTIVES, f"{OUR_FOLDER}rank/stores.py", f"{OUR_FOLDER}rank/messages.py")
 _SAVES = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
@@ -20,6 +25,12 @@ def parse_dump(text: str) -> Frames:
 def _unescaped(text: str) -> str:
     escape = r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})"
     return re.sub(escape, lambda match: chr(int(match[1][1:], 16)), text)
+
+
+def main_thread_frames() -> Frames:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    steps = list(traceback.walk_stack(frame))[:_MAX_FRAMES] if frame else []
+    return [[each.f_code.co_filename, line, each.f_code.co_name] for each, line in steps[::-1]]
 
 
 def is_ours(file: str) -> bool:

@@ -49,7 +49,7 @@ def test_shell_block_runs(text):
     assert "sample:" in succeeded(run("sh", "-ec", command.replace("\n --", " --"))).out
 
 
-@each_block("bash", lambda text: "\nexec ddplaunch examples/" in text)
+@each_block("bash", lambda text: "\nexec ddplaunch examples/" in text and "--requeue" not in text)
 def test_job_file_runs(cluster, text):
     options = text.replace("#SBATCH hetjob", "#SBATCH :")
     options = " ".join(re.findall(r"(?m)^#SBATCH (.*)", options))

@@ -18,6 +18,7 @@ LAYERS = [
     "launch jobfile",
     "agent shell",
     "worker lead finish",
+    "frameworks",
     "rank",
     "rendezvous console control siblings signals",
     "protocol stacks long_lines sink",
@@ -27,7 +28,7 @@ LAYERS = [
     "errors own_path parsing process_tree processes ranges threads wire",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
-RUN_IN_RANKS = ("rank", "worker", "doctor.checks", "doctor.traffic", "spawning.call")
+RUN_IN_RANKS = ("frameworks", "rank", "worker", "doctor.checks", "doctor.traffic", "spawning.call")
 # Job files are Slurm's by nature, and so is the job id that `ddplaunch stacks` takes.
 KNOW_SLURM = ("schedulers.slurm", "jobfile", "cli.sbatch")
 

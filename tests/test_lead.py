@@ -68,3 +68,11 @@ def test_every_order_of_events_ends_with_a_true_status_and_nothing_crosses_attem
 def test_what_comes_next(failure, wants_requeue, signals, nodes_ready, restarts_left, step):
     situation = Situation(failure, wants_requeue, frozenset(signals), nodes_ready, restarts_left)
     assert next_step(situation) == step
+
+
+@pytest.mark.parametrize(
+    ("failure", "restarts_left", "step"),
+    [("hang", 1, "restart"), ("hang", 0, "requeue"), ("error", 0, "finish")],
+)
+def test_hang_is_requeued_once_the_restarts_are_used_up(failure, restarts_left, step):
+    assert next_step(Situation(failure, False, frozenset(), True, restarts_left, ["hang"])) == step

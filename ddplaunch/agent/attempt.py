@@ -10,7 +10,9 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ddplaunch import protocol, wire
+from ddplaunch.agent.loader_stacks import with_worker
 from ddplaunch.agent.output import Output, plan_routes
+from ddplaunch.agent.progress import NodeProgress
 from ddplaunch.agent.rank_process import Rank
 from ddplaunch.agent.stopping import stop_rank
 from ddplaunch.agent.supervisor import Supervisor
@@ -20,7 +22,7 @@ from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig, plan_configs
 from ddplaunch.processes import KILL_GRACE_S, WARNING_SIGNALS, WORKER_MODULE, disposition
 from ddplaunch.protocol import RankExit
 from ddplaunch.runs.result import CutOff
-from ddplaunch.stacks import without_ours
+from ddplaunch.stacks import waits_for_peers, without_ours
 from ddplaunch.threads import in_thread
 
 _OWN_COPY_S = 0.3  # for a scheduler's own copy of a signal to arrive, so that ranks get just one
@@ -48,17 +50,20 @@ class NodeAttempt:
         self._termed = self._all_started = False
         self._teardown: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Future[None]] = set()
+        self._progress = NodeProgress(self.number, send)
         supervisor.on_rank, supervisor.on_death = self._on_rank, self._on_helper_death
         self.done = asyncio.ensure_future(self._run())
 
     # The lead's orders
 
     def send_stacks(self, request: int) -> None:
+        async def look(rank: Rank) -> protocol.RankStack:
+            stack = await with_worker(await rank.stack(), rank.pid)
+            waits = stack.waits or waits_for_peers(stack.frames)
+            return stack._replace(frames=without_ours(stack.frames), waits=waits)
+
         async def gather() -> None:
-            stacks = await asyncio.gather(
-                *(rank.stack() for rank in self._ranks.values() if rank.is_busy)
-            )
-            shown = [each._replace(frames=without_ours(each.frames)) for each in stacks]
+            shown = await asyncio.gather(*(look(r) for r in self._ranks.values() if r.is_busy))
             self._send(protocol.Stacks(self.number, request, shown))
 
         self._start(gather())
@@ -110,6 +115,8 @@ class NodeAttempt:
         except (OSError, RuntimeError) as error:  # no more files, terminals or threads
             self._fail(f"its agent could not start every rank ({error}); see `ulimit -a`")
         self._all_started = True
+        is_program = self._plan.entry.kind == "program"
+        watching = self._start(self._progress.watch(self._ranks.values(), is_program))
         self._bound_teardown()
         for number in set(self.assignment.layout.ranks) - self._ranks.keys():
             self._send(protocol.RankEnded(self.number, RankExit(number, "stopped")))
@@ -118,6 +125,7 @@ class NodeAttempt:
             rank.close()
             if rank.killed_because:
                 self.cut_off.append(CutOff(self._setup.host, [rank.number], rank.killed_because))
+        watching.cancel()
         if self._teardown:
             self._teardown.cancel()
         try:
@@ -215,6 +223,10 @@ class NodeAttempt:
         match news:
             case RankExit():
                 self._send(protocol.RankEnded(self.number, news))
+            case protocol.Pulse():
+                self._progress.hear(rank.number, news)
+            case protocol.StartedOver():
+                self._send(news)
             case protocol.Leaving():
                 self._bound_teardown()
             case protocol.AskRequeue():

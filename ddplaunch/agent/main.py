@@ -100,6 +100,7 @@ class _Agent(_Member):
         self._plan, self._preloader = plan, preloader
         self._attempt: NodeAttempt | None = None
         self._driver: Driver | None = None
+        self._told_unheeded = False
         self._tasks: list[asyncio.Future[Any]] = []
 
     async def run(self) -> RunResult:
@@ -192,7 +193,7 @@ class _Agent(_Member):
                 case protocol.PassSignal(number, which) if attempt and attempt.number == number:
                     attempt.pass_signal(which)
                     if self._driver and which in WARNING_SIGNALS and attempt.ignores(which):
-                        self._start(self._term_if_preempted())
+                        self._start(self._take_unheeded(which))
                 case protocol.Stop(number, term, wait_s) if attempt and attempt.number == number:
                     attempt.stop(term, wait_s)
                 case _:
@@ -206,10 +207,18 @@ class _Agent(_Member):
                 self._console.say(f"warning: {warning}")
         self._attempt = NodeAttempt(start, self._supervisor, link.send)
 
-    async def _term_if_preempted(self) -> None:
+    async def _take_unheeded(self, number: int) -> None:
         """A site may send the job's warning signal in place of pre-emption's TERM."""
-        if await in_thread(self._setup.launch.scheduler.is_preempted):
+        scheduler, options = self._setup.launch.scheduler, self._setup.options
+        if await in_thread(scheduler.is_preempted):
             self._signals.take(signal.SIGTERM)
+        heeded = "time-limit" in options.requeue_on or self._plan.start.will_heed_warning
+        if scheduler.job_id and not heeded and not self._told_unheeded:
+            self._told_unheeded = True
+            self._console.say(
+                f"warning: nothing handles {signal_name(number)}, so the job will end at its time "
+                "limit, and lose all work since its last checkpoint. Use --requeue-on time-limit."
+            )
 
     async def _drop_store(self, attempt: int, link: Link) -> None:
         await self._supervisor.drop_store()
@@ -218,8 +227,9 @@ class _Agent(_Member):
     async def _answer(self, request: object, pid: int) -> object:
         """For the control socket."""
         match request:
-            case protocol.DescribeStacks() if self._driver:
-                return protocol.StackLines(await self._driver.describe_stacks())
+            case protocol.DescribeStacks() | protocol.DescribeFullStacks() if self._driver:
+                full = isinstance(request, protocol.DescribeFullStacks)
+                return protocol.StackLines(await self._driver.describe_stacks(full))
             case protocol.Signalled(number) if self._link:
                 self._signals.take(number)
             case protocol.FromRank(number, news) if (

@@ -52,6 +52,7 @@ class Output:
         """A process that is `alone` has no lines to keep apart, so its prompts show at once."""
         self._console, self._file, self._alone = console, file, alone
         self._tail = b""  # of standard error
+        self.bytes_read = 0
         self._streams: list[_Stream] = []
 
     def open(self, routes: dict[int, Route]) -> tuple[int, int]:
@@ -68,6 +69,7 @@ class Output:
         file = self._file if route.logged else None
 
         def keep(data: bytes) -> None:
+            self.bytes_read += len(data)
             if stream == 2:
                 self._tail = (self._tail + data)[-_TAIL_BYTES:]
             if file and not file.loss:

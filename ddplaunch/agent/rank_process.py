@@ -32,13 +32,14 @@ class _Pipe:
 
     def __init__(self, on_data: Callable[[bytes], None]) -> None:
         self._reader, self.writer = os.pipe()
-        self._on_data = on_data
+        self._on_data, self.bytes_read = on_data, 0
         os.set_blocking(self._reader, False)
         asyncio.get_running_loop().add_reader(self._reader, self.drain)
 
     def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while data := os.read(self._reader, 1 << 16):
+                self.bytes_read += len(data)
                 self._on_data(data)
             asyncio.get_running_loop().remove_reader(self._reader)
 
@@ -81,6 +82,9 @@ class Rank:
         """Whether anything of the script's may still run in it."""
         return not self.exited.is_set() and not self._leaving
 
+    def bytes_heard(self) -> int:
+        return self.output.bytes_read + self._messages.bytes_read + self._dumps.bytes_read
+
     def started(self, pid: int) -> None:
         self.pid = pid
         for number in self._unsent_signals:
@@ -98,6 +102,7 @@ class Rank:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 # KILL spares its children for the sweep, since some of them free shared memory.
                 (os.kill if number == signal.SIGKILL else os.killpg)(self.pid, number)
+                os.killpg(self.pid, signal.SIGCONT)  # a stopped process would not act on it
         elif number:
             self._unsent_signals.append(number)
 
@@ -146,8 +151,10 @@ class Rank:
             match message:
                 case RankExit():
                     self._take_exit(message)
-                case RankStack(_, frames, handling):
-                    self._answer_with(frames, handling and self._signed(handling))
+                case RankStack(handling=handling):
+                    self._answer_with(
+                        message._replace(handling=handling and self._signed(handling))
+                    )
                 case protocol.Watching(thread):
                     self._watch_thread = thread
                 case protocol.Leaving():
@@ -156,9 +163,9 @@ class Rank:
                 case _:
                     self._on_news(self, message)
 
-    def _answer_with(self, frames: protocol.Frames, handling: RankExit | None) -> None:
+    def _answer_with(self, stack: RankStack) -> None:
         if self._answer and not self._answer.done():
-            self._answer.set_result(RankStack(self.number, frames, handling))
+            self._answer.set_result(stack)
 
     def _signed(self, exit: RankExit) -> RankExit:
         return exit._replace(rank=self.number, pending=exit.pending and self._signed(exit.pending))
@@ -189,7 +196,7 @@ class Rank:
             dump, last_words = self._dump.decode(errors="replace"), self.output.last_words()
             out_of_memory = _oom_kills() > self._oom_kills
             self._conclude(exit_of_code(self.number, code, dump, last_words, out_of_memory))
-        self._answer_with((), None)
+        self._answer_with(RankStack(self.number, ()))
         self.exited.set()
 
     def close(self) -> None:

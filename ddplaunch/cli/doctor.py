@@ -30,7 +30,7 @@ examples:
   ddplaunch doctor                     in a batch script, in an salloc shell, or on this machine
   ddplaunch doctor --json > findings.json"""
 _PASSED_OVER = (
-    *("module", "no-python", "init", "max-restarts", "json"),
+    *("module", "no-python", "init", "max-restarts", "json", "stall-timeout", "requeue-on"),
     *("tag-output", "tee", "redirects", "local-ranks-filter"),
 )
 

@@ -18,7 +18,7 @@ _USAGE = """\
 ddplaunch [options] train.py [args]     also train.py:main, -m MODULE, --no-python PROGRAM
        ddplaunch sbatch [options] train.py     write a job file; --submit sends it
        ddplaunch doctor [options]              check an allocation before training in it
-       ddplaunch stacks JOBID                  where every rank of a running job stands"""
+       ddplaunch stacks [--full] [JOBID]       where every rank of a running job stands"""
 _DESCRIPTION = (
     "Start a PyTorch distributed job: on this machine, in a Slurm job, or on several hosts."
 )

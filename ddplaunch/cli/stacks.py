@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 
+from ddplaunch import control, protocol
 from ddplaunch.errors import LaunchError
 from ddplaunch.schedulers.slurm.running_job import run_on_nodes
 
@@ -14,14 +15,21 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         "ddplaunch stacks",
         description="Show where every rank of a running job stands, without disturbing it.",
     )
-    parser.add_argument("job", metavar="JOBID", help="as squeue shows it, such as 812 or 812_3")
+    jobs = "as squeue shows it, such as 812 or 812_3; with none, what is led from this machine"
+    parser.add_argument("job", metavar="JOBID", nargs="?", help=jobs)
+    parser.add_argument("--full", action="store_true", help="print the whole stacks")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     parsed = parser.parse_args(arguments)
     if parsed.here:
-        _ask_here(parsed.job)
+        print(
+            "".join(json.dumps(each) + "\n" for each in _ask_here(parsed.job, parsed.full)), end=""
+        )
         return 0
-    answers = _ask_nodes(parsed.job, env)
-    if not answers:
+    if parsed.job is None and not (answers := _ask_here(None, parsed.full)):
+        raise LaunchError(
+            "no run of yours is led from this machine. Ask on the lead's host, or give a job's id."
+        )
+    if parsed.job is not None and not (answers := _ask_nodes(parsed.job, parsed.full, env)):
         raise LaunchError(
             f"no ranks of ddplaunch run in job {parsed.job}. Wait for its start-up line; "
             "a job must be started with `ddplaunch train.py` to be asked."
@@ -30,17 +38,14 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     return 0
 
 
-def _ask_nodes(job_id: str, env: Mapping[str, str]) -> list[list[str]]:
-    command = [sys.executable, "-m", "ddplaunch", "stacks", "--here"]
+def _ask_nodes(job_id: str, full: bool, env: Mapping[str, str]) -> list[Sequence[str]]:
+    command = [sys.executable, "-m", "ddplaunch", "stacks", "--here", *["--full"] * full]
     output = run_on_nodes(job_id, lambda name: [*command, name], env)
     return [json.loads(line) for line in output.splitlines() if line.startswith("[")]
 
 
-def _ask_here(job_id: str) -> None:
-    """Print the answer of each launch of this job that is led from this node."""
-    from ddplaunch import control, protocol
-
-    for name in control.find_agents(job_id):
-        answer = control.ask(name, protocol.DescribeStacks(protocol.VERSION))
-        if isinstance(answer, protocol.StackLines):
-            print(json.dumps(answer.lines))
+def _ask_here(job_id: str | None, full: bool) -> list[Sequence[str]]:
+    """The answer of each launch that is led from this node."""
+    request = (protocol.DescribeFullStacks if full else protocol.DescribeStacks)(protocol.VERSION)
+    answers = (control.ask(name, request) for name in control.find_agents(job_id))
+    return [answer.lines for answer in answers if isinstance(answer, protocol.StackLines)]

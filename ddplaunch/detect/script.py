@@ -34,6 +34,7 @@ class Script(NamedTuple):
     reads_rank: str | None = None
     calls_init: str | None = None
     calls_should_stop: str | None = None
+    uses_lightning: str | None = None
     holds_rendezvous: str | None = None  # besides a process group's
     chooses_address: str | None = None
     starts_processes: str | None = None
@@ -170,6 +171,8 @@ class _Scanner:
     def _note_import(self, name: str, where: str) -> None:
         root = name.partition(".")[0]
         self._torch_imported |= root == "torch" or root in FRAMEWORKS
+        if root in ("lightning", "pytorch_lightning"):
+            self._note("uses_lightning", root, where)
         if root in FRAMEWORKS:
             self._note("starts_group", root, where)
         if root in FRAMEWORKS or _NEEDS_DYNAMO & set(name.split(".")):

@@ -17,7 +17,8 @@ DIRECTIVE_KEYS = {
     **{key: key for key in ("partition", "account", "array")},
 }
 WHOLE_KEYS = ("script", "args", "setup", "python", "template")
-KEYS = ("version", *DIRECTIVE_KEYS, *WHOLE_KEYS, "env", "launch", "sbatch", "sweep")
+LAUNCH_KEYS = ("requeue-on", "stall-timeout", "node-timeout")  # also allowed under `launch:`
+KEYS = ("version", *DIRECTIVE_KEYS, *WHOLE_KEYS, *LAUNCH_KEYS, "env", "launch", "sbatch", "sweep")
 
 
 class Settings(NamedTuple):
@@ -81,6 +82,9 @@ def _read_layer(layer: Node) -> Settings:
     options = fields.get("launch", nothing).fields("launch", dashed)
     for name, node in options.items():
         launcher_options.check_name(name, node)
+        if name in fields and name in LAUNCH_KEYS:
+            raise node.error(f"{name} is also set at {fields[name].where}. Keep one of the two.")
+    options |= {key: fields[key] for key in LAUNCH_KEYS if key in fields}
     return Settings(
         whole={key: fields[key] for key in WHOLE_KEYS if key in fields},
         sbatch=sbatch,

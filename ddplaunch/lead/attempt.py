@@ -10,15 +10,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ddplaunch import protocol
-from ddplaunch.lead.blame import OWN_FAULTS, Evidence, NodeFault, OutsideSignal, blame
+from ddplaunch.lead.blame import OWN_FAULTS, Evidence, NodeFault, OutsideSignal, blame, stall
 from ddplaunch.lead.events import Effect, Say, Send
-from ddplaunch.lead.stack_groups import group_stacks
+from ddplaunch.lead.stack_groups import group_live_stacks
 from ddplaunch.lead.stack_requests import StackRequests
+from ddplaunch.lead.stragglers import Stragglers
+from ddplaunch.lead.watchdog import Watchdog
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.processes import INTERRUPT_SIGNALS, KILL_GRACE_S, WARNING_SIGNALS
 from ddplaunch.protocol import RankExit, RankStack
 from ddplaunch.ranges import compress_hosts
 from ddplaunch.runs.result import CutOff, Failure
+from ddplaunch.runs.text import describe_stall
 
 _COLLECT_S = 0.2  # for the same error from other ranks
 _SEEK_CAUSE_S = 0.5  # for the error behind a communication error
@@ -43,6 +46,8 @@ class Limits(NamedTuple):
     grace_s: float  # for stopping after TERM
     max_restarts: int
     silence_s: float = 40  # after which a node is lost
+    stall_s: float | None = None
+    requeue_on: Sequence[str] = ()
 
 
 class Node(NamedTuple):
@@ -76,7 +81,11 @@ class Attempt:
         self._stacks: Mapping[int, RankStack] | None = None  # from the moment of failure
         self._unsent_signals: list[int] = []
         self._grace_until = self._kill_at = self._notice_at = math.inf
-        self._forced = False
+        self._forced = self._started_over = False
+        self._watchdog, self._stalled_s = Watchdog(limits.stall_s, now), 0.0
+        self._stragglers = Stragglers(self.hosts, now)
+        self.slow: dict[int, float] = {}  # by rank, the share of the time that it costs
+        self._end_by = math.inf
         if number:
             emit(Send(next(iter(nodes)), protocol.DropStore(number)))
         else:
@@ -91,6 +100,11 @@ class Attempt:
             case protocol.RankEnded(_, exit):
                 self._exits[exit.rank] = exit
                 self._kinds.add(exit.kind)
+            case protocol.Progress(_, trained, shares):
+                self._watchdog.note_progress(trained, self._now)
+                self.slow |= self._stragglers.take(shares, self._now)
+            case protocol.StartedOver():
+                self._started_over = True
             case protocol.WantsRequeue():
                 self.wants_requeue = True
             case protocol.Stacks(_, request, stacks):
@@ -125,6 +139,10 @@ class Attempt:
         """A second Ctrl-C."""
         self._forced = True
 
+    def end_by(self, deadline: float) -> None:
+        """After a signal: the ranks must be gone by then, for there to be time for a requeue."""
+        self._end_by = min(self._end_by, deadline)
+
     def ask_for_stacks(
         self, patience_s: float, then: Callable[[Mapping[int, RankStack]], None]
     ) -> None:
@@ -150,10 +168,15 @@ class Attempt:
     def deadline(self) -> float:
         """The next time at which `advance` may do something, even if nothing has happened."""
         times = [self._requests.deadline, self._notice_at]
-        if self.phase is Phase.COLLECTING:
+        if self.phase is Phase.RUNNING:
+            times += [
+                self._end_by,
+                *(self._watchdog.warn_at, self._watchdog.fail_at) * self._is_watched(),
+            ]
+        elif self.phase is Phase.COLLECTING:
             times.append(self._collect_until())
         elif self.phase is Phase.GRACE:
-            times.append(self._grace_until)
+            times += [self._grace_until, self._end_by]
         elif self.phase is Phase.STOPPING:
             times.append(self._give_up_at())
         return min(times)
@@ -168,6 +191,10 @@ class Attempt:
             self._enter(Phase.COLLECTING)
             if not self._has_cause() and not self.signals:
                 self._take_stacks()
+        elif phase is Phase.RUNNING and now >= self._end_by:
+            self._enter(Phase.GRACE)
+        elif phase is Phase.RUNNING and self._is_watched():
+            self._watch()
         elif phase is Phase.COLLECTING and now >= self._collect_until():
             if self.signals and not self._losses:
                 self._begin_grace()
@@ -193,6 +220,26 @@ class Attempt:
         for number in self._unsent_signals:
             self._tell_busy(protocol.PassSignal(self.number, number))
 
+    def _is_watched(self) -> bool:
+        """Not while ranks may be answering a signal, or only their exit handlers are left."""
+        return not self.signals and len(self._exits) < len(self.hosts)
+
+    def _watch(self) -> None:
+        watchdog = self._watchdog
+        if self._now >= watchdog.fail_at:
+            self._stalled_s = watchdog.limit_s
+            self._enter(Phase.TAKING_STACKS)
+            self._take_stacks()
+        elif self._now >= watchdog.warn_at:
+            watchdog.note_warned()
+            self.ask_for_stacks(_STACKS_S, self._warn_of_stall)
+
+    def _warn_of_stall(self, stacks: Mapping[int, RankStack]) -> None:
+        if self.phase is Phase.RUNNING and self._watchdog.warn_at == math.inf:
+            evidence = Evidence(self.hosts, list(self._exits.values()), stacks=stacks)
+            seconds = round(self._now - self._watchdog.last_progress_at)
+            self._emit(Say(describe_stall(stall(evidence, seconds))))
+
     def _collect_until(self) -> float:
         if self._has_cause() and len(self._exits) == len(self.hosts):
             return self._since
@@ -202,7 +249,9 @@ class Attempt:
         return self._stacks is not None or self._requests.deadline == math.inf
 
     def _needs_no_stacks(self) -> bool:
-        return bool(self._losses) or (self._has_cause() and not self.signals)
+        return bool(self._losses) or (
+            self._has_cause() and not self.signals and not self._stalled_s
+        )
 
     def _take_stacks(self) -> None:
         def keep(stacks: Mapping[int, RankStack]) -> None:
@@ -221,7 +270,7 @@ class Attempt:
         shutdown_s = self._limits.shutdown_s
         if self._is_interrupted():
             self._grace_until = min(self._grace_until, self._now + shutdown_s)
-        if self._forced or self._losses or self._now >= self._grace_until:
+        if self._forced or self._losses or self._now >= min(self._grace_until, self._end_by):
             self._enter(Phase.TAKING_STACKS)
             self._take_stacks()
         elif self._now >= self._notice_at:
@@ -287,10 +336,13 @@ class Attempt:
     def signal_numbers(self) -> frozenset[int]:
         return frozenset(each.number for each in self.signals)
 
-    def describe(self, stacks: Mapping[int, RankStack]) -> list[str]:
+    @property
+    def progressed(self) -> bool:
+        return self._watchdog.has_trained and not self._started_over
+
+    def describe(self, stacks: Mapping[int, RankStack], full: bool = False) -> list[str]:
         running = (rank for rank in self.hosts if rank not in self._exits or rank in stacks)
-        frames = {rank: stacks[rank].frames if rank in stacks else () for rank in running}
-        return group_stacks(frames, self.hosts)[0]
+        return group_live_stacks(stacks, running, self.hosts, full)[0]
 
     def failure(self, stacks: Mapping[int, RankStack] | None = None) -> Failure | None:
         """None only if every rank returned, and every node saw its ranks to their end."""
@@ -300,4 +352,5 @@ class Attempt:
             return None
         losses = list(self._losses.values())
         known = stacks or self._stacks or {}
-        return blame(Evidence(self.hosts, exits, losses, self._helper_faults, known, self.signals))
+        faults = (losses, self._helper_faults)
+        return blame(Evidence(self.hosts, exits, *faults, known, self.signals, self._stalled_s))

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ddplaunch.lead.stack_groups import group_stacks
+from ddplaunch.lead.stack_groups import group_live_stacks, group_stacks
 from ddplaunch.processes import signal_name
 from ddplaunch.protocol import RankExit, RankStack
 from ddplaunch.ranges import compress_hosts, ranks_named
@@ -44,6 +44,7 @@ class Evidence(NamedTuple):
     helper_faults: Sequence[NodeFault] = ()
     stacks: Mapping[int, RankStack] = {}  # from the moment of failure
     signals: Sequence[OutsideSignal] = ()
+    stalled_s: float = 0  # it was stopped after this long with no progress
 
     def who(self, ranks: Sequence[int]) -> str:
         return f"{ranks_named(ranks)} on {compress_hosts(self.hosts[rank] for rank in ranks)}"
@@ -64,6 +65,8 @@ def blame(evidence: Evidence) -> Failure:
         return _node_fault(evidence, "lost node", evidence.losses)
     if evidence.helper_faults:
         return _node_fault(evidence, "helper", evidence.helper_faults)
+    if evidence.stalled_s:
+        return stall(evidence, evidence.stalled_s, " (--stall-timeout)")
     if own:
         return _own_fault(evidence, own)
     if evidence.signals:
@@ -129,6 +132,20 @@ def _signalled(evidence: Evidence) -> Failure:
     summary = f"the job was stopped by {signal_name(number)} from outside, first seen on {host}"
     hint: Hint | None = "terminated" if number == signal.SIGTERM else None
     return Failure("stopped", 128 + number, [], [host], summary, None, notes, hint)
+
+
+def stall(evidence: Evidence, seconds: float, limit: str = "") -> Failure:
+    returned = _ranks(evidence.of_kind("returned"))
+    running = [rank for rank in evidence.hosts if rank not in returned or rank in evidence.stacks]
+    phrases, stragglers = group_live_stacks(evidence.stacks, running, evidence.hosts)
+    blamed = stragglers or running or [*evidence.hosts]
+    hint: Hint | None = "different collectives" if not stragglers and phrases[1:] else None
+    what = "held up the others" if len(blamed) < len(running) else "made no progress"
+    if not stragglers and (gone := [rank for rank in returned if rank not in running]):
+        blamed, what, hint = gone, "finished early, and the others waited", "early return"
+    frames = evidence.stacks[blamed[0]].frames if blamed[0] in evidence.stacks else ()
+    what += f" for {seconds:g} s{limit}"
+    return _failure(evidence, "hang", 1, blamed, what, as_traceback(frames), _folded(phrases), hint)
 
 
 def _alike(exits: Sequence[RankExit]) -> list[list[RankExit]]:

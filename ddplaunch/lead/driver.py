@@ -1,6 +1,7 @@
 """Connect the lead's state machine to the links, the clock and the log."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 import signal
@@ -19,6 +20,8 @@ from ddplaunch.runs.text import describe_attempt
 from ddplaunch.threads import in_thread
 
 _TRACE_LENGTH = 200
+_LAST_S = 15  # of the job's time, in which the ranks answer TERM and we requeue
+_ASK_AGAIN_S = 600
 
 
 class Driver:
@@ -32,11 +35,17 @@ class Driver:
         self._gathered, self._console, self._before_kill = gathered, console, before_kill
         self._scheduler, options = setup.launch.scheduler, setup.options
         self._debug = options.debug
+        self._watches_clock, self._warned = "time-limit" in options.requeue_on, asyncio.Event()
         self._hosts = {member.token: member.host for member in gathered.members}
         self._began = now = time.monotonic()
         grace_s = self._scheduler.grace_s(options)
         limits = Limits(
-            options.shutdown_timeout, grace_s, options.max_restarts, options.node_timeout
+            shutdown_s=options.shutdown_timeout,
+            grace_s=grace_s,
+            max_restarts=options.max_restarts,
+            silence_s=options.node_timeout,
+            stall_s=options.stall_timeout,
+            requeue_on=options.requeue_on,
         )
         for link in gathered.links.values():
             link.allow_silence(options.node_timeout)
@@ -48,6 +57,7 @@ class Driver:
     async def run(self) -> RunResult:
         run, inbox, loop = self._run, self._gathered.inbox, asyncio.get_running_loop()
         self._carry_out()
+        clock = asyncio.ensure_future(self._await_time_limit())
         while run.result is None:
             timer = None
             if inbox.empty() and run.deadline < math.inf:
@@ -58,19 +68,23 @@ class Driver:
             if member.token not in self._hosts or not isinstance(event, events.Event):
                 continue  # from a member too many, which came as the rendezvous closed
             before = run.attempt.number, run.attempt.phase
-            self._trace(f"from {member.host}", event)
+            if not isinstance(event, protocol.Progress):
+                self._trace(f"from {member.host}", event)
             run.handle(event, time.monotonic(), member.token)
             self._carry_out()
             if before != (run.attempt.number, run.attempt.phase):
                 self._trace(f"attempt {run.attempt.number} is", run.attempt.phase)
             if isinstance(event, protocol.Signalled) and event.number == signal.SIGTERM:
                 self._ask_scheduler()
+            elif isinstance(event, protocol.Signalled):
+                self._warned.set()
+        clock.cancel()
         return run.result
 
-    async def describe_stacks(self) -> list[str]:
+    async def describe_stacks(self, full: bool) -> list[str]:
         query = next(self._query_numbers)
         self._queries[query] = answer = asyncio.get_running_loop().create_future()
-        self._post(events.StacksWanted(query))
+        self._post(events.StacksWanted(query, full))
         return [] if self._run.result else await answer
 
     async def end_all(self, result: RunResult, patience_s: float) -> None:
@@ -83,6 +97,18 @@ class Driver:
 
     def _post(self, event: events.Event) -> None:
         self._gathered.inbox.put_nowait((self._gathered.members[0], event))
+
+    async def _await_time_limit(self) -> None:
+        """The limit may be changed while the job runs, so it is asked for again."""
+        while self._watches_clock:
+            self._warned.clear()
+            left_s = await in_thread(self._scheduler.seconds_left)
+            if left_s is not None and left_s <= _LAST_S + 1:
+                self._post(events.OutOfTime())
+                return
+            with contextlib.suppress(asyncio.TimeoutError):
+                pause_s = _ASK_AGAIN_S if left_s is None else min(left_s - _LAST_S, _ASK_AGAIN_S)
+                await asyncio.wait_for(self._warned.wait(), pause_s)
 
     def _ask_scheduler(self) -> None:
         async def ask() -> None:

@@ -19,10 +19,15 @@ class KillExpected(NamedTuple):
 
 class StacksWanted(NamedTuple):
     query: int
+    full: bool = False
+
+
+class OutOfTime(NamedTuple):
+    """The job's time is nearly over, and it is to be requeued then."""
 
 
 NodeEvent = AttemptNews | Signalled | Lost
-Event = NodeEvent | Tick | KillExpected | StacksWanted
+Event = NodeEvent | Tick | KillExpected | StacksWanted | OutOfTime
 
 
 class Send(NamedTuple):

@@ -12,13 +12,13 @@ from ddplaunch.plan.assign import Site, assign
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.next_step import Situation, next_step
 from ddplaunch.protocol import RankStack
-from ddplaunch.ranges import ranks_named
+from ddplaunch.ranges import compress_hosts, ranks_named
 from ddplaunch.runs.result import AttemptResult, Failure, RunResult
 
 SAME_SIGNAL_S = 2  # a scheduler signals every node at once; that is one signal, not many
 _QUERY_S = 5
 _LAST_STACKS_S = 1
-_REPORT_BEFORE_KILL_S = 4
+_REPORT_BEFORE_KILL_S, _REQUEUE_BEFORE_KILL_S = 4, 8
 
 
 class Run:
@@ -35,6 +35,8 @@ class Run:
         self._effects: list[Effect] = []
         self._attempts: list[AttemptResult] = []
         self._lost: dict[str, bool] = {}  # whether each fell silent
+        self._named_slow: set[int] = set()
+        self._progressed = False
         self._passed_at: dict[int, float] = {}
         self._remind_at = self._report_at = math.inf
         self.attempt = self._new_attempt()
@@ -79,13 +81,31 @@ class Run:
                 termed_at = self._passed_at.get(signal.SIGTERM, self._now)
                 self._report_at = termed_at + max(after_s - _REPORT_BEFORE_KILL_S, after_s / 2)
                 self._remind_at = math.inf
-            case events.StacksWanted(query):
+                if "time-limit" in self._limits.requeue_on:
+                    attempt.end_by(termed_at + max(after_s - _REQUEUE_BEFORE_KILL_S, 0))
+            case events.OutOfTime():
+                self._emit(Say("the job's time is nearly over; stopping the ranks for a requeue"))
+                attempt.wants_requeue = True
+                self._take_signal(signal.SIGTERM, False, self._lead.host)
+            case events.StacksWanted(query, full):
                 attempt.ask_for_stacks(
                     _QUERY_S,
-                    lambda stacks: self._emit(events.Answer(query, attempt.describe(stacks))),
+                    lambda stacks: self._emit(events.Answer(query, attempt.describe(stacks, full))),
                 )
             case _ if event.attempt == attempt.number:
                 attempt.hear(node, event)
+                self._name_slow_ranks()
+
+    def _name_slow_ranks(self) -> None:
+        slow, hosts = self.attempt.slow, self.attempt.hosts
+        if ranks := sorted(slow.keys() - self._named_slow):
+            self._named_slow.update(ranks)
+            who = f"{ranks_named(ranks)} on {compress_hosts(hosts[rank] for rank in ranks)}"
+            lost = f"{max(slow[rank] for rank in ranks):.0%} of the time"
+            verb = "are" if ranks[1:] else "is"
+            self._emit(
+                Say(f"warning: {who} {verb} steadily slower than the rest, which costs {lost}")
+            )
 
     def _emit(self, effect: Effect) -> None:
         self._effects.append(effect)
@@ -125,6 +145,7 @@ class Run:
     def _conclude_attempt(self) -> None:
         attempt, failure = self.attempt, self._failure()
         self._attempts.append(self._record(failure))
+        self._progressed |= attempt.progressed
         restarts_left = self._limits.max_restarts - attempt.number
         situation = Situation(
             failure=failure.kind if failure else None,
@@ -132,6 +153,7 @@ class Run:
             signals=attempt.signal_numbers,
             nodes_ready=not self._lost and not attempt.busy,
             restarts_left=restarts_left,
+            requeue_on=self._limits.requeue_on,
         )
         step = next_step(situation)
         if step == "restart":
@@ -143,7 +165,9 @@ class Run:
             self._emit(Say("no restart: it needs every node, with the old ranks gone"))
         status = failure.status if failure else 0
         self.result = RunResult(status, step == "requeue", self._site.run_id, self._attempts)
-        self.result = self.result._replace(terminated=signal.SIGTERM in attempt.signal_numbers)
+        self.result = self.result._replace(
+            terminated=signal.SIGTERM in attempt.signal_numbers, progressed=self._progressed
+        )
         self._emit(events.Finished(self.result))
 
     def _record(self, failure: Failure | None) -> AttemptResult:

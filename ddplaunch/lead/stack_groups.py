@@ -2,10 +2,12 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 
-from ddplaunch.protocol import Frames
+from ddplaunch.protocol import Frames, RankStack
 from ddplaunch.ranges import compress_hosts, ranks_named
+from ddplaunch.stacks import WORKER_LOOP, as_traceback
 
 _STDLIB = re.compile(r"^<frozen |/lib(64)?/python3[.\d]*t?/(?!.*-packages/)")
 
@@ -23,27 +25,62 @@ def place(frames: Frames) -> tuple[str, str | None, bool]:
     return f"{os.path.basename(files[depth])}:{frames[depth][1]}", call, collective is not None
 
 
-def group_stacks(
-    stacks: Mapping[int, Frames], hosts: Mapping[int, str], victims: Collection[int] = ()
-) -> tuple[list[str], list[int]]:
-    """One phrase for each place, the waiting ranks first; and the ranks that are not waiting."""
-    groups: dict[tuple[str, str | None, bool] | None, list[int]] = {}
-    for rank, frames in sorted(stacks.items()):
-        groups.setdefault(place(frames) if frames else None, []).append(rank)
+def _spot(frames: Frames) -> object:
+    """Equal for a traceback and a stack that end at one line, although the first may be shorter."""
+    return (place(frames), *frames[-1][:2]) if frames else None
+
+
+def _groups(stacks: Mapping[int, Frames], victims: Collection[int]) -> list[tuple[bool, list[int]]]:
+    """Ranks with the same whole stack, and whether they wait for others; those that do first."""
+    spots = {rank: _spot(frames) for rank, frames in stacks.items()}
     # Where a rank timed out, the others at that line wait too; under NCCL it is no collective.
-    waiting = {key for key, ranks in groups.items() if set(ranks) & set(victims)}
-    elsewhere = groups.keys() - waiting
-    if not waiting or any(not (key and key[2]) for key in elsewhere):
-        waiting |= {key for key in elsewhere if key and key[2]}
+    waiting = {spots[rank] for rank in victims if rank in spots}
+    elsewhere = [frames for rank, frames in stacks.items() if spots[rank] not in waiting]
+    if not waiting or any(not (frames and place(frames)[2]) for frames in elsewhere):
+        waiting |= {_spot(frames) for frames in elsewhere if frames and place(frames)[2]}
+    groups: dict[tuple[bool, object], list[int]] = {}
+    for rank, frames in sorted(stacks.items()):
+        waits = spots[rank] in waiting
+        groups.setdefault((waits, spots[rank] if waits else str(frames)), []).append(rank)
+    return sorted(((waits, ranks) for (waits, _), ranks in groups.items()), key=lambda g: not g[0])
+
+
+def group_stacks(
+    stacks: Mapping[int, Frames],
+    hosts: Mapping[int, str],
+    victims: Collection[int] = (),
+    full: bool = False,
+) -> tuple[list[str], list[int]]:
+    """One phrase for each group, the waiting ranks first; and the ranks that are not waiting."""
+    groups = _groups(stacks, victims)
+    places = Counter(place(stacks[ranks[0]]) for _, ranks in groups if stacks[ranks[0]])
     phrases, stragglers = [], []
-    for key, ranks in sorted(groups.items(), key=lambda group: group[0] not in waiting):
-        who, many = ranks_named(ranks), len(ranks) > 1
-        if key not in waiting:
+    for waits, ranks in groups:
+        who, many, frames = ranks_named(ranks), len(ranks) > 1, stacks[ranks[0]]
+        if not waits:
             stragglers += ranks
             who += f" on {compress_hosts(hosts[rank] for rank in ranks)}"
-        if key is None:
+        if not frames:
             phrases.append(f"{who} gave no stack")
             continue
-        verb = ("wait" if many else "waits") if key in waiting else ("are" if many else "is")
-        phrases.append(f"{who} {verb}{f' in {key[1]}' if key[1] else ''} at {key[0]}")
-    return phrases, stragglers
+        verb = ("wait" if many else "waits") if waits else ("are" if many else "is")
+        line, call, _ = place(frames)
+        phrase = f"{who} {verb}{f' in {call}' if call else ''} at {line}"
+        if places[place(frames)] > 1:  # a library's frames are all that tells them apart
+            phrase += f" ({frames[-1][2]} at {os.path.basename(frames[-1][0])}:{frames[-1][1]})"
+        if any(frame[2] == WORKER_LOOP for frame in frames):
+            phrase += ", in a DataLoader worker"
+        phrases.append(f"{phrase}\n{as_traceback(frames)}" if full else phrase)
+    return phrases, sorted(stragglers)
+
+
+def group_live_stacks(
+    stacks: Mapping[int, RankStack],
+    running: Iterable[int],
+    hosts: Mapping[int, str],
+    full: bool = False,
+) -> tuple[list[str], list[int]]:
+    frames = {rank: stacks[rank].frames if rank in stacks else () for rank in running}
+    waiting = [rank for rank, stack in stacks.items() if stack.waits]
+    in_collective = [rank for rank in frames if frames[rank] and place(frames[rank])[2]]
+    return group_stacks(frames, hosts, [*waiting, *in_collective], full)

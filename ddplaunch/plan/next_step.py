@@ -1,5 +1,6 @@
 """Decide what follows an attempt: the run finishes, restarts, or is requeued."""
 
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from ddplaunch.processes import INTERRUPT_SIGNALS
@@ -14,6 +15,7 @@ class Situation(NamedTuple):
     signals: frozenset[int]  # from outside; warnings are not among them
     nodes_ready: bool  # every node is there, and has ended this attempt's ranks
     restarts_left: int
+    requeue_on: Collection[str] = ()
 
 
 def next_step(now: Situation) -> Step:
@@ -22,6 +24,8 @@ def next_step(now: Situation) -> Step:
     excused = now.failure in ("early exit", "stopped") and not interrupted
     if now.wants_requeue and (now.failure is None or excused):
         return "requeue"
-    if now.failure in (None, "refused") or now.signals or not now.nodes_ready:
+    if now.failure in (None, "refused") or now.signals:
         return "finish"
-    return "restart" if now.restarts_left > 0 else "finish"
+    if now.nodes_ready and now.restarts_left > 0:
+        return "restart"
+    return "requeue" if now.failure == "hang" and "hang" in now.requeue_on else "finish"

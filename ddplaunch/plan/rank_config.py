@@ -40,6 +40,8 @@ class RankConfig(NamedTuple):
     timeout_s: float | None
     shutdown_timeout_s: float
     max_requeues: int
+    requeues: int
+    requeue_on: Sequence[str]
     debug: bool
     visibility: Sequence[str | None]  # the variables that list GPUs, as they were planned with
     agent_socket: str | None  # the name of its agent's control socket
@@ -102,6 +104,8 @@ def plan_configs(
             timeout_s=options.timeout,
             shutdown_timeout_s=options.shutdown_timeout,
             max_requeues=options.max_requeues,
+            requeues=setup.launch.scheduler.requeues,
+            requeue_on=options.requeue_on,
             debug=options.debug,
             visibility=[setup.env.get(name) for name in VISIBILITY_VARIABLES],
             agent_socket=agent_socket,

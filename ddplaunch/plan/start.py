@@ -30,6 +30,7 @@ class StartPlan(NamedTuple):
     group_expected: str | None  # why the script should start one, if we left it to it unasked
     calls_init: bool
     polls_stop: bool  # it calls should_stop(), so TERM must wait for that
+    will_heed_warning: bool  # even one that comes before it listens
     children_meet: bool  # processes of its own may meet at an address of its own
 
 
@@ -46,6 +47,7 @@ def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str,
         *(method, method_reason, group, group_reason, preload, reason or "", expected),
         calls_init=calls_init,
         polls_stop=bool(script.calls_should_stop and (calls_init or entry.function)),
+        will_heed_warning=bool(script.calls_should_stop or script.uses_lightning),
         children_meet=bool(script.starts_processes and script.chooses_address)
         or bool(script.spawns_ranks and not script.reads_rank),
     )

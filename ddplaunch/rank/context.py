@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ddplaunch import parsing, protocol
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE
-from ddplaunch.rank import agent_pipe, agentless, devices, stores, warning, world
+from ddplaunch.rank import agent_pipe, agentless, devices, stores, world
 from ddplaunch.rank.stop import Stopper
 
 _context: "Context | None" = None
@@ -43,11 +43,7 @@ def init(
         current.choose_device(flags.get("device", "auto"))
         if current.group_is_ours and (backend or timeout or device):
             current.end_group()
-        stopper = Stopper(current.config, f"{current.prefix}/{current.next_key('stop')}")
-        current.before_leaving.append(stopper.close)
-        heard = agent_pipe.reach(current.config, protocol.Listening(os.getpid()))
-        if heard and heard.warned:
-            warning.note()
+        stopper = Stopper(current)
         if not agent_pipe.is_connected() or not current.config.agent_socket:
             agentless.stand_in(current)
         if current.config.debug:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ddplaunch.processes import WARNING_SIGNALS
-from ddplaunch.rank import torch_private
+from ddplaunch.rank import torch_private, worker_stacks
 
 _SURVIVED = (signal.SIGTERM, *WARNING_SIGNALS)
 _DISMISS = signal.SIGURG  # in TERM's place at exit; other children ignore it by default
@@ -64,6 +64,7 @@ def _worker_loop(*args: Any, **kwargs: Any) -> None:
         return setup
 
     torch_private.wrap_worker_signal_setup(then_ours)
+    worker_stacks.start_answering()
     _torch_loop(*args, **kwargs)
 
 

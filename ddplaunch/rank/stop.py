@@ -5,23 +5,40 @@ each rank closes a gate and publishes its count. The call after the highest coun
 """
 
 import contextlib
+import os
 import signal
 import threading
+from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 from torch.distributed import PrefixStore, Store
 
-from ddplaunch.plan.rank_config import RankConfig
+from ddplaunch import protocol
 from ddplaunch.processes import WARNING_SIGNALS
-from ddplaunch.rank import loader_workers, warning
+from ddplaunch.rank import agent_pipe, loader_workers, warning
 from ddplaunch.rank.stores import connect_store
+from ddplaunch.rank.world import World
 
+_ALL = (signal.SIGTERM, *WARNING_SIGNALS)
 _POLL_S = 0.2
 _POLLS_PER_S = 2000  # from all ranks together, which one store serves with ease
 
 
+def script_handles(number: int) -> bool:
+    handler = signal.getsignal(number)
+    return callable(handler) and getattr(handler, "__module__", "") != __name__
+
+
+def restore(number: int, handler: Any) -> None:
+    with contextlib.suppress(ValueError, TypeError):  # not the main thread, or a handler in C
+        signal.signal(number, handler)
+
+
 class Stopper:
-    def __init__(self, config: RankConfig, prefix: str) -> None:
+    def __init__(self, world: World, numbers: Sequence[int] = _ALL) -> None:
+        config, prefix = world.config, f"{world.prefix}/{world.next_key('stop')}"
+        self._numbers = numbers
         self._size = config.world_size
         self._calls = 0
         self._stop_at: float = float("inf")
@@ -38,9 +55,13 @@ class Stopper:
             self._thread.start()
         self._listen(*WARNING_SIGNALS)
         loader_workers.shield()
+        world.before_leaving.append(self.close)
+        heard = agent_pipe.reach(config, protocol.Listening(os.getpid()))
+        if heard and heard.warned:
+            warning.note()
 
     def should_stop(self) -> bool:
-        self._listen(signal.SIGTERM, *WARNING_SIGNALS)
+        self._listen(*self._numbers)
         if self._size == 1:
             return warning.received
         with self._gate:

@@ -1,5 +1,7 @@
 """Every private name of torch that we rely on. Each use still works when the name is gone."""
 
+import contextlib
+import json
 import os
 import re
 import sys
@@ -77,3 +79,25 @@ def host_other_stores(our_port: int) -> None:
             os.environ[_AGENT_STORE] = before
 
     module._create_c10d_store = create_store
+
+
+def calls_issued() -> int:
+    """Of collectives, and under Gloo of sends and receives too, in all groups."""
+    c10d, total = sys.modules["torch.distributed.distributed_c10d"], 0
+    for group in list(getattr(getattr(c10d, "_world", None), "pg_map", ())):
+        with contextlib.suppress(AttributeError, RuntimeError):  # not every backend counts
+            total += group._get_sequence_number_for_group()
+    return total
+
+
+def collective_counts() -> dict[str, tuple[int, int]]:
+    """The last issued and the last finished, by group. Gloo has them from 2.8, NCCL from 2.5."""
+    native, counts = sys.modules["torch"]._C._distributed_c10d, {}
+    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+        with contextlib.suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            for group, status in json.loads(getattr(native, name)(False, True))[
+                "pg_status"
+            ].items():
+                issued, done = (status[f"last_{w}_collective"] for w in ("enqueued", "completed"))
+                counts[f"{name}/{group}"] = int(issued), int(done)
+    return counts

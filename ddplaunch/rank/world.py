@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import inspect
+import math
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -51,6 +53,7 @@ class World:
         self.groups_started = 0
         self.group_is_ours = False
         self.took_gpu_first = False
+        self.own_calls_until = 0.0  # collectives before then are ours, and no progress
         self.before_leaving: list[Callable[[], None]] = []
         self.after_leaving: list[Callable[[], None]] = []
         self._pid, self._has_left = os.getpid(), False
@@ -170,7 +173,9 @@ class World:
             # NCCL connects in the first collective, and no timeout bounds that. Now all are here.
             # Before the script it would read the NCCL_* variables too early.
             if not before_script and config.world_size > 1:
+                self.own_calls_until = math.inf
                 dist.barrier()
+                self.own_calls_until = time.monotonic() + 0.5
 
     def call_off_group(self) -> None:
         """Peers that wait for this rank to start the group would otherwise wait out the timeout."""

@@ -79,6 +79,7 @@ class RunResult(NamedTuple):
     error: str = ""  # of ours, outside any attempt; it ends with its fix
     warnings: Sequence[str] = ()  # these were printed when they arose
     terminated: bool = False  # a TERM from outside came in its last attempt
+    progressed: bool = False  # some attempt brought the training further
 
     @classmethod
     def of_error(cls, error: LaunchError) -> "RunResult":

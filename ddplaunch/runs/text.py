@@ -13,7 +13,8 @@ _MAX_NOTES, _MAX_CUT_OFFS = 14, 8
 
 def describe_run(result: RunResult, advice: Advice) -> str:
     # A script that leaves for a requeue may well upset its peers on the way.
-    attempts = [a._replace(failure=None) if result.requeue else a for a in result.attempts[-1:]]
+    excused = result.requeue and not (result.failure and result.failure.kind == "hang")
+    attempts = [each._replace(failure=None) if excused else each for each in result.attempts[-1:]]
     parts = [describe_attempt(attempt, advice) for attempt in attempts]
     parts += [f"ddplaunch: error: {result.error}"] if result.error else []
     return "\n".join(filter(None, parts))
@@ -22,6 +23,13 @@ def describe_run(result: RunResult, advice: Advice) -> str:
 def describe_attempt(attempt: AttemptResult, advice: Advice) -> str:
     lines = [f"ddplaunch: warning: {line}" for line in describe_cut_offs(attempt.cut_off)]
     return "\n".join([*lines, *(_report(attempt.failure, advice) if attempt.failure else ())])
+
+
+def describe_stall(stall: Failure) -> str:
+    """As a warning, whose first line lacks our name."""
+    lines = [f"warning: {stall.summary}. It goes on; --stall-timeout would end it."]
+    lines += [f"ddplaunch: {note}" for note in stall.notes]
+    return "\n".join([*lines, *([_in_full(stall.trace)] if stall.trace else [])])
 
 
 def describe_cut_offs(cut_off: Sequence[CutOff]) -> list[str]:

@@ -127,6 +127,14 @@ class Scheduler:
         """Whether the job is in the grace time of a pre-emption. It may block."""
         return False
 
+    def seconds_left(self) -> float | None:
+        """Until the time limit, or the end of a grace time; None if not known. It may block."""
+        return None
+
+    def ran_out_of_time(self) -> bool:
+        """Asked after a TERM: whether the time limit or pre-emption sent it. It may block."""
+        return False
+
     def owes_requeue(self) -> bool:
         """Whether it would requeue the job if that lasted through its grace time. It may block."""
         return False

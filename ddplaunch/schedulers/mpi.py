@@ -136,5 +136,11 @@ class Mpi(Scheduler):
     def kill_wait_s(self) -> float | None:
         return self._outer.kill_wait_s()
 
+    def seconds_left(self) -> float | None:
+        return self._outer.seconds_left()
+
+    def ran_out_of_time(self) -> bool:
+        return self._outer.ran_out_of_time()
+
     def requeue(self, max_requeues: int, say: Callable[[str], None]) -> int:
         return self._outer.requeue(max_requeues, say)

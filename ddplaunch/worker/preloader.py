@@ -20,6 +20,7 @@ from ddplaunch.worker.order import Order
 from ddplaunch.worker.quick_exit import QuickExit
 
 _HANDLED = (*processes.handled_signals(), signal.SIGCHLD)
+_OUR_MODULES = ("ddplaunch.rank.progress", "ddplaunch.rank.worker_stacks")
 _WITNESS_S = 10  # a signal that reached us stands for the next relay of it, within this time
 
 
@@ -61,7 +62,7 @@ class _Preloader:
         """With the script's folder first on the path, so that files win as under python."""
         sys.path.insert(0, self._first_path)
         try:
-            for module in (*modules, "ddplaunch.rank.world") if modules else ():
+            for module in (*modules, *_OUR_MODULES) if modules else ():
                 import_module(module)
         except Exception:
             self._can_fork = False  # spawned ranks meet the same error, and report it

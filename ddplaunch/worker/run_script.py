@@ -6,14 +6,14 @@ import signal
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import Any
 
 from ddplaunch.detect.entry import Entry
 from ddplaunch.errors import UsageError
 from ddplaunch.rank import agent_pipe, warning
 from ddplaunch.worker import exit_record
+from ddplaunch.worker.after_import import after_import
 from ddplaunch.worker.order import Order
 from ddplaunch.worker.teardown import Teardown
 from ddplaunch.worker.watch import Watch
@@ -33,8 +33,8 @@ def run(order: Order, teardown: Teardown) -> None:
     try:
         if script.group != "none" and order.torch_first:
             _set_up(order, watch, teardown)
-        elif script.group != "none":
-            sys.meta_path.insert(0, _AfterTorch(lambda: _set_up(order, watch, teardown)))
+        elif script.group != "none":  # so that the script's variables are in place by then
+            after_import("torch", lambda: _set_up(order, watch, teardown))
         _call(entry)
     except BaseException as error:
         status = exit_record.announce(error)
@@ -50,6 +50,15 @@ def _set_up(order: Order, watch: Watch, teardown: Teardown) -> None:
     watch.world = current = world.current()
     teardown.add(current.leave)
     teardown.add(current.call_off_group)
+    if order.pipes:
+        from ddplaunch.rank import progress, worker_stacks
+
+        watch.sampler = progress.Sampler(current)
+        worker_stacks.install()
+    if order.pipes and "time-limit" in current.config.requeue_on:
+        from ddplaunch.frameworks import transformers
+
+        after_import("transformers.trainer", transformers.install)
     if current.config.debug:
         from ddplaunch.rank.debug import install_checks
 
@@ -64,30 +73,6 @@ def _set_up(order: Order, watch: Watch, teardown: Teardown) -> None:
                 order.spawn(os.environ)
             raise
         current.start_group(before_script=True)
-
-
-class _AfterTorch:
-    """An import hook, so that the script's variables are in place when torch loads."""
-
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name != "torch":
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
-        loader: Any = spec and spec.loader
-        if loader:
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                sys.meta_path.remove(self)
-                execute(module)
-                self._callback()
-
-            loader.exec_module = exec_module
-        return spec
 
 
 def _call(entry: Entry) -> None:

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
+import random
 import select
 import sys
 import threading
 import time
-import traceback
 from typing import TYPE_CHECKING, Any
 
 from ddplaunch import protocol, wire
@@ -14,14 +14,16 @@ from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.detect.torch_facts import read_at_import
 from ddplaunch.errors import say
 from ddplaunch.rank import agent_pipe, warning
+from ddplaunch.stacks import is_saving, main_thread_frames, waits_for_peers
 from ddplaunch.worker import exit_record
 from ddplaunch.worker.order import Order
 
 if TYPE_CHECKING:
+    from ddplaunch.rank.progress import Sampler
     from ddplaunch.rank.world import World
 
-_MAX_FRAMES = 100
 _TICK_S = 0.25
+_SAMPLE_S = 0.1  # on average; at random, so as not to keep time with the steps
 _GROUP_EXPECTED_S = 60
 # Libraries set these for themselves, and read them late.
 _HARMLESS = ("_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "NVML_BASED_CUDA_CHECK")
@@ -32,15 +34,10 @@ def _handled_error() -> BaseException | None:
     return error[1] if isinstance(error, tuple) else error  # type: ignore[no-any-return]
 
 
-def _main_frames() -> protocol.Frames:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    steps = list(traceback.walk_stack(frame))[:_MAX_FRAMES] if frame else []
-    return [[each.f_code.co_filename, line, each.f_code.co_name] for each, line in steps[::-1]]
-
-
 class Watch:
     def __init__(self, order: Order) -> None:
         self.world: World | None = None
+        self.sampler: Sampler | None = None
         speaks = os.environ.get("RANK") == "0"
         self._group_expected = order.script.group_expected if speaks else None
         self._world_size = int(os.environ["WORLD_SIZE"])
@@ -73,14 +70,17 @@ class Watch:
         poll, decoder = select.poll(), wire.Decoder()
         for descriptor in filter(None, (self._wakeup[0], self._from_agent)):
             poll.register(descriptor, select.POLLIN)
+        dice, check_at = random.Random(), 0.0
         while not self._stopped:
-            for descriptor, event in poll.poll(_TICK_S * 1000):
+            for descriptor, event in poll.poll(dice.uniform(0.5, 1.5) * _SAMPLE_S * 1000):
                 if descriptor == self._from_agent and event == select.POLLIN:
                     for message in decoder.feed(os.read(descriptor, 1 << 16)):
                         self._answer(message)
                 else:  # we are stopping, the agent is gone, or the script has closed our files
                     poll.unregister(descriptor)
-            if self._checks.acquire(blocking=False):
+            self._sample()
+            if time.monotonic() > check_at and self._checks.acquire(blocking=False):
+                check_at = time.monotonic() + _TICK_S
                 try:
                     self._check_unwinding()
                     if time.monotonic() < young_until:
@@ -90,13 +90,20 @@ class Watch:
                 finally:
                     self._checks.release()
 
+    def _sample(self) -> None:
+        if self.sampler and not self._stopped:
+            frames = main_thread_frames()
+            if pulse := self.sampler.sample(waits_for_peers(frames), is_saving(frames)):
+                agent_pipe.tell(pulse)
+
     def _answer(self, message: protocol.WantStack | protocol.Warned) -> None:
         if isinstance(message, protocol.Warned):
             warning.note()
             return
-        frames, error = _main_frames(), _handled_error()
+        frames, error = main_thread_frames(), _handled_error()
         handling = None if error is None else exit_record.describe_handled(error)
-        agent_pipe.tell(protocol.RankStack(message.rank, frames, handling))
+        waits = bool(self.sampler and self.sampler.has_unfinished_collective())
+        agent_pipe.tell(protocol.RankStack(message.rank, frames, handling, waits))
 
     def _check_group(self) -> None:
         world = self.world
@@ -129,7 +136,7 @@ class Watch:
         error, world = _handled_error(), self.world
         if error is None or not world or isinstance(error, KeyboardInterrupt):
             return
-        frames = _main_frames()
+        frames = main_thread_frames()
         waits = bool(frames) and frames[-1][0].endswith("distributed_c10d.py")
         if not waits and not (world.groups_started and not world.has_group()):
             return
@@ -139,6 +146,6 @@ class Watch:
 
         self._judged = id(error), frames
         # The script runs on meanwhile, so the answer holds only if it is still where it was.
-        doomed = will_end_script(error, self._started_at) and _main_frames() == frames
+        doomed = will_end_script(error, self._started_at) and main_thread_frames() == frames
         if doomed and _handled_error() is error and (exit := exit_record.describe_handled(error)):
             agent_pipe.tell(exit)

@@ -39,6 +39,7 @@ class Simulation:
         ]
         self.world = set(range(sum(len(member.gpus) for member in members)))
         self.limits = Limits(dice.choice([1, 30]), dice.choice([30, 600]), dice.randint(0, 3))
+        self.limits = self.limits._replace(stall_s=dice.choice([None, None, 20]))
         site = Site("run", "launch", "", 0, dict.fromkeys(self.nodes, InterfaceSettings("lo", {})))
         self.now, self.effects, self.stopped_by_signal = 0.0, [], False
         self.lost = set()
@@ -101,6 +102,7 @@ class Simulation:
             protocol.HelperFailed(old, "late"),
             protocol.Done(old, [CutOff("n0", [rank], "late")]),
             protocol.StoreDropped(old),
+            protocol.Progress(old, True),
         ]
         self.run.handle(dice.choice(messages), self.now, dice.choice(self.nodes))
         self._carry_out()
@@ -108,6 +110,8 @@ class Simulation:
     def _carry_out(self):
         for effect in self.run.take_effects():
             self.effects.append((self.now, effect))
+            if self.limits.stall_s and self.now >= self.run.attempt.started_at + 200 - 1e-6:
+                self.troubled.add(self.run.attempt.number)  # these ranks never make progress
             if isinstance(effect, events.Send):
                 self._check(effect.order)
                 self._over_link((effect.node, "down"), self._obey, *effect)

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ddplaunch import parsing
@@ -143,6 +144,19 @@ class Slurm(Scheduler):
         from ddplaunch.schedulers.slurm.requeue import preemption
 
         return preemption(self.job_id, self._env) is not None
+
+    def seconds_left(self) -> float | None:
+        ends = self._record().get("EndTime", "")
+        return int(ends) - time.time() if ends.isdecimal() else None
+
+    def ran_out_of_time(self) -> bool:
+        job = self._record()
+        return job.get("Reason") == "TimeLimit" or job.get("PreemptTime", "").isdecimal()
+
+    def _record(self) -> Mapping[str, str]:
+        from ddplaunch.schedulers.slurm.commands import show_job_if_possible
+
+        return next(iter(show_job_if_possible(self.job_id, self._env)), {})
 
     def owes_requeue(self) -> bool:
         from ddplaunch.schedulers.slurm.requeue import preemption

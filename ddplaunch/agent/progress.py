@@ -1,0 +1,62 @@
+"""Tell the lead that this node's ranks move on: at once after a pause, else twice a second."""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from ddplaunch import protocol
+from ddplaunch.agent.rank_process import Rank
+
+_TICK_S = 0.5
+_SAVE_BYTES = 64 << 10  # in one tick; less is a log, unless the rank stands in a save
+
+
+class NodeProgress:
+    def __init__(self, attempt: int, send: Callable[[protocol.Progress], None]) -> None:
+        self._attempt, self._send = attempt, send
+        self._trained = self._wrote = False
+        self._samples: Counter[int] = Counter()
+        self._waits: Counter[int] = Counter()
+        self._saving: dict[int, bool] = {}
+        self._written: Counter[int] = Counter()
+        self._sent_at = 0.0
+
+    def hear(self, rank: int, pulse: protocol.Pulse) -> None:
+        self._trained |= pulse.moved
+        self._saving[rank] = pulse.saving
+        self._samples[rank] += pulse.samples
+        self._waits[rank] += pulse.waits
+        if time.monotonic() > self._sent_at + _TICK_S:
+            self._tell()
+
+    async def watch(self, ranks: Collection[Rank], output_counts: bool) -> None:
+        """From here, since a rank that is writing may hold the interpreter lock."""
+        while True:
+            await asyncio.sleep(_TICK_S)
+            for rank in ranks:
+                written = rank.output.bytes_read if output_counts else _written_elsewhere(rank)
+                more = written - self._written[rank.number]
+                self._written[rank.number] += max(more, 0)
+                self._trained |= output_counts and more > 0
+                self._wrote |= more > (0 if self._saving.get(rank.number) else _SAVE_BYTES)
+            self._tell()
+
+    def _tell(self) -> None:
+        if self._trained or self._wrote:
+            shares = [(rank, count, self._waits[rank]) for rank, count in self._samples.items()]
+            self._send(protocol.Progress(self._attempt, self._trained, shares))
+            self._sent_at, self._trained, self._wrote = time.monotonic(), False, False
+            self._samples.clear()
+            self._waits.clear()
+
+
+def _written_elsewhere(rank: Rank) -> int:
+    """Than to us."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"wchar: (\d+)", Path(f"/proc/{rank.pid}/io").read_text()):
+            return int(found[1]) - rank.bytes_heard()
+    return 0

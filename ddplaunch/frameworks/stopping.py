@@ -1,0 +1,39 @@
+"""What the frameworks' callbacks share: hear a warning on the same step on all ranks, and leave."""
+
+import os
+import signal
+from collections.abc import Collection
+from typing import NoReturn
+
+from ddplaunch import protocol
+from ddplaunch.errors import say
+from ddplaunch.processes import WARNING_SIGNALS
+from ddplaunch.rank import agent_pipe, world
+from ddplaunch.rank.stop import Stopper
+
+
+def warn(text: str) -> None:
+    if os.environ.get("RANK") == "0":
+        say(f"warning: {text}")
+
+
+def check_version(name: str, version: str, known_majors: Collection[str]) -> None:
+    if version.partition(".")[0] not in known_majors:
+        warn(f"{name} {version} is not a version that we know. Check that a warned job resumes.")
+
+
+def stops_on_term() -> bool:
+    return "time-limit" in world.current().config.requeue_on
+
+
+def listen() -> Stopper:
+    """Every rank must call it."""
+    return Stopper(world.current(), (*WARNING_SIGNALS, *[signal.SIGTERM] * stops_on_term()))
+
+
+def leave_for_requeue(step: int) -> NoReturn:
+    """By an exit, so that what follows the training does not take it for finished."""
+    if world.current().config.rank == 0:
+        say(f"saved at step {step}, for a requeue")
+    agent_pipe.tell(protocol.AskRequeue(os.getpid()))
+    raise SystemExit(0)

@@ -1,0 +1,39 @@
+"""When a pause in an attempt's progress is a stall. Pure."""
+
+import math
+
+WARN_S = 300
+_USUAL = 3  # times the longest pause that has come to an end
+_START_UP = 10  # times the limit, before the first progress
+
+
+class Watchdog:
+    def __init__(self, limit_s: float | None, now: float) -> None:
+        self.has_trained = False
+        self.last_progress_at = now
+        self._limit_s = limit_s or math.inf
+        self._longest_pause_s = 0.0
+        self._warned = False
+
+    def note_progress(self, trained: bool, now: float) -> None:
+        """Writing alone does not end the start-up: downloads and caches write too."""
+        if self.has_trained:
+            self._longest_pause_s = max(self._longest_pause_s, now - self.last_progress_at)
+        self.has_trained |= trained
+        self.last_progress_at, self._warned = now, False
+
+    def note_warned(self) -> None:
+        self._warned = True
+
+    @property
+    def warn_at(self) -> float:
+        patience_s = max(WARN_S, _USUAL * self._longest_pause_s)
+        return math.inf if self._warned else self.last_progress_at + patience_s
+
+    @property
+    def limit_s(self) -> float:
+        return self._limit_s * (1 if self.has_trained else _START_UP)
+
+    @property
+    def fail_at(self) -> float:
+        return self.last_progress_at + self.limit_s

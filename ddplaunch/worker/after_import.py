@@ -1,0 +1,33 @@
+"""Call a function as soon as the script has imported some module."""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def after_import(module: str, callback: Callable[[], None]) -> None:
+    sys.meta_path.insert(0, _Finder(module, callback))
+
+
+class _Finder:
+    def __init__(self, module: str, callback: Callable[[], None]) -> None:
+        self._module, self._callback = module, callback
+
+    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
+        if name != self._module:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        loader: Any = spec and spec.loader
+        if loader:
+            execute = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                sys.meta_path.remove(self)
+                execute(module)
+                self._callback()
+
+            loader.exec_module = exec_module
+        return spec

@@ -1,0 +1,36 @@
+"""An ordinary Lightning script. When Slurm warns it, it saves, is requeued and resumes."""
+
+import os
+import time
+
+import lightning
+import torch
+
+
+class Model(lightning.LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+
+    def training_step(self, _: object) -> torch.Tensor:
+        # Lightning does not restore a plain DataLoader's place, so the step picks the data.
+        seed = self.global_step * self.trainer.world_size + self.global_rank
+        batch = torch.randn(8, 4, generator=torch.Generator().manual_seed(seed)).to(self.device)
+        time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
+        return (self.layer(batch) - batch.sum(1, keepdim=True)).square().mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+if __name__ == "__main__":
+    lightning.seed_everything(0)
+    trainer = lightning.Trainer(
+        strategy="ddp",
+        devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+        num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
+        max_steps=300,
+        enable_progress_bar=False,
+    )
+    trainer.fit(model := Model(), torch.utils.data.DataLoader(range(10_000)))
+    print(f"finished at step {trainer.global_step}: {model.layer.weight.tolist()}")

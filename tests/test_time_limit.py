@@ -1,0 +1,171 @@
+"""Unmodified scripts meet a real time limit on two nodes, and go on."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support.cluster import shell
+from support.processes import EXAMPLES, ROOT, ddplaunch, succeeded, wait_until, write
+
+RECIPES = re.findall(r"(?ms)^```bash\n(.*?)^```$", (ROOT / "docs/time-limit.md").read_text())
+# Slow in its first start only. The limit is then brought forward, so that Slurm itself warns it.
+SLOW_AT_FIRST = '[ "$SLURM_RESTART_COUNT" ] || export STEP_SECONDS=0.5\n'
+
+
+def shorten(cluster, job, seconds):
+    cluster.slurm("scontrol", "update", f"JobId={job.id}", f"EndTime=now+{seconds}")
+
+
+def await_requeue(cluster, job):
+    wait_until(lambda: job.field("Restarts") == "1", lambda: job.log)
+    cluster.slurm("scontrol", "update", f"JobId={job.id}", "TimeLimit=10")
+
+
+def finished(log):
+    return re.findall(r"finished at step (\d+): (.*)", log)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "prefix"), [(0, ""), (0, "srun "), (1, "")], ids=["lightning", "srun", "trainer"]
+)
+def test_recipe_ends_with_the_weights_of_an_uninterrupted_run(cluster, recipe, prefix):
+    Path("examples").symlink_to(EXAMPLES)
+    options = " ".join(re.findall(r"(?m)^#SBATCH (.*)", RECIPES[recipe]))
+    line = RECIPES[recipe].splitlines()[-1]
+    options = options.replace("B:", "") if prefix else options
+    body = SLOW_AT_FIRST + line.replace("exec ", f"exec {prefix}")
+    job = cluster.submit(options, body, ".", {"OMP_NUM_THREADS": 1})
+    job.wait_for("ranks on 2 nodes")
+    shorten(cluster, job, 120)
+    await_requeue(cluster, job)
+    log = succeeded(job.finish()).out
+    (step,) = re.findall(r"saved at step (\d+)", log)
+    assert (0 < int(step) < 300, job.field("Restarts"), "nothing handles" in log) == (
+        True,
+        "1",
+        False,
+    )
+    if recipe == 0:
+        assert "Restored all states from the checkpoint" in log
+    assert "trains from step 0" not in log
+    Path("whole").mkdir()
+    script = EXAMPLES / Path(line.split()[-1]).name
+    whole = ddplaunch("--nproc-per-node=2", script, cwd="whole", env={"OMP_NUM_THREADS": 1})
+    assert finished(log) == finished(succeeded(whole).out) != []
+
+
+TRL = """
+    import datasets, tokenizers, transformers, trl
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "<eos>": 1}, "a"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
+    size = dict(vocab_size=2, n_embd=4, n_layer=1, n_head=1, n_positions=8)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**size))
+    class Talks(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__): print("stepped")
+    config = trl.SFTConfig("output", max_steps=10**6, use_cpu=True, bf16=False, disable_tqdm=True)
+    data = datasets.Dataset.from_dict({"input_ids": [[0, 0, 1]] * 8})
+    parts = dict(train_dataset=data, processing_class=tokenizer, callbacks=[Talks()])
+    trl.SFTTrainer(model, config, **parts).train()
+    print("finished")
+"""
+
+
+def test_preempted_trl_trainer_saves_and_is_requeued(cluster):
+    body = shell("exec", "ddplaunch", "--requeue-on=time-limit", write("t.py", TRL))
+    job = cluster.submit("-N1 -p low", body, ".", {"HF_HUB_OFFLINE": 1, "HF_HOME": Path.cwd()})
+    job.wait_for("stepped")
+    cluster.submit(f"-w {job.field('BatchHost')} --exclusive", "true", ".")
+    job.wait_for("requeueing job")
+    (step,) = re.findall(r"saved at step (\d+)", job.log)
+    assert (job.log.count("stepped"), "finished\n" in job.log) == (int(step), False)
+    assert Path(f"output/checkpoint-{step}/optimizer.pt").exists()
+
+
+def test_lightning_is_left_alone_if_its_requeue_is_turned_off(cluster):
+    script = (
+        (EXAMPLES / "lightning_resumes.py")
+        .read_text()
+        .replace(
+            'strategy="ddp",',
+            "plugins=[lightning.pytorch.plugins.environments.SLURMEnvironment(auto_requeue=False)],",
+        )
+    )
+    script = script.replace(
+        "        time.sleep(", "        os.kill(os.getpid(), 10)\n        time.sleep("
+    )
+    log = succeeded(
+        cluster.submit("-N1", shell("ddplaunch", write("t.py", script)), ".").finish()
+    ).out
+    assert (len(finished(log)), "requeueing" in log) == (1, False)
+
+
+@pytest.mark.parametrize("version", ["99.0", "99.0 without its list"])
+def test_unknown_version_gets_a_warning(version):
+    write("transformers/__init__.py", f"__version__ = {version!r}")
+    write(
+        "transformers/trainer.py",
+        "TrainerCallback = object\n" + "DEFAULT_CALLBACKS = []" * (version == "99.0"),
+    )
+    script = write("t.py", "import torch, transformers.trainer; print('ran')")
+    result = succeeded(ddplaunch("--requeue-on=time-limit", script))
+    assert (result.out, bool(re.search(r"warning: .*transformers 99.0", result.err))) == (
+        "ran\n",
+        True,
+    )
+
+
+ANY_SCRIPT = (
+    '[ "$SLURM_RESTART_COUNT" ] && exec echo resumed; echo ready; {}while :; do sleep 1; done'
+)
+
+
+def start_any(cluster, *flags, trap=""):
+    body = shell("exec", "ddplaunch", *flags, "--no-python", "sh", "-c", ANY_SCRIPT.format(trap))
+    job = cluster.submit("-N2 --time=10", body, ".")
+    job.wait_for("ready", 2)
+    return job
+
+
+def test_any_script_runs_until_just_before_the_limit(cluster):
+    job = start_any(cluster, "--requeue-on=time-limit")
+    shorten(cluster, job, 20)
+    cluster.slurm("scancel", "-b", "-s", "USR1", job.id)
+    await_requeue(cluster, job)
+    log = succeeded(job.finish()).out
+    assert (log.count("resumed"), "DUE TO TIME LIMIT" in log, "failed" in log) == (2, False, False)
+
+
+def test_script_that_ignores_term_at_the_limit_is_requeued_before_slurms_kill(cluster):
+    job = start_any(cluster, "--requeue-on=time-limit", trap="trap '' TERM; ")
+    shorten(cluster, job, 2)
+    await_requeue(cluster, job)
+
+
+def test_cancel_is_no_time_limit(cluster):
+    job = start_any(cluster, "--requeue-on=time-limit")
+    cluster.slurm("scancel", job.id)
+    job.finish()
+    assert (job.field("JobState"), job.field("Restarts")) == ("CANCELLED", "0")
+
+
+def test_warning_that_nothing_handles_gets_one_line(cluster):
+    job = start_any(cluster)
+    cluster.slurm("scancel", "-b", "-s", "USR1", job.id)
+    job.wait_for("nothing handles SIGUSR1")
+    assert "lose all work since its last checkpoint. Use --requeue-on time-limit." in job.log
+
+
+def test_three_requeues_with_no_progress_end_the_job(cluster):
+    write(
+        "job.yaml", "requeue_on: [time-limit, hang]\nstall_timeout: 0.1\nlaunch: {no_python: true}"
+    )
+    text = succeeded(ddplaunch("sbatch", "--config=job.yaml", "sleep", "600")).out
+    job = cluster.submit("-N1", text[text.index("\nexec ") :], ".", {"XDG_STATE_HOME": Path.cwd()})
+    result = job.finish()
+    assert (result.status, job.field("Restarts"), result.out.count("made no progress for 1 s")) == (
+        1,
+        "2",
+        3,
+    )
+    assert "no progress in 3 starts in a row" in result.out.splitlines()[-1]
+    assert not list(Path("ddplaunch/idle-requeues").iterdir())
