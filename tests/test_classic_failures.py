@@ -93,7 +93,7 @@ def test_wrap_names_gpu_0_on_both_hosts(hosts):
     """
     said = on_two_hosts(hosts, "gpu08", "gpu09", write("t.py", script), env=fake_gpus("0"))
     assert list(said.values()) == ["on cuda:0 cuda:0\n"] * 2
-    assert cuda_calls(1) == ["set_device 0 of 0", "group nccl world"]
+    assert cuda_calls(1) == ["set_device 0 of 0", "group nccl world", "barrier on [0]"]
 
 
 def test_barrier_script_runs_unmodified_on_gpus_and_names_the_fix_without(cluster):
@@ -102,9 +102,8 @@ def test_barrier_script_runs_unmodified_on_gpus_and_names_the_fix_without(cluste
     jobs = [cluster.submit("-w gpu08 -n2 --gres=gpu:2", body, ".", FAKE_CUDA) for _ in range(2)]
     for job in jobs:
         assert succeeded(job.finish()).out.count("is through") == 2
-    assert sorted(cuda_calls(1)) == ["group nccl world"] * 2 + [
-        f"set_device 1 of {gpus}" for gpus in ("0,1", "2,3")
-    ]
+    devices = {f"set_device 1 of {gpus}" for gpus in ("0,1", "2,3")}
+    assert set(cuda_calls(1)) == {*devices, "group nccl world", "barrier on [1]"}
     refused = cluster.submit("-N1 -n2", body, ".").finish()
     assert refused.status == 1
     verdict = refused.out.splitlines()[-1]

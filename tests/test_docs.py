@@ -122,7 +122,7 @@ def test_readmes_failure_report_is_a_real_one(cluster):
             dist.all_reduce(load(step))
     """
     write("train.py", script)
-    job = cluster.submit("-w gpu08,gpu09 --ntasks-per-node=2", "ddplaunch train.py", ".")
+    job = cluster.submit("-w gpu08,gpu09 --ntasks-per-node=2", "exec ddplaunch train.py", ".")
     (shown,) = blocks(ROOT / "README.md", "text")
 
     def steady(log):

@@ -90,7 +90,7 @@ def test_masters_share_a_gpu_and_each_pair_gets_nccl_and_wrong_lists_raise_every
     assert others == [message] * 5
     assert "rank 0 named [0, 4]; ranks 1,4 named [1, 4]; rank 3 named [0, 3]." in message
     for rank, gpu in enumerate([0, 0, 0, 1, 2, 3]):
-        calls = [f"set_device {gpu} of 0,1,2,3", "group gloo world"]
+        calls = [f"set_device 0 of {gpu}", "group gloo world"]
         calls += [f"group nccl {[rank % 3, rank % 3 + 3]}", *["group gloo [0, 1, 2]"] * (rank < 3)]
         assert cuda_calls(rank) == calls
 

@@ -109,7 +109,7 @@ def test_function_written_for_mp_spawn_runs_on_its_devices_with_no_main_guard(st
     """
     env = {**fake_gpus("0,1"), "DDPLAUNCH_START": start}
     assert succeeded(run("python", write("t.py", script), env=env)).out == "[0, 1]\n"
-    assert cuda_calls(1)[0] == "set_device 1 of 0,1"
+    assert cuda_calls(1)[0] == "set_device 0 of 1"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

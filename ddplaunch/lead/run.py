@@ -36,7 +36,7 @@ class Run:
         self._attempts: list[AttemptResult] = []
         self._lost: dict[str, bool] = {}  # whether each fell silent
         self._named_slow: set[int] = set()
-        self._progressed = False
+        self._progressed = self._expects_kill = False
         self._passed_at: dict[int, float] = {}
         self._remind_at = self._report_at = math.inf
         self.attempt = self._new_attempt()
@@ -77,7 +77,10 @@ class Run:
                 self._lost[node] = silent
                 silence = f"no answer to {self._lead.host} for {self._limits.silence_s:g} s"
                 attempt.lose(node, silence if silent else "its agent died")
+            case events.KillExpected() if self._expects_kill:
+                pass  # Slurm may repeat its TERM, which does not put off its KILL
             case events.KillExpected(after_s):
+                self._expects_kill = True
                 termed_at = self._passed_at.get(signal.SIGTERM, self._now)
                 self._report_at = termed_at + max(after_s - _REPORT_BEFORE_KILL_S, after_s / 2)
                 self._remind_at = math.inf
