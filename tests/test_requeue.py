@@ -2,6 +2,7 @@
 
 import re
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -117,3 +118,16 @@ def test_preempted_job_that_is_cancelled_while_it_saves_stays_cancelled(cluster)
     write("go", "")
     assert f"not requeued: job {job.id} was cancelled" in job.finish().out
     assert (job.field("JobState"), job.field("Restarts")) == ("CANCELLED", "0")
+
+
+def test_scontrol_that_slurms_own_signal_kills_is_asked_again(cluster):
+    once = '#!/bin/bash\nmkdir "hit-$3" 2>/dev/null && kill $$\nPATH=${PATH#*:} exec scontrol "$@"'
+    write("bin/scontrol", once).chmod(0o755)
+    script = write("t.py", "import ddplaunch; ddplaunch.init().requeue()")
+    job = cluster.submit("-N1 --no-requeue", f"PATH=$PWD/bin:$PATH srun ddplaunch {script}", ".")
+    log = job.finish().out
+    assert ("sbatch --requeue." in log, "away" in log, Path("hit-job").exists()) == (
+        True,
+        False,
+        True,
+    )

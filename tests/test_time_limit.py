@@ -87,10 +87,10 @@ def test_lightning_is_left_alone_if_its_requeue_is_turned_off(cluster):
         .read_text()
         .replace(
             'strategy="ddp",',
-            "plugins=[lightning.pytorch.plugins.environments.SLURMEnvironment(auto_requeue=False)],",
+            "plugins=[lightning.fabric.plugins.environments.SLURMEnvironment(auto_requeue=False)],",
         )
     )
-    script = script.replace(
+    script = "import lightning.fabric.plugins.environments\n" + script.replace(
         "        time.sleep(", "        os.kill(os.getpid(), 10)\n        time.sleep("
     )
     log = succeeded(

@@ -13,7 +13,7 @@ from ddplaunch.schedulers.base import Delivery
 Record = dict[str, str]
 
 RUNNING = ("RUNNING", "SIGNALING")  # the second, just while it is being sent a signal
-_PATIENCE_S = 60
+_PATIENCE_S, _RETRIES = 60, 3
 _DEFAULT_KILL_WAIT_S = 30
 _AWAY = re.compile(
     r"Unable to contact|timed out|Zero Bytes|Connection (refused|reset)|standby mode"
@@ -29,6 +29,10 @@ _JOB = re.compile(
 
 class ControllerAway(LaunchError):
     """The same call may work later."""
+
+
+class _Interrupted(ControllerAway):
+    pass
 
 
 def call(command: Sequence[str], env: Mapping[str, str], text: str = "") -> str:
@@ -52,6 +56,8 @@ def call(command: Sequence[str], env: Mapping[str, str], text: str = "") -> str:
             f"{command[0]} gave no answer in {_PATIENCE_S} s. "
             "Check the controller with `scontrol ping`, then try again."
         ) from None
+    if done.returncode < 0:  # Slurm may be signalling every process of the job just now
+        raise _Interrupted(f"{command[0]} was killed by signal {-done.returncode}. Try again.")
     if done.returncode != 0:
         refusal = (done.stderr or done.stdout).strip() or f"{command[0]} failed."
         raise (ControllerAway if _AWAY.search(refusal) else LaunchError)(refusal)
@@ -62,7 +68,11 @@ def call(command: Sequence[str], env: Mapping[str, str], text: str = "") -> str:
 
 def show(kind: str, name: str, env: Mapping[str, str]) -> str:
     command = ["scontrol", "--details", "show", kind, *filter(None, [name])]
-    return call(command, {**env, "SLURM_TIME_FORMAT": "%s"})
+    env = {**env, "SLURM_TIME_FORMAT": "%s"}
+    for _ in range(_RETRIES):
+        with contextlib.suppress(_Interrupted):
+            return call(command, env)
+    return call(command, env)
 
 
 def show_job(job_id: str, env: Mapping[str, str]) -> list[Record]:
