@@ -19,7 +19,7 @@ def printed_number(command: Command) -> float:
 def restart_seconds(command: Command) -> float:
     # Without this, torchrun's second attempt finds the first one's keys, and fails.
     env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
-    output = succeeded(Running(command, env).finish()).out
+    output = Running(command, env).finish().out  # torchrun's ranks may abort at their exit
     times = {what: float(when) for what, when in re.findall(r"(died|recovered) ([\d.]+)", output)}
     return times["recovered"] - times["died"]
 

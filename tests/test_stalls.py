@@ -3,9 +3,10 @@
 import os
 import re
 import textwrap
+import time
 
 import pytest
-from support.processes import SCRIPTS, Running, ddplaunch, succeeded, wait_until, write
+from support.processes import SCRIPTS, Running, ddplaunch, marked, succeeded, wait_until, write
 from support.reports import HOST, report_of, verdict_of
 
 TOP = "import ctypes, os, signal, time, torch, torch.distributed as dist\n"
@@ -81,6 +82,21 @@ def test_stuck_loader_workers_own_stack_is_shown(method):
     result = ddplaunch("--stall-timeout=3", write("t.py", text))
     assert "is at t.py:4, in a DataLoader worker" in report_of(result.err)
     assert "line 4, in __getitem__" in report_of(result.err)
+
+
+def test_time_in_which_the_job_is_suspended_is_no_stall():
+    body = "print('ready')\nwhile not os.path.exists('go'): dist.barrier(); time.sleep(0.05)"
+    launch = Running(["ddplaunch", "--stall-timeout=2", script(body)])
+    launch.wait_for("ready")
+    time.sleep(1)  # for its first progress to count
+    for process in (everyone := marked(launch.mark)):
+        process.suspend()
+    time.sleep(4)  # the suspension itself
+    for process in everyone:
+        process.resume()
+    time.sleep(1)
+    write("go", "")
+    succeeded(launch.finish())
 
 
 def test_restart_acts_on_a_stall():

@@ -99,6 +99,17 @@ def test_lightning_is_left_alone_if_its_requeue_is_turned_off(cluster):
     assert (len(finished(log)), "requeueing" in log) == (1, False)
 
 
+@pytest.mark.parametrize("flag", ["", "--requeue-on=time-limit"])
+def test_term_in_the_middle_of_a_lightning_step_is_no_success(cluster, flag):
+    terms = "        self.global_step == 5 and os.kill(os.getpid(), 15)\n        time.sleep("
+    script = (EXAMPLES / "lightning_resumes.py").read_text().replace("        time.sleep(", terms)
+    result = cluster.submit(
+        "-N1 --no-requeue", f"ddplaunch {flag} {write('t.py', script)}", "."
+    ).finish()
+    assert (result.status, finished(result.out)) == (1 if flag else 143, [])
+    assert Path("hpc_ckpt_1.ckpt").exists() == bool(flag)
+
+
 @pytest.mark.parametrize("version", ["99.0", "99.0 without its list"])
 def test_unknown_version_gets_a_warning(version):
     write("transformers/__init__.py", f"__version__ = {version!r}")

@@ -43,7 +43,8 @@ def _callbacks(package: str) -> list[Any]:
 
         def on_train_start(self, trainer: Any, _: object) -> None:
             self._step = trainer.global_step
-            environment = getattr(trainer.strategy, "cluster_environment", None)
+            connector = getattr(trainer, "_accelerator_connector", trainer.strategy)
+            environment = getattr(connector, "cluster_environment", None)
             # Under srun too, either of these turns its requeue off.
             if stop.script_handles(signal.SIGUSR1) or not getattr(
                 environment, "auto_requeue", True

@@ -81,7 +81,7 @@ class Attempt:
         self._stacks: Mapping[int, RankStack] | None = None  # from the moment of failure
         self._unsent_signals: list[int] = []
         self._grace_until = self._kill_at = self._notice_at = math.inf
-        self._forced = self._started_over = False
+        self._forced = self._started_over = self._confirming_stall = False
         self._watchdog, self._stalled_s = Watchdog(limits.stall_s, now), 0.0
         self._stragglers = Stragglers(self.hosts, now)
         self.slow: dict[int, float] = {}  # by rank, the share of the time that it costs
@@ -222,17 +222,27 @@ class Attempt:
 
     def _is_watched(self) -> bool:
         """Not while ranks may be answering a signal, or only their exit handlers are left."""
-        return not self.signals and len(self._exits) < len(self.hosts)
+        return not (self.signals or self._confirming_stall) and len(self._exits) < len(self.hosts)
 
     def _watch(self) -> None:
         watchdog = self._watchdog
         if self._now >= watchdog.fail_at:
-            self._stalled_s = watchdog.limit_s
-            self._enter(Phase.TAKING_STACKS)
-            self._take_stacks()
+            self._confirming_stall = True
+            self.ask_for_stacks(_STACKS_S, self._confirm_stall)
         elif self._now >= watchdog.warn_at:
             watchdog.note_warned()
             self.ask_for_stacks(_STACKS_S, self._warn_of_stall)
+
+    def _confirm_stall(self, stacks: Mapping[int, RankStack]) -> None:
+        """Progress may have been on its way, as after the whole job was suspended."""
+        self._confirming_stall = False
+        if (
+            self.phase is Phase.RUNNING
+            and self._is_watched()
+            and self._now >= self._watchdog.fail_at
+        ):
+            self._stalled_s, self._stacks = self._watchdog.limit_s, stacks
+            self._enter(Phase.TAKING_STACKS)
 
     def _warn_of_stall(self, stacks: Mapping[int, RankStack]) -> None:
         if self.phase is Phase.RUNNING and self._watchdog.warn_at == math.inf:
@@ -249,9 +259,7 @@ class Attempt:
         return self._stacks is not None or self._requests.deadline == math.inf
 
     def _needs_no_stacks(self) -> bool:
-        return bool(self._losses) or (
-            self._has_cause() and not self.signals and not self._stalled_s
-        )
+        return bool(self._losses) or (self._has_cause() and not self.signals)
 
     def _take_stacks(self) -> None:
         def keep(stacks: Mapping[int, RankStack]) -> None:

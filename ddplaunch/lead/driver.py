@@ -57,6 +57,7 @@ class Driver:
     async def run(self) -> RunResult:
         run, inbox, loop = self._run, self._gathered.inbox, asyncio.get_running_loop()
         self._carry_out()
+        loop.add_signal_handler(signal.SIGCONT, self._on_resume)
         clock = asyncio.ensure_future(self._await_time_limit())
         while run.result is None:
             timer = None
@@ -94,6 +95,10 @@ class Driver:
         await asyncio.wait(
             [asyncio.ensure_future(link.flush()) for link in links], timeout=patience_s
         )
+
+    def _on_resume(self) -> None:
+        """Time in which the job was suspended is no stall."""
+        self._post(protocol.Progress(self._run.attempt.number, trained=False))
 
     def _post(self, event: events.Event) -> None:
         self._gathered.inbox.put_nowait((self._gathered.members[0], event))

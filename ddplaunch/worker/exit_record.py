@@ -125,6 +125,8 @@ def _is_communication(error: BaseException) -> bool:
 
 
 def _status(error: BaseException) -> int:
+    if "SIGTERMException" in _kinds(error):  # Lightning's, which would pass for a success
+        return 128 + signal.SIGTERM
     if isinstance(error, SystemExit):
         return (error.code or 0) % 256 if isinstance(error.code, int | None) else 1
     if isinstance(error, KeyboardInterrupt):

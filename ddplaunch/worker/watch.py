@@ -91,7 +91,7 @@ class Watch:
                     self._checks.release()
 
     def _sample(self) -> None:
-        if self.sampler and not self._stopped:
+        if self.sampler and not self._checks.locked():
             frames = main_thread_frames()
             if pulse := self.sampler.sample(waits_for_peers(frames), is_saving(frames)):
                 agent_pipe.tell(pulse)
