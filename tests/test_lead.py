@@ -7,6 +7,13 @@ from collections import Counter
 import pytest
 from support.simulation import Simulation
 
+from ddplaunch import protocol
+from ddplaunch.lead.attempt import Limits
+from ddplaunch.lead.events import Tick
+from ddplaunch.lead.run import Run
+from ddplaunch.plan.assign import Site
+from ddplaunch.plan.members import Member
+from ddplaunch.plan.network import InterfaceSettings
 from ddplaunch.plan.next_step import Situation, next_step
 from ddplaunch.runs.text import describe_run
 from ddplaunch.schedulers.base import Advice
@@ -76,3 +83,16 @@ def test_what_comes_next(failure, wants_requeue, signals, nodes_ready, restarts_
 )
 def test_hang_is_requeued_once_the_restarts_are_used_up(failure, restarts_left, step):
     assert next_step(Situation(failure, False, frozenset(), True, restarts_left, ["hang"])) == step
+
+
+@pytest.mark.parametrize(("third_answers", "blamed"), [(True, "b"), (False, "a")])
+def test_lead_that_hears_from_no_other_node_blames_itself(third_answers, blamed):
+    members = [Member(host, host, host, 3, [None]) for host in "abc"]
+    site = Site("run", "launch", "", 0, dict.fromkeys("abc", InterfaceSettings("lo", {})))
+    run = Run(members, site, Limits(30, 30, 0), 0, 0)
+    run.handle(protocol.Lost(silent=True), 40, "b")
+    for node in "ac" if third_answers else "a":
+        run.handle(protocol.Done(0), 41, node)
+    while not run.result:
+        run.handle(Tick(), run.deadline)
+    assert run.result.failure.hosts == [blamed]

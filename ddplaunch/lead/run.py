@@ -35,6 +35,7 @@ class Run:
         self._effects: list[Effect] = []
         self._attempts: list[AttemptResult] = []
         self._lost: dict[str, bool] = {}  # whether each fell silent
+        self._heard_since_loss: set[str] = set()
         self._named_slow: set[int] = set()
         self._progressed = self._expects_kill = False
         self._passed_at: dict[int, float] = {}
@@ -55,6 +56,8 @@ class Run:
             return
         self._now = now
         self.attempt.set_time(now)
+        if self._lost:
+            self._heard_since_loss.add(node)
         self._take(event, node)
         if now >= self._remind_at:
             self._remind_at = math.inf
@@ -185,7 +188,9 @@ class Run:
         """When every other node falls silent at once, it is the lead that was cut off."""
         lead = self._lead
         others = [member for member in self._members.values() if member.host != lead.host]
-        all_silent = all(self._lost.get(member.token) for member in others)
+        # Our order to stop sets a silent link's clock back, so its loss may not be known yet.
+        mute = self.attempt.busy - self._heard_since_loss
+        all_silent = all(self._lost.get(each.token, each.token in mute) for each in others)
         if all_silent and len({member.host for member in others}) > 1:
             self.attempt.blame_host(
                 lead.host, f"it reached no other node for {self._limits.silence_s:g} s"
