@@ -56,8 +56,6 @@ class Run:
             return
         self._now = now
         self.attempt.set_time(now)
-        if self._lost:
-            self._heard_since_loss.add(node)
         self._take(event, node)
         if now >= self._remind_at:
             self._remind_at = math.inf
@@ -99,6 +97,8 @@ class Run:
                     lambda stacks: self._emit(events.Answer(query, attempt.describe(stacks, full))),
                 )
             case _ if event.attempt == attempt.number:
+                if self._lost:
+                    self._heard_since_loss.add(node)
                 attempt.hear(node, event)
                 self._name_slow_ranks()
 
