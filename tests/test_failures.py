@@ -231,7 +231,9 @@ def test_killed_agent(cluster, rank, verdict):
 
 @pytest.mark.parametrize(("lost", "rank"), [("gpu09", 1), ("gpu08", 0)])
 def test_node_that_drops_off_the_network_is_named(cluster, lost, rank):
-    job = cluster.submit("-w gpu[08-10]", shell("ddplaunch", FAULT, "idle", 2), ".")
+    job = cluster.submit(
+        "-w gpu[08-10]", shell("ddplaunch", "--node-timeout=10", FAULT, "idle", 2), "."
+    )
     job.wait_for("has pid", 3)
     pids = [place_of(job.log, n)[0] for n in range(3)]
     cluster.filter(lost, "iifname != lo drop")

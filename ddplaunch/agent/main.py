@@ -156,11 +156,19 @@ class _Agent(_Member):
                 and not self._attempt.assignment.reports_lost_lead
             ):
                 return result
+            if lost.silent and launch.shares_log:
+                await self._leave_lead_time()
             await self._write_report(result)
             return await self._finish.conclude(result)
         if not launch.shares_log and not self._console.hand_over(result):
             self._console.print(describe_run(result, launch.scheduler.advice))
         return result
+
+    async def _leave_lead_time(self) -> None:
+        """If only this node is deaf, the lead knows better, but notices that much later."""
+        until = time.monotonic() + self._setup.options.node_timeout + _LAST_WORD_S
+        while time.monotonic() < until and not self._signals.stops:
+            await asyncio.sleep(0.1)
 
     async def _outlive_lead(self, lead_host: str, silent: bool) -> RunResult:
         silence_s = self._setup.options.node_timeout
