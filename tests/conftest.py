@@ -13,12 +13,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 CLUSTER_FIXTURES = {"cluster", "newer_cluster", "confined_cluster", "slurm", "hosts"}
+# Costly variants of what other tests cover. Without them the suite fits CI's time on two cores.
+LONG = (
+    "test_restarts_signals_and_requeues_on_two_slurm_nodes",
+    "test_recipe_ends_with_the_weights_of_an_uninterrupted_run[srun",
+    "test_ranks_land_where_slurm_put_them[newer_cluster",
+    "test_example_resumes_after_a_requeue",
+    "test_same_as_under_torchrun[positional",
+    "test_term_in_the_middle_of_a_lightning_step",
+)
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if CLUSTER_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slurm)
+        if item.name.startswith(LONG) and not {"LONG_TESTS", "SOAK_JOBS"} & set(os.environ):
+            item.add_marker(pytest.mark.skip(reason="set LONG_TESTS=1"))
 
 
 def require_cluster(release=None):
