@@ -16,7 +16,6 @@ from ddplaunch.agent.progress import NodeProgress
 from ddplaunch.agent.rank_process import Rank
 from ddplaunch.agent.stopping import stop_rank
 from ddplaunch.agent.supervisor import Supervisor
-from ddplaunch.plan.assign import Assignment
 from ddplaunch.plan.gpu_choice import RankDevice
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig, plan_configs, rank_variables
 from ddplaunch.processes import KILL_GRACE_S, WARNING_SIGNALS, WORKER_MODULE, disposition
@@ -154,17 +153,17 @@ class NodeAttempt:
                 return
             if not self._ranks:
                 supervisor.start_store()
-            self._start_rank(config, device, self.assignment)
+            self._start_rank(config, device)
             await asyncio.sleep(0)  # the preloader's answers must not back up
 
-    def _start_rank(self, config: RankConfig, device: RankDevice, assignment: Assignment) -> None:
+    def _start_rank(self, config: RankConfig, device: RankDevice) -> None:
         (setup, entry, start), file = self._plan, None
-        variables = rank_variables(setup, config, device, assignment)
+        variables = rank_variables(setup, config, device, self.assignment)
         if start.group == "none" or start.children_meet:
             variables["TORCHELASTIC_USE_AGENT_STORE"] = "False"
         if start.group != "none":
             variables[CONFIG_VARIABLE] = wire.encode(config).decode().rstrip()
-        if folder := self._plan.log_folder(assignment):
+        if folder := self._plan.log_folder(self.assignment):
             path = folder / f"attempt-{self.number}" / f"rank-{config.rank}.log"
             file = self._console.open_file(path)
         output = Output(self._console, file, alone=config.world_size == 1)

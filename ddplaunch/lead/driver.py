@@ -89,9 +89,9 @@ class Driver:
         return [] if self._run.result else await answer
 
     async def end_all(self, result: RunResult, patience_s: float) -> None:
-        links = self._gathered.links.values()
+        links, end = self._gathered.links.values(), protocol.End(result.brief())
         for link in links:
-            link.send(protocol.End(result.brief()))
+            link.send(end)
         await asyncio.wait(
             [asyncio.ensure_future(link.flush()) for link in links], timeout=patience_s
         )

@@ -54,8 +54,4 @@ class AboutToBeKilled(NamedTuple):
     result: RunResult
 
 
-class Finished(NamedTuple):
-    result: RunResult
-
-
-Effect = Send | Say | Answer | Restarting | AboutToBeKilled | Finished
+Effect = Send | Say | Answer | Restarting | AboutToBeKilled

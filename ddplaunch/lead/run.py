@@ -169,12 +169,14 @@ class Run:
             return
         if next_step(situation._replace(nodes_ready=True)) == "restart":
             self._emit(Say("no restart: it needs every node, with the old ranks gone"))
-        status = failure.status if failure else 0
-        self.result = RunResult(status, step == "requeue", self._site.run_id, self._attempts)
-        self.result = self.result._replace(
-            terminated=signal.SIGTERM in attempt.signal_numbers, progressed=self._progressed
+        self.result = RunResult(
+            status=failure.status if failure else 0,
+            requeue=step == "requeue",
+            run_id=self._site.run_id,
+            attempts=self._attempts,
+            terminated=signal.SIGTERM in attempt.signal_numbers,
+            progressed=self._progressed,
         )
-        self._emit(events.Finished(self.result))
 
     def _record(self, failure: Failure | None) -> AttemptResult:
         attempt = self.attempt
