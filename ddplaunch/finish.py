@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from ddplaunch.console import Console
@@ -56,7 +57,7 @@ class Finish:
             return self._amend(result._replace(requeue=False), result.status or 1, error)
         if not result.requeue:
             return result
-        if status := await self._requeue():
+        if status := await self._requeue(result.leave_out):
             return self._amend(result, status, "it was not requeued. See the log for why.")
         return result._replace(status=0)
 
@@ -82,10 +83,7 @@ class Finish:
         return result
 
     def _is_requeue_due(self) -> bool:
-        if "time-limit" in self._options.requeue_on and self._scheduler.ran_out_of_time():
-            return True
-        # Before 24.05, Slurm forgets to requeue a job that ends within its grace time.
-        return self._scheduler.owes_requeue()
+        return self._scheduler.is_requeue_due("time-limit" in self._options.requeue_on)
 
     async def _is_going_nowhere(self, result: RunResult) -> bool:
         if not (self._options.requeue_on and self._scheduler.job_id and result.run_id):
@@ -94,9 +92,11 @@ class Finish:
         in_a_row = await in_thread(lambda: idle_requeues.count(result.run_id, requeues, idle))
         return in_a_row >= idle_requeues.LIMIT
 
-    async def _requeue(self) -> int:
+    async def _requeue(self, leave_out: Sequence[str]) -> int:
         limit, say, seen = self._options.max_requeues, self._console.say, len(self._signals.seen)
-        requeueing = asyncio.ensure_future(in_thread(lambda: self._scheduler.requeue(limit, say)))
+        requeueing = asyncio.ensure_future(
+            in_thread(lambda: self._scheduler.requeue(limit, say, leave_out))
+        )
         while not (await asyncio.wait([requeueing], timeout=_TICK_S))[0]:
             for number in set(self._signals.seen[seen:]).intersection(INTERRUPT_SIGNALS):
                 say(f"not requeued: {signal_name(number)} came first. Submit the job again.")

@@ -152,7 +152,7 @@ def _become_rank(setup: Setup, flags: Mapping[str, str], entry: Entry) -> NoRetu
     from ddplaunch.detect.script import scan
     from ddplaunch.plan.rank_config import given_run_id
     from ddplaunch.plan.start import plan_start
-    from ddplaunch.protocol import RunScript
+    from ddplaunch.preloading import RunScript
     from ddplaunch.worker.order import Order
 
     if flag := next((name for name in _NEED_AN_AGENT if name in flags), None):

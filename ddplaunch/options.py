@@ -19,6 +19,9 @@ class Options(NamedTuple):
     no_python: bool = False
     init: str = "auto"
     start: str = "auto"
+    preload: tuple[str, ...] = ("auto",)
+    numa_binding: str | None = None
+    placeholders: bool = False
     srun_args: tuple[str, ...] = ()
     interface: tuple[str, ...] = ()
     port_range: range | None = None
@@ -28,6 +31,7 @@ class Options(NamedTuple):
     node_timeout: float = 40
     stall_timeout: float | None = None
     requeue_on: tuple[str, ...] = ()
+    spare_nodes: int = 0
     max_restarts: int = 0
     max_requeues: int = 100
     log_dir: str | None = None
@@ -39,7 +43,8 @@ class Options(NamedTuple):
     debug: bool = False
     dry_run: bool = False
     json: bool = False
-    nnodes: int | None = None
+    nnodes: int | None = None  # the most, if it is a range
+    min_nodes: int | None = None  # set only if that is fewer
     node_rank: int | None = None
     master_addr: str | None = None
     master_port: int | None = None
@@ -59,14 +64,19 @@ class Option(NamedTuple):
     torchrun: bool = False  # torchrun has it too, so PET_<NAME> sets it
     short: str | None = None
     field: str | None = None  # where it differs from the option's name
+    idle: bool = False  # it has no effect, and its help is printed as a warning
 
 
 def _start_method(text: str) -> str:
     return parsing.one_of("spawn", "fork", "forkserver")(text).removesuffix("server")
 
 
-_NO_EFFECT = "no effect"  # a help that starts so is also printed as a warning
-_requeue_causes = parsing.several(parsing.one_of("time-limit", "hang"))
+def _idle(metavar: str, instead: str) -> Option:
+    return Option(str, metavar, f"no effect. {instead}", torchrun=True, idle=True)
+
+
+_numa_modes = parsing.one_of("node", "socket", "exclusive", "core-complex")
+_requeue_causes = parsing.several(parsing.one_of("time-limit", "hang", "lost-node"))
 _switch, _streams = parsing.switch, parsing.streams
 
 # fmt: off
@@ -80,6 +90,8 @@ GROUPS: dict[str, dict[str, Option]] = {
             "one device for each local rank"),
         "virtual-local-rank": Option(_switch, "",
             "show each rank its own GPU only, with LOCAL_RANK=0", True),
+        "numa-binding": Option(_numa_modes, "node|socket|exclusive|core-complex",
+            "run each rank on the CPUs next to its GPU", True),
         "backend": Option(parsing.nonempty, "NAME",
             "any backend that torch takes (default: nccl on GPUs, else gloo)"),
     },
@@ -90,6 +102,10 @@ GROUPS: dict[str, dict[str, Option]] = {
             "start the process group before the script (auto: unless it starts its own)"),
         "start": Option(parsing.one_of("auto", "fork", "spawn"), "auto|fork|spawn",
             "fork ranks after one import of torch, or start each afresh"),
+        "preload": Option(parsing.preload, "auto|none|MODULE,...",
+            "what else to import once on each node (auto: the script's installed packages)"),
+        "placeholders": Option(_switch, "",
+            "fill in {job}, {task}, {name} and swept keys in the script's arguments"),
         "srun-args": Option(parsing.words, "ARGS",
             "more arguments for the srun that we start, such as a container image"),
     },
@@ -104,10 +120,12 @@ GROUPS: dict[str, dict[str, Option]] = {
             "timeout for a collective, in place of torch's default"),
         "stall-timeout": Option(parsing.seconds, "S",
             "fail when no rank has made progress for this long (default: only warn)"),
-        "requeue-on": Option(_requeue_causes, "time-limit,hang",
+        "requeue-on": Option(_requeue_causes, "time-limit,hang,lost-node",
             "requeue the job then; time-limit covers pre-emption"),
         "node-timeout": Option(parsing.seconds, "S",
             "how long a node may be silent before it is lost (default: 40)"),
+        "spare-nodes": Option(parsing.index, "N",
+            "this many of the nodes wait, to take the place of one that is lost"),
         "max-restarts": Option(parsing.index, "N",
             "start all ranks again after a failure (default: 0)", True),
         "max-requeues": Option(parsing.index, "N",
@@ -130,7 +148,8 @@ GROUPS: dict[str, dict[str, Option]] = {
         "json": Option(_switch, "", "print the dry run, or the doctor's findings, as JSON"),
     },
     "hosts without Slurm (torchrun's flags)": {
-        "nnodes": Option(parsing.node_count, "N", "number of nodes", True),
+        "nnodes": Option(parsing.node_count, "N|MIN:MAX",
+            "number of nodes; with a range, the run goes on with fewer", True),
         "node-rank": Option(parsing.index, "K", "this node's rank (default: assigned)", True),
         "rdzv-endpoint": Option(parsing.endpoint, "HOST[:PORT]",
             "where the nodes meet (default port: 29400)", True),
@@ -149,14 +168,12 @@ GROUPS: dict[str, dict[str, Option]] = {
         "rdzv-backend": Option(str, "NAME", "with c10d, --node-rank is only a wish", True),
         "monitor-interval": Option(str, "S", "not needed: a rank's death is seen at once", True),
         "run-path": Option(_switch, "", "not needed: the script runs in the rank itself", True),
-        "numa-binding": Option(str, "MODE",
-            "no effect. Use srun's --cpu-bind, with one task for each GPU", True),
-        "signals-to-handle": Option(str, "LIST",
-            "no effect. TERM, INT, HUP, QUIT, USR1 and USR2 are always passed on", True),
-        "logs-specs": Option(str, "NAME", "no effect. Use --log-dir, --tee and --redirects", True),
-        "event-log-handler": Option(str, "NAME", "no effect. --log-dir writes report.json", True),
-        "duplicate-stdout-filters": Option(str, "LIST", "no effect. Search --log-dir", True),
-        "duplicate-stderr-filters": Option(str, "LIST", "no effect. Search --log-dir", True),
+        "signals-to-handle": _idle("LIST",
+            "TERM, INT, HUP, QUIT, USR1 and USR2 are always passed on"),
+        "logs-specs": _idle("NAME", "Use --log-dir, --tee and --redirects"),
+        "event-log-handler": _idle("NAME", "--log-dir writes report.json"),
+        "duplicate-stdout-filters": _idle("LIST", "Search --log-dir"),
+        "duplicate-stderr-filters": _idle("LIST", "Search --log-dir"),
     },
 }
 # fmt: on
@@ -217,7 +234,9 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
         if isinstance(value, parsing.RendezvousSettings):
             idle += [f"{key} in {source} has no effect. Drop it." for key in value.others]
             value = value.timeout_s
-        if option.help.startswith(_NO_EFFECT):
+        if isinstance(value, range) and name == "nnodes":
+            fields["min_nodes"], value = value[0] if value[1:] else None, value[-1]
+        if option.idle:
             idle.append(f"{source} has {option.help}.")
         field = option.field or name.replace("-", "_")
         if field in Options._fields and value is not None:
@@ -248,6 +267,8 @@ def _check_together(options: Options) -> None:
             f"{options.sources['node_rank']}={options.node_rank} does not fit "
             f"{options.sources['nnodes']}={nnodes}. Number the nodes from 0 to {nnodes - 1}."
         )
+    if options.standalone and options.spare_nodes:
+        raise refuse("standalone", "spare_nodes")
     if devices and nproc not in (None, len(devices)):
         raise refuse("devices", "nproc_per_node")
     if nproc == "cpu" and options.device == "cuda":

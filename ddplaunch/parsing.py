@@ -107,14 +107,19 @@ def process_count(text: str) -> int | str:
         raise ValueError(f"gpu, cpu, auto or {expected}") from None
 
 
-def node_count(text: str) -> int:
-    low, colon, high = text.partition(":")
-    if colon and low != high:
-        raise ValueError(
-            "one number: the node count cannot be elastic. To change it during a run, use "
-            "`torchrun --nnodes MIN:MAX -m ddplaunch train.py`"
-        )
-    return count(low)
+def node_count(text: str) -> range:
+    bounds = re.fullmatch(r"\+?([0-9]{1,9})(?: ?: ?([0-9]{1,9}))?", text)
+    if not bounds or not 1 <= int(bounds[1]) <= int(bounds[2] or bounds[1]):
+        raise ValueError("a whole number from 1, or MIN:MAX such as 2:4")
+    return range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1)
+
+
+def preload(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.split(","))
+    are_modules = all(part.isidentifier() for name in names for part in name.split("."))
+    if not are_modules or (names[1:] and {"auto", "none"} & set(names)):
+        raise ValueError("auto, none, or modules such as transformers,datasets")
+    return names
 
 
 def device(text: str) -> int | None:

@@ -1,16 +1,14 @@
-"""Every message between our processes. wire.py encodes them.
+"""The messages between our processes, but for those in preloading.py. wire.py encodes them.
 
 Raise VERSION with any change here, or in a record that a message holds. Greeting, Hello, Welcome,
 Refusal and DescribeStacks never change, since two versions need them to find that they differ.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from ddplaunch.detect.entry import Entry
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.plan.network import DialFailure
-from ddplaunch.plan.start import GroupOwner, StartMethod, StartPlan
 from ddplaunch.runs.result import CutOff, RunResult
 from ddplaunch.wire import record
 
@@ -294,72 +292,6 @@ class Lost(NamedTuple):
     """Never sent: the lead puts it in the place of a link's next message."""
 
     silent: bool  # the host stopped answering, as opposed to the process ending
-
-
-# From an agent to its preloader
-
-
-@record
-class RunScript(NamedTuple):
-    """What a rank does once it exists."""
-
-    entry: Entry
-    group: GroupOwner
-    group_expected: str | None  # why the script is expected to start one
-    calls_init: bool
-    polls_stop: bool
-
-    @classmethod
-    def of(cls, entry: Entry, start: StartPlan) -> "RunScript":
-        return cls(entry, start.group, start.group_expected, start.calls_init, start.polls_stop)
-
-
-@record
-class Preload(NamedTuple):
-    modules: Sequence[str]
-
-
-@record
-class ForkStore(NamedTuple):
-    debug: bool
-
-
-@record
-class ForkRank(NamedTuple):
-    rank: int
-    variables: Mapping[str, str]
-    method: StartMethod
-    script: RunScript
-
-
-@record
-class SignalRanks(NamedTuple):
-    number: int
-    listeners: Sequence[int]  # processes below the ranks that want warnings too
-
-
-PreloaderOrder = Preload | ForkStore | ForkRank | SignalRanks
-
-
-# From a preloader to its agent. A rank of None is the store.
-
-
-@record
-class Preloaded(NamedTuple):
-    """It is ready to fork."""
-
-
-@record
-class Forked(NamedTuple):
-    rank: int | None
-    pid: int
-
-
-@record
-class Exited(NamedTuple):
-    rank: int | None
-    pid: int
-    code: int  # a signal's number, if negative
 
 
 # Through an agent's control socket

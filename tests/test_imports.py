@@ -21,7 +21,7 @@ LAYERS = [
     "frameworks",
     "rank",
     "rendezvous console control siblings signals",
-    "protocol stacks long_lines sink",
+    "protocol preloading stacks long_lines sink",
     "plan runs",
     "schedulers",
     "detect options",

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from ddplaunch import protocol, wire
+from ddplaunch import preloading, protocol, wire
 from ddplaunch.agent.loader_stacks import with_worker
 from ddplaunch.agent.output import Output, plan_routes
 from ddplaunch.agent.progress import NodeProgress
@@ -170,8 +170,8 @@ class NodeAttempt:
         rank = Rank(config.rank, output, self._on_news)
         descriptors = [*output.open(plan_routes(config, setup.options)), *rank.their_ends]
         self._ranks[config.rank] = rank
-        script = protocol.RunScript.of(entry, start)
-        order = protocol.ForkRank(config.rank, variables, start.method, script)
+        script = preloading.RunScript.of(entry, start)
+        order = preloading.ForkRank(config.rank, variables, start.method, script)
         self._supervisor.order(order, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
@@ -183,7 +183,7 @@ class NodeAttempt:
         )
         if not self.done.done():
             listeners = [pid for pid, runs in self._listeners.items() if runs()]
-            self._supervisor.order(protocol.SignalRanks(number, listeners))
+            self._supervisor.order(preloading.SignalRanks(number, listeners))
 
     async def _stop_rank(self, rank: Rank, term: bool) -> None:
         await stop_rank(rank, term, self._plan.entry.kind == "program", lambda: self._kill_at)
@@ -233,9 +233,9 @@ class NodeAttempt:
             case protocol.Listening() if self._supervisor.warned:
                 rank.tell(protocol.Warned(self._supervisor.warned))
 
-    def _on_rank(self, news: protocol.Forked | protocol.Exited) -> None:
+    def _on_rank(self, news: preloading.Forked | preloading.Exited) -> None:
         assert news.rank is not None
-        if isinstance(news, protocol.Forked):
+        if isinstance(news, preloading.Forked):
             self._ranks[news.rank].started(news.pid)
         else:
             self._ranks[news.rank].died(news.code)

@@ -7,7 +7,7 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 
-from ddplaunch import protocol, wire
+from ddplaunch import preloading, wire
 from ddplaunch.agent.node_plan import NodePlan
 from ddplaunch.agent.output import Output, Route
 from ddplaunch.agent.preloader_client import Preloader, start_preloader
@@ -23,7 +23,7 @@ class Supervisor:
         self.control_socket: str | None = None
         self.store_socket: socket.socket | None = None  # on the lead
         # The attempt that is running sets these.
-        self.on_rank: Callable[[protocol.Forked | protocol.Exited], None] = lambda news: None
+        self.on_rank: Callable[[preloading.Forked | preloading.Exited], None] = lambda news: None
         self.on_death: Callable[[str], None] = lambda helper: None
         self._store_pid: int | None = None
         self._store_wanted = False
@@ -40,7 +40,7 @@ class Supervisor:
         self.loaded = asyncio.Event()  # or dead
         self._output.follow(preloader.output, 2, Route())
         asyncio.get_running_loop().add_reader(preloader.channel, self._read_answers)
-        self.order(protocol.Preload(self.plan.start.preload))
+        self.order(preloading.Preload(self.plan.start.preload))
 
     def revive(self) -> None:
         """Replace a dead preloader."""
@@ -51,7 +51,7 @@ class Supervisor:
             env = node_environment(setup.env, setup.local, setup.options)
             self._adopt(start_preloader(entry, env, start.method == "fork"))
 
-    def order(self, order: protocol.PreloaderOrder, descriptors: Sequence[int] = ()) -> None:
+    def order(self, order: preloading.PreloaderOrder, descriptors: Sequence[int] = ()) -> None:
         self._preloader.send(wire.encode(order), descriptors)
 
     def start_store(self) -> None:
@@ -61,7 +61,7 @@ class Supervisor:
             self._store_wanted = True
             self._store_gone.clear()
             debug = self.plan.setup.options.debug
-            self.order(protocol.ForkStore(debug), [self.store_socket.fileno()])
+            self.order(preloading.ForkStore(debug), [self.store_socket.fileno()])
 
     async def drop_store(self) -> None:
         self._store_wanted = False
@@ -109,13 +109,13 @@ class Supervisor:
             self.on_death("preloader")
         for answer in self._decoder.feed(data):
             match answer:
-                case protocol.Preloaded():
+                case preloading.Preloaded():
                     self.loaded.set()
-                case protocol.Forked(None, pid):
+                case preloading.Forked(None, pid):
                     self._store_pid = pid
                     if not self._store_wanted:
                         self._kill_store()
-                case protocol.Exited(None):
+                case preloading.Exited(None):
                     self._store_pid = None
                     self._store_gone.set()
                     if self._store_wanted:

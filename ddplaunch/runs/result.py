@@ -80,6 +80,7 @@ class RunResult(NamedTuple):
     warnings: Sequence[str] = ()  # these were printed when they arose
     terminated: bool = False  # a TERM from outside came in its last attempt
     progressed: bool = False  # some attempt brought the training further
+    leave_out: Sequence[str] = ()  # hosts that a requeued job should not get again
 
     @classmethod
     def of_error(cls, error: LaunchError) -> "RunResult":

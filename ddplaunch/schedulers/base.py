@@ -67,6 +67,13 @@ class Advice(NamedTuple):
     find_lead: str = ""
 
 
+# The members of Scheduler that are about the allocation, whoever has started the tasks in it.
+JOB_MEMBERS = (
+    *("job_id", "requeues", "run_id", "log_folder", "shares_folder", "rank_variables"),
+    *("grace_s", "kill_wait_s", "requeue", "is_preempted", "seconds_left", "is_requeue_due"),
+)
+
+
 class Scheduler:
     job_id = ""  # empty unless this process runs in an allocation, whose GPUs alone are ours
     requeues = 0
@@ -118,7 +125,9 @@ class Scheduler:
         """Asked after a TERM: how long after it KILL will come, if it will. It may block."""
         return None
 
-    def requeue(self, max_requeues: int, say: Callable[[str], None]) -> int:
+    def requeue(
+        self, max_requeues: int, say: Callable[[str], None], leave_out: Sequence[str] = ()
+    ) -> int:
         """Returns the exit status, which is 0 only if the job will run again. It may block."""
         say("not requeued: this is no Slurm job. Run the same command again to resume.")
         return 1
@@ -131,12 +140,10 @@ class Scheduler:
         """Until the time limit, or the end of a grace time; None if not known. It may block."""
         return None
 
-    def ran_out_of_time(self) -> bool:
-        """Asked after a TERM: whether the time limit or pre-emption sent it. It may block."""
-        return False
-
-    def owes_requeue(self) -> bool:
-        """Whether it would requeue the job if that lasted through its grace time. It may block."""
+    def is_requeue_due(self, at_time_limit: bool) -> bool:
+        """Asked after a TERM: whether the scheduler owes the job a requeue, or else, given
+        `at_time_limit`, whether the time limit or pre-emption sent it. It may block.
+        """
         return False
 
     # For a shell. A scheduler that returns none needs none of the methods after this one.

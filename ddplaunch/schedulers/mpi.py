@@ -8,8 +8,7 @@ from typing import NamedTuple
 from ddplaunch import parsing
 from ddplaunch.detect.machine import Grant
 from ddplaunch.errors import UsageError
-from ddplaunch.options import Options
-from ddplaunch.schedulers.base import RankPlace, Scheduler, Task
+from ddplaunch.schedulers.base import JOB_MEMBERS, Scheduler, Task
 
 
 class _Origin(NamedTuple):
@@ -101,7 +100,8 @@ class Mpi(Scheduler):
 
     def __init__(self, task: Task, mpirun_names: list[str], outer: Scheduler) -> None:
         self._task, self._mpirun_names, self._outer = task, mpirun_names, outer
-        self.job_id, self.requeues = outer.job_id, outer.requeues
+        for name in JOB_MEMBERS:
+            setattr(self, name, getattr(outer, name))
         self.advice = outer.advice._replace(
             more_cpus="Give mpirun --bind-to none",
             find_lead="Start from a folder that all hosts share, or set MASTER_ADDR to its name. ",
@@ -117,30 +117,3 @@ class Mpi(Scheduler):
 
     def lead_names(self) -> Iterable[str]:
         return self._mpirun_names
-
-    def run_id(self) -> str | None:
-        return self._outer.run_id()
-
-    def log_folder(self, pattern: str) -> str:
-        return self._outer.log_folder(pattern)
-
-    def shares_folder(self, pattern: str) -> bool:
-        return self._outer.shares_folder(pattern)
-
-    def rank_variables(self, place: RankPlace) -> Mapping[str, object]:
-        return self._outer.rank_variables(place)
-
-    def grace_s(self, options: Options) -> float:
-        return self._outer.grace_s(options)
-
-    def kill_wait_s(self) -> float | None:
-        return self._outer.kill_wait_s()
-
-    def seconds_left(self) -> float | None:
-        return self._outer.seconds_left()
-
-    def ran_out_of_time(self) -> bool:
-        return self._outer.ran_out_of_time()
-
-    def requeue(self, max_requeues: int, say: Callable[[str], None]) -> int:
-        return self._outer.requeue(max_requeues, say)

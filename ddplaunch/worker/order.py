@@ -7,8 +7,8 @@ from typing import NamedTuple, NoReturn
 
 from ddplaunch import wire
 from ddplaunch.errors import say
+from ddplaunch.preloading import RunScript
 from ddplaunch.processes import worker_command
-from ddplaunch.protocol import RunScript
 
 
 @wire.record

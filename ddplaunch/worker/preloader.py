@@ -15,7 +15,7 @@ import time
 from collections.abc import Sequence
 from importlib import import_module
 
-from ddplaunch import processes, protocol, wire
+from ddplaunch import preloading, processes, wire
 from ddplaunch.worker.order import Order
 from ddplaunch.worker.quick_exit import QuickExit
 
@@ -79,20 +79,20 @@ class _Preloader:
                 continue
             order, descriptors = self._receive()
             match order:
-                case protocol.Preload(modules):
+                case preloading.Preload(modules):
                     self.preload(modules)
-                    self._answer(protocol.Preloaded())
+                    self._answer(preloading.Preloaded())
                     self._quick_exit.note_preloaded()
-                case protocol.SignalRanks(number, listeners):
+                case preloading.SignalRanks(number, listeners):
                     self._relay(number, listeners)
-                case protocol.ForkStore(debug):
+                case preloading.ForkStore(debug):
                     if self._fork(None, descriptors):
                         self._become_store(descriptors[0], debug)
-                case protocol.ForkRank():
+                case preloading.ForkRank():
                     if self._fork(order.rank, descriptors):
                         return self._become_rank(order, descriptors)
 
-    def _receive(self) -> tuple[protocol.PreloaderOrder, list[int]]:
+    def _receive(self) -> tuple[preloading.PreloaderOrder, list[int]]:
         with contextlib.suppress(OSError, ValueError):
             header, descriptors, _, _ = socket.recv_fds(self._channel, processes.HEADER_BYTES, 5)
             size, body = int.from_bytes(header, "big"), b""
@@ -103,7 +103,7 @@ class _Preloader:
         processes.end_descendants(os.getpid())
         os._exit(1)
 
-    def _answer(self, answer: protocol.Preloaded | protocol.Forked | protocol.Exited) -> None:
+    def _answer(self, answer: preloading.Preloaded | preloading.Forked | preloading.Exited) -> None:
         with contextlib.suppress(OSError):
             self._channel.sendall(wire.encode(answer))
 
@@ -113,7 +113,7 @@ class _Preloader:
                 pid, status = child
                 if pid in self._children:
                     code = os.waitstatus_to_exitcode(status)
-                    self._answer(protocol.Exited(self._children.pop(pid), pid, code))
+                    self._answer(preloading.Exited(self._children.pop(pid), pid, code))
 
     def _relay(self, number: int, listeners: Sequence[int]) -> None:
         if time.monotonic() - self._seen_at.pop(number, -math.inf) < _WITNESS_S:
@@ -144,7 +144,7 @@ class _Preloader:
             os.close(descriptor)
         self._children[pid] = rank
         self._seen_at.clear()  # this child has not seen them
-        self._answer(protocol.Forked(rank, pid))
+        self._answer(preloading.Forked(rank, pid))
         return False
 
     def _become_store(self, listener: int, debug: bool) -> None:
@@ -157,7 +157,7 @@ class _Preloader:
         finally:
             os._exit(1)
 
-    def _become_rank(self, fork: protocol.ForkRank, descriptors: Sequence[int]) -> Order:
+    def _become_rank(self, fork: preloading.ForkRank, descriptors: Sequence[int]) -> Order:
         for stream, descriptor in enumerate(descriptors[:2], start=1):
             os.dup2(descriptor, stream)
             os.close(descriptor)

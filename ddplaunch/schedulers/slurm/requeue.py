@@ -86,13 +86,14 @@ def _was_cancelled(job: Record, env: Mapping[str, str]) -> bool:
     return lasted_s < grace_s if grace_s else lasted_s > 1
 
 
-def preemption(job_id: str, env: Mapping[str, str]) -> Literal["requeue", "cancel"] | None:
+def preemption(
+    job: Mapping[str, str], env: Mapping[str, str]
+) -> Literal["requeue", "cancel"] | None:
     """What Slurm means to do with the job when its grace time is over; None if it is in none."""
-    for job in commands.show_job_if_possible(job_id, env)[:1]:
-        if job["JobState"] in commands.RUNNING and job.get("PreemptTime", "").isdecimal():
-            with contextlib.suppress(LaunchError):
-                partition = commands.show("partition", job["Partition"], env)
-                if re.search(r"PreemptMode=\S*REQUEUE", partition) and job.get("Requeue") == "1":
-                    return "requeue"
-            return "cancel"
-    return None
+    if job.get("JobState") not in commands.RUNNING or not job.get("PreemptTime", "").isdecimal():
+        return None
+    with contextlib.suppress(LaunchError):
+        partition = commands.show("partition", job["Partition"], env)
+        if re.search(r"PreemptMode=\S*REQUEUE", partition) and job.get("Requeue") == "1":
+            return "requeue"
+    return "cancel"

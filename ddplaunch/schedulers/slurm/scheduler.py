@@ -135,7 +135,9 @@ class Slurm(Scheduler):
 
         return kill_wait_s(self.job_id, self._env)
 
-    def requeue(self, max_requeues: int, say: Callable[[str], None]) -> int:
+    def requeue(
+        self, max_requeues: int, say: Callable[[str], None], leave_out: Sequence[str] = ()
+    ) -> int:
         from ddplaunch.schedulers.slurm.requeue import requeue
 
         return requeue(self.job_id, self.requeues, max_requeues, self._env, say)
@@ -143,25 +145,24 @@ class Slurm(Scheduler):
     def is_preempted(self) -> bool:
         from ddplaunch.schedulers.slurm.requeue import preemption
 
-        return preemption(self.job_id, self._env) is not None
+        return preemption(self._record(), self._env) is not None
 
     def seconds_left(self) -> float | None:
         ends = self._record().get("EndTime", "")
         return int(ends) - time.time() if ends.isdecimal() else None
-
-    def ran_out_of_time(self) -> bool:
-        job = self._record()
-        return job.get("Reason") == "TimeLimit" or job.get("PreemptTime", "").isdecimal()
 
     def _record(self) -> Mapping[str, str]:
         from ddplaunch.schedulers.slurm.commands import show_job_if_possible
 
         return next(iter(show_job_if_possible(self.job_id, self._env)), {})
 
-    def owes_requeue(self) -> bool:
+    def is_requeue_due(self, at_time_limit: bool) -> bool:
         from ddplaunch.schedulers.slurm.requeue import preemption
 
-        return preemption(self.job_id, self._env) == "requeue"
+        job = self._record()
+        out_of_time = job.get("Reason") == "TimeLimit" or job.get("PreemptTime", "").isdecimal()
+        # Before 24.05, Slurm forgets to requeue a job that ends within its grace time.
+        return (at_time_limit and out_of_time) or preemption(job, self._env) == "requeue"
 
     def shell_warning(self) -> str | None:
         is_batch = self._env.get("ENVIRONMENT") == "BATCH" and "SLURM_TASK_PID" in self._env

@@ -1,0 +1,73 @@
+"""The messages between an agent and its preloader, which are always of one version."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ddplaunch.detect.entry import Entry
+from ddplaunch.plan.start import GroupOwner, StartMethod, StartPlan
+from ddplaunch.wire import record
+
+# From an agent to its preloader
+
+
+@record
+class RunScript(NamedTuple):
+    """What a rank does once it exists."""
+
+    entry: Entry
+    group: GroupOwner
+    group_expected: str | None  # why the script is expected to start one
+    calls_init: bool
+    polls_stop: bool
+
+    @classmethod
+    def of(cls, entry: Entry, start: StartPlan) -> "RunScript":
+        return cls(entry, start.group, start.group_expected, start.calls_init, start.polls_stop)
+
+
+@record
+class Preload(NamedTuple):
+    modules: Sequence[str]
+
+
+@record
+class ForkStore(NamedTuple):
+    debug: bool
+
+
+@record
+class ForkRank(NamedTuple):
+    rank: int
+    variables: Mapping[str, str]
+    method: StartMethod
+    script: RunScript
+
+
+@record
+class SignalRanks(NamedTuple):
+    number: int
+    listeners: Sequence[int]  # processes below the ranks that want warnings too
+
+
+PreloaderOrder = Preload | ForkStore | ForkRank | SignalRanks
+
+
+# From a preloader to its agent. A rank of None is the store.
+
+
+@record
+class Preloaded(NamedTuple):
+    """It is ready to fork."""
+
+
+@record
+class Forked(NamedTuple):
+    rank: int | None
+    pid: int
+
+
+@record
+class Exited(NamedTuple):
+    rank: int | None
+    pid: int
+    code: int  # a signal's number, if negative
