@@ -47,8 +47,10 @@ def running(network):
 
 
 @pytest.fixture(autouse=True)
-def _own_folder_and_processes(tmp_path, monkeypatch):
+def _own_folder_and_processes(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (state := tmp_path_factory.mktemp("state")).chmod(0o777)  # a job's user may not be root
+    monkeypatch.setenv("XDG_STATE_HOME", str(state))
     yield
     while Running.started:
         Running.started.pop().kill()

@@ -176,6 +176,7 @@ class Run:
             attempts=self._attempts,
             terminated=signal.SIGTERM in attempt.signal_numbers,
             progressed=self._progressed,
+            restarts=attempt.number,
         )
 
     def _record(self, failure: Failure | None) -> AttemptResult:

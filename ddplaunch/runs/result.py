@@ -81,6 +81,7 @@ class RunResult(NamedTuple):
     terminated: bool = False  # a TERM from outside came in its last attempt
     progressed: bool = False  # some attempt brought the training further
     leave_out: Sequence[str] = ()  # hosts that a requeued job should not get again
+    restarts: int = 0  # those that count towards --max-restarts, as a change of nodes does not
 
     @classmethod
     def of_error(cls, error: LaunchError) -> "RunResult":
