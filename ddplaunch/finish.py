@@ -11,6 +11,7 @@ from ddplaunch.console import Console
 from ddplaunch.options import Options
 from ddplaunch.processes import INTERRUPT_SIGNALS, signal_name
 from ddplaunch.runs import idle_requeues
+from ddplaunch.runs.observer import OBSERVER
 from ddplaunch.runs.result import RunResult
 from ddplaunch.runs.text import describe_run
 from ddplaunch.schedulers.base import Scheduler
@@ -18,6 +19,7 @@ from ddplaunch.signals import Signals
 from ddplaunch.threads import in_thread
 
 _FLUSH_S = 10  # before a requeue, which a blocked log must not hold up
+_STATE_S = 2  # nor must a state folder that hangs
 _TICK_S = 0.1
 
 
@@ -27,6 +29,8 @@ class Finish:
     ) -> None:
         self._console, self._signals = console, signals
         self._scheduler, self._options = scheduler, options
+        self.observer = OBSERVER.get()()
+        self.observer.began(console.say)
 
     def report_paths(self, folder: Path | None = None) -> list[Path]:
         """In --log-dir, else in `folder`."""
@@ -39,6 +43,8 @@ class Finish:
     async def conclude(self, result: RunResult) -> RunResult:
         """Say how the run went, and requeue it if that is due."""
         console = self._console
+        self.observer.ended(result)
+        await self.observer.finish_warning()
         handed_over = console.hand_over(result.brief())
         if not handed_over:
             console.print(describe_run(result, self._scheduler.advice))
@@ -59,6 +65,7 @@ class Finish:
             return result
         if status := await self._requeue(result.leave_out):
             return self._amend(result, status, "it was not requeued. See the log for why.")
+        self.observer.ended(result._replace(status=0))
         return result._replace(status=0)
 
     async def drain(self, result: RunResult) -> RunResult:
@@ -89,8 +96,10 @@ class Finish:
         if not (self._options.requeue_on and self._scheduler.job_id and result.run_id):
             return False
         idle, requeues = result.requeue and not result.progressed, self._scheduler.requeues
-        in_a_row = await in_thread(lambda: idle_requeues.count(result.run_id, requeues, idle))
-        return in_a_row >= idle_requeues.LIMIT
+        counting = in_thread(lambda: idle_requeues.count(result.run_id, requeues, idle))
+        with contextlib.suppress(asyncio.TimeoutError):
+            return await asyncio.wait_for(counting, _STATE_S) >= idle_requeues.LIMIT
+        return False
 
     async def _requeue(self, leave_out: Sequence[str]) -> int:
         limit, say, seen = self._options.max_requeues, self._console.say, len(self._signals.seen)
@@ -106,6 +115,7 @@ class Finish:
     def _amend(self, result: RunResult, status: int, error: str) -> RunResult:
         from ddplaunch.runs.report_json import amend_report
 
+        self.observer.ended(result._replace(status=status, requeue=False, error=error))
         for path in self.report_paths():
             with contextlib.suppress(OSError):
                 amend_report(path, result.run_id, status, error)

@@ -15,6 +15,7 @@ FILES = {
 # Each may import from its own line and from those below it.
 LAYERS = [
     "cli spawning doctor __main__",
+    "history",
     "launch jobfile",
     "agent shell",
     "worker lead finish",
@@ -29,8 +30,8 @@ LAYERS = [
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 RUN_IN_RANKS = ("frameworks", "rank", "worker", "doctor.checks", "doctor.traffic", "spawning.call")
-# Job files are Slurm's by nature, and so is the job id that `ddplaunch stacks` takes.
-KNOW_SLURM = ("schedulers.slurm", "jobfile", "cli.sbatch")
+# Job files and their history are Slurm's by nature, as is the id that `ddplaunch stacks` takes.
+KNOW_SLURM = ("schedulers.slurm", "jobfile", "history", "cli.sbatch")
 
 
 def nodes(module):

@@ -1,14 +1,16 @@
 """The package as users install it, run from outside the checkout."""
 
+import json
+import os
 import re
 import shutil
-import site
 import sys
 import venv
 from pathlib import Path
 
 import pytest
-from support.processes import EXAMPLES, ROOT, run
+from support.history import History, commit_all
+from support.processes import EXAMPLES, ROOT, run, write
 
 OFFLINE = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir", "--quiet"]
 
@@ -24,7 +26,9 @@ def install(source, folder):
     venv.create(folder, symlinks=True)
     # Python reads no .pth file in a borrowed folder, so an editable ddplaunch there stays unseen.
     (packages,) = folder.glob("lib/python*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "borrowed.pth").write_text(
+        "\n".join(p for p in sys.path if p.endswith("-packages"))
+    )
     succeed(folder / "bin/python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", source)
     return folder / "bin"
 
@@ -83,6 +87,7 @@ def test_installed_wheels_job_trains_on_slurm(cluster, from_wheel, shape, hosts)
     assert ranks_in(log) == [f"rank {n} of {len(hosts)} on {host}" for n, host in enumerate(hosts)]
 
 
+@pytest.mark.skipif("LONG_TESTS" not in os.environ, reason="set LONG_TESTS=1")
 def test_installed_wheels_sweep_trains_on_slurm(cluster, from_wheel):
     sweep = "--sweep lr=1e-3,3e-4 --sweep steps=1,2"
     train(cluster, from_wheel, f"{sweep} --gpus-per-node 1 -w gpu11 --output logs/%a.out train.py")
@@ -90,3 +95,69 @@ def test_installed_wheels_sweep_trains_on_slurm(cluster, from_wheel):
     assert [ranks_in(log) for log in logs] == [["rank 0 of 1 on gpu11"]] * 4
     assert [re.search(r"step 1/(\d)", log)[1] for log in logs] == ["1", "2", "1", "2"]
     assert len({re.search(r"step 2/2 loss (\S+)", log)[1] for log in logs[1::2]}) == 2
+
+
+TRAIN = """
+    import argparse, pathlib
+    from lab import model
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--lr", type=float)
+    parser.add_argument("--output_dir", type=pathlib.Path)
+    args = parser.parse_args()
+    print("training", model.NAME, "with the script as submitted")
+    if args.lr > 0.5 and not pathlib.Path("data/mended").exists():
+        raise ValueError("shard 7 is empty")
+    args.output_dir.mkdir(parents=True)
+    (args.output_dir / "result").write_text(model.NAME)
+"""
+# An editable install leads to the code by a finder in the first case, and by sys.path in the other.
+LAYOUTS = {"library": "{lab = 'library'}", "src/lab": "{'' = 'src'}"}
+PROJECT = """
+[project]
+name = "lab"
+version = "1"
+[tool.setuptools]
+packages = ["lab"]
+package-dir = """
+
+
+@pytest.mark.parametrize(
+    ("source", "package"), [("from_wheel", "library"), ("from_git", "src/lab")]
+)
+def test_a_week_of_experiments(cluster, source, package, request):
+    programs = request.getfixturevalue(source)
+    write("pyproject.toml", PROJECT + LAYOUTS[package])
+    write(".gitignore", "data/\nruns/\n*.egg-info\n")
+    write(f"{package}/__init__.py", "")
+    model, script = write(f"{package}/model.py", "NAME = 'committed'"), write("train.py", TRAIN)
+    commit = commit_all()
+    succeed(programs / "python", "-m", "pip", "install", *OFFLINE, "--editable", ".")
+    model.write_text("NAME = 'submitted'")
+    week = History(cluster, programs / "ddplaunch")
+
+    flags = ["--snapshot", "--placeholders", "--sweep=lr=0.1,0.9", "--hold"]
+    job = week.submit(*flags, "train.py", "--output_dir", "runs/{job}/{lr}")
+    model.write_text("NAME = 'edited later'")
+    script.write_text("raise SystemExit('edited later')")
+    assert [task["state"] for task in week.tasks()] == ["pending", "pending"]
+    week.release(job)
+
+    heading, good, bad = week.out("status").splitlines()
+    assert heading.split()[:5] == ["JOB", "NAME", "SUBMITTED", "VALUES", "STATE"]
+    assert re.fullmatch(rf"{job}_0 +train .* lr=0.1 +completed +0:0\d:\d\d +0 +0", good)
+    assert re.fullmatch(rf"{job}_1 .* lr=0.9 +failed .* raised ValueError: shard 7 is empty", bad)
+    log = week.out("logs", f"{job}_1")
+    assert log == Path(f"train-{job}_1.out").read_text() and "warning" not in log
+    assert "training submitted with the script as submitted" in log
+
+    write("data/mended", "")
+    again = json.loads(week.out("resubmit", job, "--failed", "--json"))["job_id"]
+    week.release(again)
+    results = {str(path.parent): path.read_text() for path in Path("runs").glob("*/*/result")}
+    assert results == {f"runs/{job}/0.1": "submitted", f"runs/{again}/0.9": "submitted"}
+    assert [(t["id"], t["state"], t["resubmitted_as"], t["commit"]) for t in week.tasks()] == [
+        (f"{job}_0", "completed", None, commit),
+        (f"{job}_1", "failed", f"{again}_1", commit),
+        (f"{again}_1", "completed", None, commit),
+    ]

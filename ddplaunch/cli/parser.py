@@ -4,20 +4,31 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ddplaunch import parsing
 from ddplaunch.errors import UsageError
 from ddplaunch.options import GROUPS, OPTIONS
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        if "--srun-args" in message:
-            raise UsageError("--srun-args needs a value. Write it as --srun-args='--mpi=none'.")
+        for name, option in OPTIONS.items():
+            if option.parse is parsing.words and f"--{name}" in message.replace("_", "-"):
+                words = "--mpi=none" if name == "srun-args" else option.metavar
+                raise UsageError(f"--{name} needs a value. Write it as --{name}='{words}'.")
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
 def _formatter(prog: str) -> argparse.HelpFormatter:
     # A fixed width spares argparse an import of shutil, a tenth of our start-up.
     return argparse.RawDescriptionHelpFormatter(prog, max_help_position=32, width=100)
+
+
+def command_parser(name: str, description: str, jobs: str | None = None) -> argparse.ArgumentParser:
+    """For a command that takes a job; `jobs` is "?" if it may be left out."""
+    parser = _Parser(f"ddplaunch {name}", None, description, formatter_class=_formatter)
+    meaning = "an id such as 812, an array's task such as 812_3, or a job's name"
+    parser.add_argument("job", metavar="JOB", nargs=jobs, help=meaning)
+    return parser
 
 
 def launcher_parser(

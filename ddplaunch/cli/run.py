@@ -1,22 +1,31 @@
 """`ddplaunch train.py`"""
 
 import argparse
+import functools
+import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ddplaunch import __version__
 from ddplaunch.cli.parser import launcher_parser, parse
-from ddplaunch.detect.entry import read_entry
+from ddplaunch.detect.entry import Entry, read_entry
 from ddplaunch.errors import LaunchError, UsageError
-from ddplaunch.options import read_options
+from ddplaunch.jobfile import snapshot_paths
+from ddplaunch.options import Options, read_options
 from ddplaunch.processes import SHELL_VARIABLE, unescape_colons
+from ddplaunch.runs.observer import OBSERVER
 
 if TYPE_CHECKING:
+    from ddplaunch.history.recorder import Recorder
     from ddplaunch.runs.result import RunResult
 
 _USAGE = """\
 ddplaunch [options] train.py [args]     also train.py:main, -m MODULE, --no-python PROGRAM
        ddplaunch sbatch [options] train.py     write a job file; --submit sends it
+       ddplaunch status [JOB]                  your recent runs, and why any failed
+       ddplaunch logs JOB [-f]                 a job's log, or an array task's
+       ddplaunch resubmit JOB [--failed]       the same job file and code again
        ddplaunch doctor [options]              check an allocation before training in it
        ddplaunch stacks [--full] [JOBID]       where every rank of a running job stands"""
 _DESCRIPTION = (
@@ -39,34 +48,64 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+class _Run:
+    """One `ddplaunch train.py`, and its record."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._env = env
+        self._entry, self._options = Entry("script", ""), Options()
+        self._local_id = time.strftime("%y%m%d-%H%M%S-") + os.urandom(2).hex()
+
+    @functools.cached_property
+    def recorder(self) -> "Recorder":
+        from ddplaunch.history.recorder import Recorder
+
+        return Recorder(self._entry, self._options, self._env, self._local_id)
+
+    def start(self, arguments: Sequence[str]) -> "RunResult | None":
+        env = self._env
+        if SHELL_VARIABLE in env:
+            arguments = list(map(unescape_colons, arguments))
+        given, words = parse(build_parser(), arguments)
+        self._options = options = read_options(given, env)
+        self._entry = entry = read_entry(words, options.module, options.no_python)
+        if snapshot := snapshot_paths.in_use(env):
+            snapshot.require()
+        if options.placeholders:
+            from ddplaunch.cli.placeholders import filled
+
+            entry = filled(entry, options, env, self._local_id)
+        if options.dry_run:
+            from ddplaunch.cli.dry_run import print_plan
+
+            ours = arguments[: len(arguments) - len(words)]
+            real = [word for word in ours if word not in ("--dry-run", "--dry_run", "--json")]
+            print_plan(options, entry, [*real, *words], env)
+            return None
+        if options.json:
+            raise UsageError("--json goes with --dry-run. For a run's record, use --log-dir.")
+        from ddplaunch.launch import launch
+
+        return launch(options, given, entry, arguments, env)
+
+
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
+    run = _Run(env)
+    OBSERVER.set(lambda: run.recorder)
     try:
-        result = start(arguments, env)
+        result = run.start(arguments)
     except LaunchError as error:
         from ddplaunch.long_lines import hand_over_error
 
-        if not hand_over_error(error, env):
-            raise
-        return error.status
+        if hand_over_error(error, env):
+            return error.status
+        run.recorder.refused(error)
+        raise
+    if result:
+        run.recorder.close(result)
     return result.status if result else 0
 
 
 def start(arguments: Sequence[str], env: Mapping[str, str]) -> "RunResult | None":
-    """None for a dry run."""
-    if SHELL_VARIABLE in env:
-        arguments = list(map(unescape_colons, arguments))
-    given, words = parse(build_parser(), arguments)
-    options = read_options(given, env)
-    entry = read_entry(words, options.module, options.no_python)
-    if options.dry_run:
-        from ddplaunch.cli.dry_run import print_plan
-
-        ours = arguments[: len(arguments) - len(words)]
-        real = [word for word in ours if word not in ("--dry-run", "--dry_run", "--json")]
-        print_plan(options, entry, [*real, *words], env)
-        return None
-    if options.json:
-        raise UsageError("--json goes with --dry-run. For a run's record, use --log-dir.")
-    from ddplaunch.launch import launch
-
-    return launch(options, given, entry, arguments, env)
+    """Leaves no record. None for a dry run."""
+    return _Run(env).start(arguments)

@@ -4,11 +4,15 @@ import gc
 import os
 import sys
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from ddplaunch.errors import LaunchError, UsageError, say
 from ddplaunch.jobfile.command_line import read_flags
 from ddplaunch.jobfile.job import Job, build
 from ddplaunch.jobfile.settings import combine, read_files
+
+if TYPE_CHECKING:
+    from ddplaunch.jobfile.submit import Submission
 
 HELP = """\
 usage: ddplaunch sbatch [options] [script [args]]
@@ -31,6 +35,9 @@ the job:
   --sbatch NAME[=V]    any other #SBATCH line, such as one that your site adds
   --drop NAME          leave a #SBATCH line out, such as signal or requeue
   --sweep KEY=A,B      one array task for each combination; adds --KEY A to the script's arguments
+  --placeholders       fill in {job}, {task}, {name} and swept keys in the script's arguments
+  --snapshot[=SIZE]    run the code as it is now, whatever is edited later (at most 100M)
+  --requeue-on time-limit,hang,lost-node    --spare-nodes N    --nnodes MIN:MAX    --node-timeout S
   --setup LINE         a line of shell to run first, such as 'module load cuda'
   --env NAME=VALUE     a variable for the job
   --python PATH        the job's Python (default: this one)
@@ -48,24 +55,47 @@ def main(arguments: list[str], env: Mapping[str, str]) -> int:
         return 0
     if "json" in actions and ("submit" not in actions or "follow" in actions):
         raise UsageError("--json describes a submission. Give it with --submit, and no --follow.")
-    text = _render(build(combine([*read_files(actions.get("config"), env), flags])))
-    data = text.encode(errors="surrogateescape")
-    target = actions.get("write")
-    if target is not None and "force" not in actions:
-        _require_no_other_file(target, data)
+    job = build(combine([*read_files(actions.get("config"), env), flags]))
+    to_run, snapshot, is_used = job, None, False
+    if job.snapshot_bytes:
+        from ddplaunch.jobfile.snapshot import take
 
-    if "check" in actions:
-        from ddplaunch.jobfile.submit import check
+        to_run, snapshot = take(job)
+    try:
+        text = _render(to_run)
+        data = text.encode(errors="surrogateescape")
+        target = actions.get("write")
+        if target is not None and "force" not in actions:
+            _require_no_other_file(target, data)
+        if "check" in actions:
+            from ddplaunch.jobfile.submit import check
 
-        check(text, env)
-        say("Slurm would accept this job.")
-    if target is not None:
-        _write(target, data)
-    if "submit" in actions or "follow" in actions:
-        return _submit(text, env, "follow" in actions, "json" in actions)
-    if target is None and "check" not in actions:
-        sys.stdout.buffer.write(data)
-    return 0
+            check(text, env)
+            say("Slurm would accept this job.")
+        if target is not None:
+            _write(target, data)
+            is_used = True
+        if "submit" not in actions and "follow" not in actions:
+            if target is None and "check" not in actions:
+                sys.stdout.buffer.write(data)
+                is_used = True
+            return 0
+        from ddplaunch.history import submission
+        from ddplaunch.jobfile.submit import submit
+        from ddplaunch.schedulers.slurm.commands import ControllerAway
+
+        described = submission.describe(job, text, snapshot)
+        try:
+            sent = submit(text, env)
+        except (ControllerAway, KeyboardInterrupt):  # the job may be queued all the same
+            is_used = True
+            raise
+        is_used = True
+    finally:
+        if snapshot and not is_used:
+            snapshot.discard()
+    submission.record(*described, sent, env)
+    return announce(sent, env, "follow" in actions, "json" in actions)
 
 
 def _render(job: Job) -> str:
@@ -99,11 +129,9 @@ def _write(path: str, data: bytes) -> None:
         raise LaunchError(f"cannot write {path}: {error.strerror}. Give -o another path.") from None
 
 
-def _submit(text: str, env: Mapping[str, str], following: bool, as_json: bool) -> int:
+def announce(job: "Submission", env: Mapping[str, str], following: bool, as_json: bool) -> int:
     from ddplaunch.jobfile.follow import follow
-    from ddplaunch.jobfile.submit import submit
 
-    job = submit(text, env)
     lines = [f"Submitted batch job {job.job_id}"]
     lines += [f"Log: {log.path(job.placeholders)}" for log in job.logs]
     lines += [f"Job file: {job.kept_file}"] if job.kept_file else []

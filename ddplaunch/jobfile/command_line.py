@@ -7,13 +7,14 @@ import re
 from collections.abc import Iterator
 
 from ddplaunch.errors import UsageError
-from ddplaunch.jobfile import directives
+from ddplaunch.jobfile import directives, sweep
+from ddplaunch.jobfile.launcher_options import TAKE_WORDS
 from ddplaunch.jobfile.source import Node, suggest
 from ddplaunch.options import OPTIONS
 
 _ACTIONS = ("check", "follow", "force", "help", "json", "submit")
 _FILES = ("config", "write")
-_OWN = ("drop", "env", "python", "sbatch", "setup", "sweep", "template")
+_OWN = ("drop", "env", "python", "sbatch", "setup", "snapshot", "sweep", "template")
 _SHORT = directives.SHORT | {"-h": "help", "-m": "module", "-o": "write"}
 
 
@@ -28,7 +29,7 @@ def read_flags(arguments: list[str]) -> tuple[dict[str, str], Node]:
         text = node.text(name)
         if name in (*_ACTIONS, *_FILES):
             actions[name] = text
-        elif name in ("python", "script", "template"):
+        elif name in ("python", "script", "snapshot", "template"):
             whole[name] = node
         elif name == "setup":
             setup.append(node)
@@ -41,8 +42,8 @@ def read_flags(arguments: list[str]) -> tuple[dict[str, str], Node]:
             mappings["sbatch"][_long_name(key)] = Node(node.where, value, null=value == "null")
         elif name in ("env", "sweep"):
             key, value = _assignment(name, node)
-            items = [Node(node.where, item) for item in value.split(",")]
-            mappings[name][key] = Node(node.where, items if name == "sweep" else value)
+            items = sweep.split_values(Node(node.where, value)) if name == "sweep" else value
+            mappings[name][key] = Node(node.where, items)
         else:
             mappings["sbatch" if name in directives.KNOWN else "launch"][name] = node
     if setup:
@@ -67,7 +68,7 @@ def _options(words: Iterator[str]) -> Iterator[tuple[str, Node]]:
         name = _SHORT.get(flag) or _long_name(flag)
         if _takes_value(name, flag) and not attached:
             value = next(words, "--")
-            if value == "--" or (value.startswith("--") and name != "srun-args"):
+            if value == "--" or (value.startswith("--") and name not in TAKE_WORDS):
                 raise UsageError(f"{flag} needs a value. Write it as --{name}=VALUE.")
         elif name in _ACTIONS and attached:
             raise UsageError(f"{flag} takes no value. Give it alone, or leave it out.")
@@ -83,7 +84,7 @@ def _long_name(flag: str) -> str:
 
 def _takes_value(name: str, flag: str) -> bool:
     if name in (*_ACTIONS, *_FILES, *_OWN):
-        return name not in _ACTIONS
+        return name not in (*_ACTIONS, "snapshot")
     if name in directives.KNOWN:
         return name in directives.WITH_VALUE
     if name in OPTIONS:

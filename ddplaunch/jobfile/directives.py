@@ -69,7 +69,7 @@ _CONVERTERS: dict[str, Callable[[str], str]] = {
     **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), units.gpus),
     **dict.fromkeys(("chdir", "error", "input", "output"), units.path),
 }
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def rivals_of(names: Set[str]) -> set[str]:
@@ -84,8 +84,8 @@ def read_value(name: str, node: Node) -> str | bool:
         raise node.error(f"{name} is empty. Give it {wanted}, or null to drop it.")
     if node.null:
         return False
-    if name not in WITH_VALUE and text.lower() in _TRUTH:
-        return _TRUTH[text.lower()]
+    if name not in WITH_VALUE and text.lower() in TRUTH:
+        return TRUTH[text.lower()]
     if control := re.search("[\0-\x08\n-\x1f]", text):
         raise node.error(f"{name} holds {control[0]!r}, which a #SBATCH line cannot. Remove it.")
     if name not in _CONVERTERS:

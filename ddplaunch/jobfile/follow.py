@@ -3,55 +3,70 @@
 import contextlib
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.jobfile.submit import Submission
-from ddplaunch.schedulers.slurm import commands
+from ddplaunch.jobfile.units import array_tasks
+from ddplaunch.schedulers.slurm import commands, queue
 
 _FORGOTTEN = "FORGOTTEN_BY_SLURM"  # not a success, since nobody knows
-_ENDED = {
-    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
-    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", _FORGOTTEN),
-}
-_READ_INTERVAL_S = 0.25
+_ENDED = {*queue.ENDED, _FORGOTTEN}
+READ_INTERVAL_S = 0.25
 # The controller is shared, so a job that stays as it is gets asked about less and less often.
 _LONGEST_ASK_INTERVAL_S = 10
 
 Record = dict[str, str]
 
 
-def follow(job: Submission, env: Mapping[str, str]) -> int:
-    """Return the job's status; for an array, that of the first task that failed."""
+def follow(job: Submission, env: Mapping[str, str], chosen: Set[str] | None = None) -> int:
+    """Return the job's status; for an array, that of the first `chosen` task that failed."""
+    is_alone = len(chosen or ()) == 1
+    asked_for = f"{job.job_id}_{min(chosen)}" if chosen and is_alone else job.job_id
     if job.cluster:
         env = {**env, "SLURM_CLUSTERS": job.cluster}
     tasks: dict[str, Record] = {}  # kept here, as Slurm soon forgets those that have ended
-    tails: dict[str, _Tail] = {}
+    tails: dict[str, Tail] = {}
     changed_at = time.monotonic()
     while True:
-        records = _ask(job.job_id, env)
+        shown = _ask(asked_for, env)
+        records = [record for record in shown if _is_chosen(record, chosen)]
         unfinished = {key for key, task in tasks.items() if task["JobState"] not in _ENDED}
-        if records and (forgotten := unfinished - {record["JobId"] for record in records}):
-            records += _recall(job.job_id, [tasks[key] for key in forgotten], env)
+        gone = [tasks.pop(key) for key in unfinished - set(map(_key, records))] if shown else []
+        # A range of tasks that wait is gone whenever one of them starts.
+        if forgotten := [task for task in gone if _key(task).isdecimal()]:
+            records += _recall(job.job_id, forgotten, env)
         for record in records:
-            before, tasks[record["JobId"]] = tasks.get(record["JobId"]), record
+            before, tasks[_key(record)] = tasks.get(_key(record)), record
             if before and _describe(before) == _describe(record):
                 continue
             for path in _log_paths(job, record):
-                tail = tails.setdefault(path, _Tail(path, record.get("ArrayTaskId")))
+                tag = None if is_alone else record.get("ArrayTaskId")
+                tail = tails.setdefault(path, Tail(path, tag))
                 tail.ended = record["JobState"] in _ENDED
                 tail.copy()
             say(_describe(record))
             changed_at = time.monotonic()
-        if records and all(record["JobState"] in _ENDED for record in records):
+        if shown and all(record["JobState"] in _ENDED for record in records):
             in_order = sorted(tasks.values(), key=_task_number)
-            return next(filter(None, map(_status, in_order)), 0)
+            return next(filter(None, map(_status, in_order)), int(not tasks))
         interval_s = min((time.monotonic() - changed_at) / 5, _LONGEST_ASK_INTERVAL_S)
-        for _ in range(2 + int(interval_s / _READ_INTERVAL_S)):
-            time.sleep(_READ_INTERVAL_S)
+        for _ in range(2 + int(interval_s / READ_INTERVAL_S)):
+            time.sleep(READ_INTERVAL_S)
             for tail in tails.values():
                 if not tail.ended:
                     tail.copy()
+
+
+def _key(record: Record) -> str:
+    """Not a task's own id, which changes when it leaves the queue."""
+    return record.get("ArrayTaskId", record["JobId"])
+
+
+def _is_chosen(record: Record, chosen: Set[str] | None) -> bool:
+    """Tasks that wait share a record."""
+    tasks = map(str, array_tasks(record.get("ArrayTaskId", "")))
+    return not chosen or not chosen.isdisjoint(tasks)
 
 
 def _ask(job_id: str, env: Mapping[str, str]) -> list[Record]:
@@ -71,9 +86,9 @@ def _ask(job_id: str, env: Mapping[str, str]) -> list[Record]:
 
 def _recall(job_id: str, forgotten: list[Record], env: Mapping[str, str]) -> list[Record]:
     """Under a short MinJobAge, a task may end and be forgotten between two questions."""
-    known = {record["JobId"]: record for record in commands.accounted_jobs(job_id, env)}
+    known = {_key(record): record for record in commands.accounted_jobs(job_id, env)}
     unknown = {"JobState": _FORGOTTEN, "ExitCode": "0:0"}
-    return [known.get(task["JobId"], task | unknown) for task in forgotten]
+    return [known.get(_key(task), task | unknown) for task in forgotten]
 
 
 def _log_paths(job: Submission, record: Record) -> list[str]:
@@ -108,13 +123,10 @@ def _task_number(record: Record) -> int:
 
 
 def _status(record: Record) -> int:
-    code, signal = map(int, record["ExitCode"].split(":"))
-    if 0 < signal < 65:  # Slurm marks a job that ran out of memory as "signal" 125
-        return 128 + signal
-    return code or int(record["JobState"] != "COMPLETED")
+    return queue.exit_status(record["ExitCode"], record["JobState"])
 
 
-class _Tail:
+class Tail:
     """Copies what is new in a log. An array task's lines are kept whole, and tagged."""
 
     def __init__(self, path: str, task: str | None) -> None:

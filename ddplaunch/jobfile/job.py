@@ -6,13 +6,23 @@ import shlex
 import sys
 from typing import NamedTuple
 
+from ddplaunch.detect.entry import Entry
 from ddplaunch.errors import UsageError, say
-from ddplaunch.jobfile import directives, launcher_options, log_paths, sweep, units
+from ddplaunch.jobfile import (
+    directives,
+    launcher_options,
+    log_paths,
+    placeholders,
+    setup_python,
+    sweep,
+    units,
+)
 from ddplaunch.jobfile.directives import Directives
 from ddplaunch.jobfile.settings import DIRECTIVE_KEYS, Settings
 from ddplaunch.jobfile.source import Node
 
 _WARNING_S = 120
+_SNAPSHOT_SIZE = "100M"
 _READ_ONLY_IN_BASH = ("BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID")
 
 
@@ -20,31 +30,82 @@ class Job(NamedTuple):
     directives: Directives
     setup: str
     env: dict[str, str]
-    sweep: list[list[str]]
-    command: list[str]
+    sweep: list[sweep.Combination]
+    python: str | None  # None for the one that runs now
+    flags: list[str]  # the launcher's
+    entry: Entry
     template: str | None
+    snapshot_bytes: int  # the most that a snapshot may hold; 0 if none is wanted
+    python_path: str = ""  # a folder to put first on PYTHONPATH
+
+    @property
+    def working_folder(self) -> str:
+        return os.path.abspath(str(self.directives.get("chdir", ".")))
+
+    @property
+    def command(self) -> list[str]:
+        target = ":".join(filter(None, [self.entry.target, self.entry.function]))
+        launcher = [self.python or sys.executable, "-m", "ddplaunch", *self.flags]
+        return [*launcher, target, *self.entry.arguments]
+
+    @property
+    def all_arguments(self) -> list[str]:
+        """Those that any task gives the script, once each."""
+        swept = (word for task in self.sweep for word in sweep.arguments(task))
+        return list(dict.fromkeys([*self.entry.arguments, *swept]))
 
 
 def build(settings: Settings) -> Job:
     whole = settings.whole
     if "script" not in whole:
         raise UsageError("there is no script to run. Name it after the flags, or as `script:`.")
-    tasks = sweep.expand(settings.sweep)
+    tasks = sweep.expand(whole.get("sweep"), settings.sweep)
     sbatch = _directives(settings.sbatch, whole["script"].path("script"), len(tasks))
-    python = whole["python"].path("python") if "python" in whole else sys.executable
-    launcher = launcher_options.arguments(
-        settings.launch, whole["script"], str(sbatch.get("chdir", ""))
-    )
+    options, flags = launcher_options.read(settings.launch, sbatch)
+    entry = launcher_options.entry(whole["script"], options, str(sbatch.get("chdir", "")))
     arguments = _arguments(whole["args"]) if "args" in whole else []
     setup = "\n".join(whole["setup"].texts("setup")) if "setup" in whole else ""
+    if options.placeholders:
+        _check_placeholders(arguments, tasks, whole.get("args", settings.launch["placeholders"]))
+    if "python" not in whole:
+        setup_python.warn_if_activated(setup)
     return Job(
         directives=sbatch,
         setup=setup.rstrip(),
         env={name: _variable(name, node) for name, node in settings.env.items()},
         sweep=tasks,
-        command=[python, "-m", "ddplaunch", *launcher, *arguments],
+        python=whole["python"].path("python") if "python" in whole else None,
+        flags=flags,
+        entry=entry._replace(arguments=arguments),
         template=whole["template"].path("template") if "template" in whole else None,
+        snapshot_bytes=_snapshot_bytes(whole["snapshot"]) if "snapshot" in whole else 0,
     )
+
+
+def _check_placeholders(arguments: list[str], tasks: list[sweep.Combination], node: Node) -> None:
+    for task in tasks or [{}]:
+        words = [*arguments, *sweep.arguments(task)]
+        try:
+            placeholders.fill_in(words, str)
+        except UsageError as error:
+            raise node.error(str(error)) from None
+        swept = set(map(sweep.bare_key, task)).intersection(placeholders.OF_THE_JOB)
+        for name in swept and swept & placeholders.names_in(words):
+            raise node.error(
+                f"{{{name}}} is the job's own placeholder, and {name} is swept too. "
+                f"Write {{--{name}}} for the swept value."
+            )
+
+
+def _snapshot_bytes(node: Node) -> int:
+    text = node.text("snapshot").strip()
+    if directives.TRUTH.get(text.lower()) is False or text == "0":
+        return 0
+    size = _SNAPSHOT_SIZE if text.lower() in (*directives.TRUTH, "1") else text
+    try:
+        return units.size_bytes(size)
+    except ValueError:
+        raise node.error(f"snapshot {text!r} is no size. Write true, or one like 500M.") from None
 
 
 def _directives(nodes: dict[str, Node], script: str, sweep_tasks: int) -> Directives:

@@ -3,30 +3,37 @@
 import os
 import shlex
 
-from ddplaunch.detect.entry import check_exists, read_entry
+from ddplaunch import parsing
+from ddplaunch.detect.entry import Entry, check_exists, read_entry
 from ddplaunch.errors import UsageError
-from ddplaunch.jobfile import units
+from ddplaunch.jobfile import script_kind, units
+from ddplaunch.jobfile.directives import Directives
 from ddplaunch.jobfile.source import Node, suggest
-from ddplaunch.options import OPTIONS, read_options
+from ddplaunch.options import OPTIONS, Options, read_options
 
+TAKE_WORDS = tuple(name for name, option in OPTIONS.items() if option.parse is parsing.words)
 _NOT_IN_A_JOB = {
     "dry-run": "the job would start nothing. To ask Slurm about it, use --check",
+    "hosts": "Slurm gives the hosts. To choose them, use sbatch's nodelist",
     "json": "it goes with --dry-run. For a run's record, use log_dir",
-    "nnodes": "Slurm gives the nodes. Use nodes, among the job's own settings",
     "node-rank": "Slurm numbers the nodes. Drop it",
 }
 
 
-def check_name(name: str, node: Node) -> None:
+def refuse_in_a_job(name: str, node: Node) -> None:
     if name in _NOT_IN_A_JOB:
         raise node.error(f"{name} cannot be used: {_NOT_IN_A_JOB[name]}.")
+
+
+def check_name(name: str, node: Node) -> None:
+    refuse_in_a_job(name, node)
     if name not in OPTIONS:
         hint = suggest(name, OPTIONS, "See `ddplaunch --help`.")
         raise node.error(f"the launcher has no option {name!r}. {hint}")
 
 
-def arguments(options: dict[str, Node], script: Node, working_folder: str) -> list[str]:
-    """What follows `ddplaunch` in the job, up to the script's own arguments."""
+def read(options: dict[str, Node], sbatch: Directives) -> tuple[Options, list[str]]:
+    """The launcher's options, and the flags that set them."""
     texts: dict[str, str] = {}
     parsed = read_options(texts, {})
     for name, node in options.items():
@@ -35,16 +42,12 @@ def arguments(options: dict[str, Node], script: Node, working_folder: str) -> li
             parsed = read_options(texts, {})
         except UsageError as error:
             raise node.error(str(error)) from None
-
-    target = script.path("script")
-    # A module or a program may be there only after the job's setup, so those are not looked for.
-    if not (parsed.module or parsed.no_python):
-        try:
-            check_exists(read_entry([os.path.join(working_folder, target)]), {})
-        except UsageError as error:
-            raise script.error(str(error)) from None
-        if target.startswith("-") or target.isidentifier():  # not an option, nor a command
-            target = f"./{target}"
+    if "nnodes" in texts and ":" not in texts["nnodes"]:
+        raise options["nnodes"].error(
+            "nnodes takes only MIN:MAX here, as Slurm gives the nodes. "
+            "Use nodes, among the job's own settings."
+        )
+    _check_nodes(parsed, options, sbatch)
 
     flags = []
     for name, text in texts.items():
@@ -52,10 +55,48 @@ def arguments(options: dict[str, Node], script: Node, working_folder: str) -> li
             flags.append(f"--{name}={text}")
         elif OPTIONS[name].parse(text.strip()):
             flags.append(f"--{name}")
-    return [*flags, target]
+    return parsed, flags
+
+
+def _check_nodes(parsed: Options, options: dict[str, Node], sbatch: Directives) -> None:
+    """Against the fewest nodes that the job may get. Spares are among them."""
+    if "nodes" not in sbatch and sbatch.keys() & {"ntasks", "gpus", "nodelist", "nodefile"}:
+        return  # Slurm works out the count
+    nodes, spares = int(str(sbatch.get("nodes", 1)).partition("-")[0]), parsed.spare_nodes
+    has = f"the job {'may get only' if '-' in str(sbatch.get('nodes')) else 'has'} {nodes}"
+    if spares >= nodes:
+        raise options["spare-nodes"].error(
+            f"spare-nodes {spares} leaves no node to work, as spares are among the job's nodes "
+            f"and {has}. Raise nodes to {spares + 1} or more."
+        )
+    if (needed := (parsed.min_nodes or parsed.nnodes or 0) + spares) > nodes:
+        raise options["nnodes"].error(
+            f"nnodes {options['nnodes'].text('nnodes')}{f' with {spares} spare' * bool(spares)} "
+            f"needs {needed} nodes, but {has}. Raise nodes to {needed}, or lower the range."
+        )
+
+
+def entry(script: Node, options: Options, working_folder: str) -> Entry:
+    """What the job runs. A script's path starts at the working folder."""
+    target = script.path("script")
+    # A module or a program may be there only after the job's setup, so those are not looked for.
+    if options.no_python:
+        script_kind.check_program(os.path.join(working_folder, target), script)
+    if options.module or options.no_python:
+        return read_entry([target], options.module, options.no_python)
+    found = read_entry([os.path.join(working_folder, target)])
+    try:
+        check_exists(found, {})
+    except UsageError as error:
+        raise script.error(str(error)) from None
+    script_kind.require_python(found.target, script)
+    target = target.removesuffix(f":{found.function}") if found.function else target
+    if target.startswith("-") or target.isidentifier():  # not an option, nor a command
+        target = f"./{target}"
+    return found._replace(target=target)
 
 
 def _text(name: str, node: Node) -> str:
     if isinstance(node.value, list):
-        return (shlex.join if name == "srun-args" else ",".join)(node.texts(name))
+        return (shlex.join if name in TAKE_WORDS else ",".join)(node.texts(name))
     return units.path(node.text(name))

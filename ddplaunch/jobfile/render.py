@@ -8,7 +8,7 @@ import jinja2
 
 from ddplaunch import __version__
 from ddplaunch.errors import UsageError
-from ddplaunch.jobfile import directives
+from ddplaunch.jobfile import directives, sweep
 from ddplaunch.jobfile.job import Job
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -28,18 +28,27 @@ def render(job: Job) -> str:
         trim_blocks=True,
     )
     environment.filters["quote"] = quote
+    exports = [f"{name}={quote(value)}" for name, value in job.env.items()]
+    if job.python_path:
+        exports.append(f'PYTHONPATH={quote(job.python_path)}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     variables: dict[str, object] = {
         "version": __version__,
         "sbatch": job.directives,
         "directives": [directives.spell(*pair) for pair in job.directives.items()],
         "setup": job.setup,
-        "exports": [f"{name}={quote(value)}" for name, value in job.env.items()],
-        "sweep": [" ".join(map(quote, arguments)) for arguments in job.sweep],
+        "exports": exports,
+        "sweep": [" ".join(map(quote, sweep.arguments(task))) for task in job.sweep],
         "command": _fold([*map(quote, job.command), *(['"$@"'] if job.sweep else [])]),
     }
-    if job.template:
-        return _render_own(job.template, environment, variables)
-    return environment.get_template(_shape(job.directives) + _SUFFIX).render(variables)
+    if not job.template:
+        return environment.get_template(_shape(job.directives) + _SUFFIX).render(variables)
+    text = _render_own(job.template, environment, variables)
+    if job.python_path and exports[-1] not in text:
+        raise UsageError(
+            f"template {job.template} leaves out `exports`, which a snapshot needs. "
+            "Add `{% for each in exports %}export {{ each }}; {% endfor %}` before the command."
+        )
+    return text
 
 
 def quote(text: str) -> str:

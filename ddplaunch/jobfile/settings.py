@@ -16,15 +16,19 @@ DIRECTIVE_KEYS = {
     **{key: key for key in ("nodes", "gpus-per-node", "cpus-per-gpu", "time", "mem")},
     **{key: key for key in ("partition", "account", "array")},
 }
-WHOLE_KEYS = ("script", "args", "setup", "python", "template")
-LAUNCH_KEYS = ("requeue-on", "stall-timeout", "node-timeout")  # also allowed under `launch:`
+WHOLE_KEYS = ("script", "args", "setup", "python", "snapshot", "template")
+# Also allowed under `launch:`.
+LAUNCH_KEYS = (
+    *("requeue-on", "stall-timeout", "node-timeout", "spare-nodes", "nnodes", "placeholders"),
+    *launcher_options.TAKE_WORDS,
+)
 KEYS = ("version", *DIRECTIVE_KEYS, *WHOLE_KEYS, *LAUNCH_KEYS, "env", "launch", "sbatch", "sweep")
 
 
 class Settings(NamedTuple):
     """The node that won for each key. A null one is kept only in `sbatch`, to drop a default."""
 
-    whole: dict[str, Node]
+    whole: dict[str, Node]  # with `sweep`, if that is a list of combinations
     sbatch: dict[str, Node]
     env: dict[str, Node]
     launch: dict[str, Node]
@@ -70,6 +74,7 @@ def _read_layer(layer: Node) -> Settings:
         )
     for key, node in fields.items():
         if key not in KEYS:
+            launcher_options.refuse_in_a_job(key, node)
             raise node.error(f"unknown key {key.replace('-', '_')!r}. {_hint(key)}")
 
     nothing = Node(layer.where, ())
@@ -85,8 +90,11 @@ def _read_layer(layer: Node) -> Settings:
         if name in fields and name in LAUNCH_KEYS:
             raise node.error(f"{name} is also set at {fields[name].where}. Keep one of the two.")
     options |= {key: fields[key] for key in LAUNCH_KEYS if key in fields}
+    whole = {key: fields[key] for key in WHOLE_KEYS if key in fields}
+    if isinstance(fields.get("sweep", nothing).value, list):
+        whole["sweep"] = fields.pop("sweep")
     return Settings(
-        whole={key: fields[key] for key in WHOLE_KEYS if key in fields},
+        whole=whole,
         sbatch=sbatch,
         env=fields.get("env", nothing).fields("env"),
         launch=options,
@@ -95,7 +103,7 @@ def _read_layer(layer: Node) -> Settings:
 
 
 def _hint(key: str) -> str:
-    meant = {"job-name": "name", "gpus": "gpus_per_node", "nnodes": "nodes", "command": "script"}
+    meant = {"job-name": "name", "gpus": "gpus_per_node", "command": "script"}
     if key in meant:
         return f"Did you mean {meant[key]}?"
     if key in directives.KNOWN:

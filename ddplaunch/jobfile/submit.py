@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.jobfile.directives import found_in, rivals_of
 from ddplaunch.jobfile.log_paths import Log, file_stem, logs_of
+from ddplaunch.jobfile.snapshot_paths import without_snapshot
 from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
@@ -22,33 +23,43 @@ class Submission(NamedTuple):
     logs: list[Log]
     placeholders: dict[str, str]  # those that all of the job's tasks share
     kept_file: Path | None
+    directives: Mapping[str, str]
 
 
 def check(text: str, env: Mapping[str, str]) -> None:
     commands.call(["sbatch", "--test-only"], _sbatch_env(found_in(text), env), text)
 
 
-def submit(text: str, env: Mapping[str, str]) -> Submission:
-    directives = found_in(text)
+def submit(
+    text: str, env: Mapping[str, str], options: Mapping[str, str] = {}, path: str | None = None
+) -> Submission:
+    """`options` beat the file's lines. With `path`, that is the user's own file of this text."""
+    directives = found_in(text) | dict(options)
+    command = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in options.items())]
+    command += [path] if path else []
     logs = logs_of(directives)
     known = {"u": getpass.getuser(), "x": directives.get("job-name", "sbatch")}
     with contextlib.ExitStack() as stack:
         for log in logs:
             stack.enter_context(_log_folder(log, known))
-        answer = commands.call(["sbatch", "--parsable"], _sbatch_env(directives, env), text)
+        answer = commands.call(command, _sbatch_env(directives, env), "" if path else text)
     # A site's wrapper may print more, before the id.
     job_id, _, cluster = answer.strip().rpartition("\n")[2].partition(";")
     if not job_id.isdecimal():
         raise LaunchError(f"sbatch gave no job id, but {answer!r}. Look for the job with squeue.")
     known |= dict.fromkeys("A" if "array" in directives else "AJj", job_id)
-    return Submission(job_id, cluster, logs, known, _keep(text, logs[0], known))
+    kept_file = Path(path) if path else _keep(text, logs[0], known)
+    return Submission(job_id, cluster, logs, known, kept_file, directives)
 
 
 def _sbatch_env(directives: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
     """sbatch lets its variables beat the file, so those for lines of the file are left out."""
     names = {"wait", *directives, *rivals_of(directives.keys())}
     stale = {f"SBATCH_{_ODD_VARIABLES.get(n) or n.upper().replace('-', '_')}" for n in names}
-    return {name: value for name, value in without_rank_variables(env).items() if name not in stale}
+    # A job that is no array would keep those of the task that submits it.
+    stale |= {name for name in env if name.startswith("SLURM_ARRAY_")}
+    kept = without_snapshot(without_rank_variables(env))
+    return {name: value for name, value in kept.items() if name not in stale}
 
 
 @contextlib.contextmanager

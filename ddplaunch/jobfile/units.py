@@ -62,6 +62,11 @@ def memory(text: str) -> str:
     return f"{amount}{_MEMORY_UNITS[unit]}" if amount else "0"
 
 
+def size_bytes(text: str) -> int:
+    whole = memory(text)
+    return 0 if whole == "0" else int(whole[:-1]) << 10 * (1 + _MEMORY_UNITS.index(whole[-1]))
+
+
 def count(text: str) -> str:
     if not (match := re.fullmatch("0*([1-9][0-9]{0,8})", text)):
         raise ValueError("is not a count. Write a whole number from 1.")
@@ -92,6 +97,13 @@ def array(text: str) -> str:
     if not re.fullmatch(f"(?:{span}(?:,{span})*)?(?:%[0-9]{{1,9}})?", text):
         raise ValueError("is not a set of array tasks. Write it like 0-7, 1,3,5 or 0-99%4.")
     return text
+
+
+def array_tasks(text: str) -> list[int]:
+    """The numbers in an `--array`, or in Slurm's own `[0-3,7%2]`."""
+    spans = re.findall("([0-9]+)(?:-([0-9]+)(?::([0-9]+))?)?", text.partition("%")[0])
+    ranges = (range(int(a), int(b or a) + 1, int(step or 1) or 1) for a, b, step in spans)
+    return sorted({number for each in ranges for number in each})
 
 
 def path(text: str) -> str:

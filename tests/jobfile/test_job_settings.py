@@ -1,5 +1,6 @@
 """Job files, the site file and flags, as `ddplaunch sbatch` reads them."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from job_support import CASES, directives, printed, recorded, recorder, sbatch, 
 
 from ddplaunch.cli.sbatch import main
 from ddplaunch.errors import UsageError
+from ddplaunch.jobfile.command_line import read_flags
 from ddplaunch.jobfile.settings import KEYS as ALL_KEYS
 
+HERE = {"XDG_CONFIG_HOME": "."}
 ALWAYS = ["--open-mode=append", "--requeue", "--signal=B:USR1@120"]
 
 
@@ -150,6 +153,85 @@ def test_sweep_gives_each_task_its_own_arguments_and_log():
     ]
 
 
+def tasks_of(*arguments):
+    assert main([*arguments, "--python", recorder(), "--force", "-o", "job", "train.py"], HERE) == 0
+    count = len(re.findall(r"\d\) set --", Path("job").read_text()))
+    return [recorded("job", SLURM_ARRAY_TASK_ID=str(task))[1][1:] for task in range(count)]
+
+
+def test_sweep_may_list_its_combinations_and_flags_add_to_them_or_beat_them():
+    write("job.yaml", "sweep:\n- {lr: 1e-3, bs: 32}\n- lr: 3e-4\n  bs: null\n  opt=: '[a, b]'")
+    first, second = ["--lr", "1e-3", "--bs", "32"], ["--lr", "3e-4", "opt=[a, b]"]
+    assert tasks_of("--config=job.yaml") == [first, second]
+    assert tasks_of("--config=job.yaml", "--sweep=seed=0,1") == [
+        [*words, "--seed", seed] for words in (first, second) for seed in "01"
+    ]
+    assert tasks_of("--config=job.yaml", "--sweep=lr=7") == [
+        [*words[2:], "--lr", "7"] for words in (first, second)
+    ]
+
+
+WORD = st.text("ab1.-", min_size=1, max_size=3) | st.sampled_from(["it's", "'a,]'", '"b, c"'])
+NESTED = st.recursive(
+    WORD,
+    lambda inner: st.builds(
+        lambda pair, items: pair[0] + ",".join(items) + pair[1],
+        st.sampled_from(["[]", "()", "{}"]),
+        st.lists(inner, max_size=3),
+    ),
+    max_leaves=5,
+)
+
+
+@given(st.lists(NESTED, min_size=1, max_size=4))
+def test_comma_inside_brackets_or_quotes_splits_no_swept_value(values):
+    _, flags = read_flags(["--sweep", "k==" + ",".join(values)])
+    assert flags.fields("")["sweep"].fields("")["k="].texts("") == values
+
+
+def test_hydras_lists_are_swept_whole():
+    assert tasks_of("--sweep", "layers==[1,2],[3,4]") == [["layers=[1,2]"], ["layers=[3,4]"]]
+
+
+def test_spares_and_a_range_of_nodes_are_keys_and_flags():
+    keys = "nodes: 4\nspare_nodes: 1\nnnodes: 2:3\nrequeue_on: [lost-node]\nnode_timeout: 20"
+    flags = ["--requeue-on=lost-node", "--node-timeout=20", "--spare-nodes=1", "--nnodes=2:3"]
+    text = printed("--config", write("job.yaml", keys), "train.py")
+    assert text == printed("-N4", *flags, "train.py") and set(flags) < set(text.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "way"),
+    [
+        ("old.sbatch", "python train.py", "Submit it with `sbatch old.sbatch`"),
+        ("job", "\ufeff#!/bin/bash\r\n#SBATCH -N2\r\n", "Submit it with `sbatch job`"),
+        ("run", "#!/bin/sh\npython train.py", "add --no-python"),
+        ("job.yml", "script: train.py", "--config job.yml"),
+    ],
+)
+def test_file_that_python_cannot_run_is_refused_with_the_way(name, text, way):
+    assert way in refusal("--submit", write(name, text))
+
+
+@pytest.mark.parametrize(
+    ("setup", "warned"),
+    [
+        ("source env2/bin/activate", True),
+        ("module load cuda && . '/a b/bin/activate'", True),
+        ("conda activate other", True),
+        ("ml gcc Python/3.11", True),
+        ("module load cuda  # not python", False),
+        ("# conda activate other", False),
+        (f"source {sys.prefix}/bin/activate", False),
+    ],
+)
+def test_setup_that_activates_another_python_is_warned_of(setup, warned, capsys):
+    main(["--setup", setup, "-o", "job", "train.py"], HERE)
+    assert ("add `--python python`" in capsys.readouterr().err) == warned
+    main(["--setup", setup, "--python=python", "-o", "other", "train.py"], HERE)
+    assert capsys.readouterr().err == ""
+
+
 def test_another_file_is_replaced_only_with_force():
     assert printed("-o", "job", "train.py") == printed("-o", "job", "train.py") == ""
     result = sbatch("-o", "job", "-N2", "train.py")
@@ -190,6 +272,10 @@ WRONG_FILES = {
     "line 1: exclusive is empty": "sbatch: {exclusive: }",
     "line 2: time is also set at job.yaml, line 1": "time: 1h\nsbatch: {time: 2h}",
     "line 1: sweep 'lr' needs a name and a list": "sweep: {lr: []}",
+    "line 2: a sweep that is a list takes combinations": "sweep:\n- 0.1",
+    "line 2: sweep 'lr=1' needs a name, a colon and a value": "sweep:\n- {lr=1}",
+    "line 1: sweep lists no combination": "sweep: []",
+    "line 1: hosts cannot be used": "hosts: a,b",
     "line 2: array 0-2 goes beyond the sweep": "sweep: {a: [1, 2]}\narray: 0-2",
     "line 2: the sweep's tasks would share x.out": "sweep: {a: [1, 2]}\nsbatch: {output: x.out}",
     "this sweep is too large": "sweep:\n" + "".join(f"  k{n}: [0, 1]\n" for n in range(40)),
@@ -223,6 +309,15 @@ def test_wrong_file_is_refused(words):
         ("--env A train.py", "NAME=VALUE"),
         ("--nodes 2", "no script"),
         ("--nnodes 2 train.py", "Use nodes"),
+        ("-N2 --spare-nodes 2 train.py", "Raise nodes to 3"),
+        (
+            "-N2-4 --spare-nodes 1 --nnodes 2:3 train.py",
+            "needs 3 nodes, but the job may get only 2",
+        ),
+        ("--sweep a=[1,2 train.py", "lacks a closing ]"),
+        ("--sweep lr=1,2 --placeholders train.py {lrr}", "no value for {lrr}"),
+        ("--sweep task=a,b --placeholders train.py {task}", "Write {--task}"),
+        ("--snapshot=big train.py", "is no size"),
         ("--output a\\b.out train.py", "holds a backslash"),
         ("trian.py", "trian.py"),
         ("--dry-run train.py", "would start nothing"),
@@ -232,7 +327,9 @@ def test_wrong_flags_are_refused(line, words):
     assert words in refusal(*line.split())
 
 
-KEYS = st.sampled_from([key for key in ALL_KEYS if key != "template"] + ["device"])
+KEYS = st.sampled_from(
+    [key for key in ALL_KEYS if key not in ("template", "snapshot")] + ["device"]
+)
 PIECES = st.sampled_from([*"[]{},:-'\"\\#|>?\t\n ", "\n  ", ": ", "&a ", "*a", "null", "1", "%2"])
 
 
@@ -241,7 +338,7 @@ PIECES = st.sampled_from([*"[]{},:-'\"\\#|>?\t\n ", "\n  ", ": ", "&a ", "*a", "
 def test_any_file_gives_a_job_or_one_line_with_its_place(entries):
     write("job.yaml", "".join(f"{key}: {value}\n" for key, value in entries.items()))
     try:
-        main(["--config", "job.yaml", "--force", "-o", "job", "train.py"], {"XDG_CONFIG_HOME": "."})
+        main(["--config", "job.yaml", "--force", "-o", "job", "train.py"], HERE)
     except UsageError as error:
         assert str(error).startswith("job.yaml, line ") and "\n" not in str(error)
     else:

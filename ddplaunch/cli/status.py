@@ -1,0 +1,34 @@
+"""`ddplaunch status [JOB]`"""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+
+from ddplaunch.cli.parser import command_parser
+from ddplaunch.errors import say
+from ddplaunch.history import table
+from ddplaunch.history.survey import RECENT_JOBS, Survey
+
+
+def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
+    parser = command_parser("status", "Show your recent runs, and why those that failed did.", "?")
+    parser.add_argument("--all", action="store_true", help=f"not only the last {RECENT_JOBS} jobs")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parsed = parser.parse_args(arguments)
+    survey = Survey(env)
+    if parsed.job is None:
+        tasks, details = survey.tasks(survey.recent(parsed.all)), []
+    else:
+        job, tasks = survey.find(parsed.job)
+        details = ["", *table.details(job, tasks)]
+    for cluster in sorted({task.job.cluster for task in tasks} & survey.silent.keys() - {""}):
+        cause = str(survey.silent[cluster]).splitlines()[-1]
+        say(f"warning: the jobs on {cluster} are shown from their records alone: {cause}")
+    if parsed.json:
+        print(json.dumps(table.as_json(tasks)))
+    elif tasks:
+        text = "\n".join([table.table(tasks), *details, ""])
+        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
+    else:
+        say("no runs are recorded yet. Start one with `ddplaunch sbatch --submit train.py`.")
+    return 0

@@ -1,0 +1,1 @@
+"""The record of runs: writing it, and reading it beside what Slurm knows."""

@@ -1,0 +1,135 @@
+"""Submit a recorded job again, or some of its tasks."""
+
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+
+from ddplaunch.errors import LaunchError, say
+from ddplaunch.history import records, submission
+from ddplaunch.history.by_hand import job_file_digest
+from ddplaunch.history.records import JobFolder, JobRecord
+from ddplaunch.history.survey import Survey
+from ddplaunch.history.tasks import Task
+from ddplaunch.jobfile import project
+from ddplaunch.jobfile.directives import found_in
+from ddplaunch.jobfile.snapshot_paths import Snapshot
+from ddplaunch.jobfile.submit import Submission, submit
+from ddplaunch.ranges import compress_numbers
+
+
+def resubmit(word: str, only_failed: bool, env: Mapping[str, str]) -> Submission | None:
+    """None if no task has failed."""
+    survey = Survey(env)
+    job, tasks = survey.find(word)
+    if job.interactive:
+        raise LaunchError(f"{job.job_id} was no batch job. Run its command again.")
+    if silence := survey.silent.get(job.cluster):
+        raise LaunchError(f"cannot tell whether job {job.job_id} still runs: {silence}")
+    latest = _latest_tries(tasks, survey)
+    if only_failed:
+        latest = [each for each in latest if not each.active and each.state != "completed"]
+    elif active := next((each for each in latest if each.active), None):
+        raise LaunchError(
+            f"job {active.name} is still {active.state}, and two copies would overwrite each "
+            f"other's results. Add --failed, or cancel it first: scancel {active.name}"
+        )
+    if not latest:
+        return None
+
+    numbers = compress_numbers(int(each.task) for each in latest if each.task)
+    text = _job_file(job, numbers)
+    if job.snapshot:
+        Snapshot(job.snapshot).require()
+    try:
+        os.chdir(job.folder)
+    except OSError as error:
+        raise LaunchError(
+            f"job {job.job_id} was submitted in {job.folder}: {error.strerror}. "
+            "Restore that folder, or submit a new job."
+        ) from None
+    options = _options(job, found_in(text), numbers)
+    again = job._replace(submitted_at=time.time(), resubmits=job.job_id)
+    code = JobFolder.of(job.job_id, job.cluster).read(records.CODE, records.CodeRecord)
+    _warn_of_differences(job, code)
+    if code and not job.snapshot:
+        again, watched = submission.with_commit(again, code.root)
+        code = code._replace(files=project.fingerprint(code.root, [*code.files, *watched]))
+    env = {**survey.env_for(job.cluster), "PWD": job.folder}
+    sent = submit(text, env, options, job.job_file if job.by_hand else None)
+    submission.record(again, code, sent, env, latest)
+    return sent
+
+
+def _latest_tries(tasks: Sequence[Task], survey: Survey) -> list[Task]:
+    """A task that has been resubmitted stands as its resubmission does."""
+    later: dict[str, Task] = {}
+    found, seen = tasks, {"", tasks[0].job.job_id}
+    while ids := {task.resubmitted_as.partition("_")[0] for task in found} - seen:
+        seen |= ids
+        jobs = (JobFolder.of(job_id, tasks[0].job.cluster).job() for job_id in ids)
+        found = survey.tasks(list(filter(None, jobs)))
+        later |= {task.name: task for task in found}
+    latest = []
+    for task in tasks:
+        while task.resubmitted_as in later:
+            task = later.pop(task.resubmitted_as)
+        latest.append(task)
+    return latest
+
+
+def _job_file(job: JobRecord, numbers: str) -> str:
+    by_hand = f"`sbatch {f'--array={numbers} ' * bool(numbers)}{job.job_file or 'FILE'}`"
+    if not (job.job_file and job.job_file_digest):
+        raise LaunchError(
+            f"the job file of job {job.job_id} is not recorded, as when sbatch was given --wrap, "
+            f"or the job never reached ddplaunch. Submit it again with {by_hand}."
+        )
+    try:
+        with open(job.job_file, "rb") as file:
+            text = file.read().decode(errors="surrogateescape")
+    except OSError as error:
+        raise LaunchError(
+            f"cannot read the job file of job {job.job_id}, {job.job_file}: {error.strerror}. "
+            "Restore it, or submit a new job."
+        ) from None
+    if job_file_digest(text) != job.job_file_digest:
+        raise LaunchError(
+            f"{job.job_file} has been edited since job {job.job_id} was submitted. "
+            f"Undo that, or submit it as it is now with {by_hand}."
+        )
+    shell = re.sub(r"'[^'\n]*'|(?<!\S)#.*", "", text)
+    if job.by_hand and re.search(r"\$\{?[1-9@*]", shell) and "set -- " not in shell:
+        raise LaunchError(
+            f"{job.job_file} reads arguments, which are not recorded. "
+            f"Submit it again with {by_hand}, and its arguments."
+        )
+    return text
+
+
+def _options(job: JobRecord, in_file: Mapping[str, str], numbers: str) -> dict[str, str]:
+    """For sbatch's command line, which beats the file."""
+    options = dict(job.request)
+    for name, choice in (("nodes", "-"), ("partition", ",")):  # Slurm shows what it chose
+        if choice in in_file.get(name, ""):
+            options.pop(name, None)
+    if "gpus-per-node" in in_file:  # which Slurm shows as --gres
+        gres = options.pop("gres", "").split(",")
+        options["gpus-per-node"] = ",".join(each[4:] for each in gres if each.startswith("gpu:"))
+        options["gres"] = ",".join(each for each in gres if not each.startswith("gpu:"))
+    _, percent, at_once = in_file.get("array", "").partition("%")
+    options["array"] = numbers and f"{numbers}{percent}{at_once}"
+    return {name: value for name, value in options.items() if value}
+
+
+def _warn_of_differences(job: JobRecord, code: records.CodeRecord | None) -> None:
+    if job.by_hand:
+        say(
+            f"warning: job {job.job_id} came from plain sbatch, so the new one gets this shell's "
+            f"variables{' and the code as it is now' * (not job.snapshot)}."
+        )
+    if code and (changed := project.changed_files(code.root, code.files)):
+        say(
+            f"warning: job {job.job_id} has no snapshot, so the new job runs the code as it is "
+            f"now. Changed since: {project.name_some(changed)}."
+        )

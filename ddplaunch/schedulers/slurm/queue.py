@@ -1,0 +1,118 @@
+"""What squeue and sacct know of many jobs, in one call each."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from ddplaunch.errors import LaunchError
+from ddplaunch.schedulers.slurm import commands
+
+ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+}
+# A job's name and paths may hold any printable character, and a line break.
+_FIELD_END, _ROW_END = "\x1f", "\x1e"
+_NOTHING = ("N/A", "n/a", "(null)", "None")
+_OF_A_TASK = "JobID ArrayJobID ArrayTaskID HetJobOffset State exit_code TimeUsed RestartCnt Reason"
+_OF_A_JOB = "BatchHost BatchFlag SubmitTime Name Command WorkDir STDOUT STDERR"
+_ASKED_FOR = """
+    Partition Account QOS TimeLimit Feature NumNodes NumTasks NTPerNode cpus-per-task
+    cpus-per-tres tres-per-node tres-per-job tres-per-task
+"""
+
+Row = dict[str, str]  # by squeue's names for its fields; empty where it has no value
+
+
+class TaskState(NamedTuple):
+    """Slurm's word on a job, or on one task of an array."""
+
+    state: str = ""
+    status: int = 0
+    elapsed_s: int = 0  # since its last start
+    requeues: int = 0
+    own_id: str = ""  # what %j stands for
+    host: str = ""
+    reason: str = ""
+
+
+def exit_status(exit_code: str, state: str) -> int:
+    """From `CODE:SIGNAL`, or from the wait status that squeue prints before 23.02."""
+    code, colon, after = exit_code.partition(":")
+    status, signal = (int(code), int(after)) if colon else (int(code) >> 8 & 255, int(code) & 127)
+    if 0 < signal < 65:  # Slurm marks a job that ran out of memory as "signal" 125
+        return 128 + signal
+    return status or int(state != "COMPLETED")
+
+
+def _plain(env: Mapping[str, str]) -> dict[str, str]:
+    """A user's defaults for these commands would filter or reformat the answer."""
+    kept = {k: v for k, v in env.items() if not k.startswith(("SQUEUE_", "SACCT_"))}
+    return kept | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+
+
+def _squeue(choice: Sequence[str], fields: Sequence[str], env: Mapping[str, str]) -> list[Row]:
+    layout = ",".join(f"{field}:{_FIELD_END}" for field in fields) + _ROW_END
+    command = ["squeue", "--noheader", "--all", "--states=all", *choice, f"--Format={layout}"]
+    output = re.sub(r"\ACLUSTER: .*\n", "", commands.call(command, _plain(env)))
+    lines = (line.split(_FIELD_END)[:-1] for line in output.split(f"{_ROW_END}\n"))
+    rows = (dict(zip(fields, line, strict=True)) for line in lines if len(line) == len(fields))
+    # The first part of a heterogeneous job stands for all of them.
+    return [
+        {field: "" if text in _NOTHING else text for field, text in row.items()}
+        for row in rows
+        if row["HetJobOffset"] in ("0", *_NOTHING) and row["JobID"].isdecimal()
+    ]
+
+
+def my_tasks(env: Mapping[str, str]) -> list[Row]:
+    """Those that have ended stay for some minutes (MinJobAge)."""
+    return _squeue(["--me", "--array"], f"{_OF_A_TASK} {_OF_A_JOB}".split(), env)
+
+
+def own_task(env: Mapping[str, str]) -> Row | None:
+    """With what it asked for."""
+    own_id, fields = env["SLURM_JOB_ID"], f"{_OF_A_TASK} {_OF_A_JOB} {_ASKED_FOR}".split()
+    try:
+        rows = _squeue([f"--jobs={own_id}"], fields, env)
+    except LaunchError:
+        return None
+    return next((row for row in rows if row["JobID"] == own_id), None)
+
+
+def state_of(row: Row) -> TaskState:
+    return TaskState(
+        row["State"],
+        exit_status(row["exit_code"] or "0", row["State"]),
+        _seconds(row["TimeUsed"]),
+        int(row["RestartCnt"] or 0),
+        row["JobID"],
+        row["BatchHost"],
+        row["Reason"],
+    )
+
+
+def _seconds(clock: str) -> int:
+    parts = reversed(re.findall("[0-9]+", clock))
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+
+
+def accounted(job_ids: Iterable[str], env: Mapping[str, str]) -> list[tuple[str, str, TaskState]]:
+    """Each job's id, its tasks as in `3` or `[0-7%2]`, and their state. None with no accounting."""
+    fields = "--format=JobID,JobIDRaw,State,ExitCode,Elapsed"
+    try:
+        output = commands.call(
+            ["sacct", "-nPX", f"--jobs={','.join(job_ids)}", fields], _plain(env)
+        )
+    except LaunchError:
+        return []
+    pattern = r"(?m)^(\d+)(?:\+0)?(?:_([^|]+))?\|(\d+)\|(\w+)[^|]*\|(\d+:\d+)\|([^|\n]*)$"
+    return [
+        (job_id, tasks, TaskState(state, exit_status(code, state), _seconds(clock), 0, own_id))
+        for job_id, tasks, own_id, state, code, clock in re.findall(pattern, output)
+    ]
+
+
+def cluster_name(env: Mapping[str, str]) -> str:
+    found = re.search(r"(?m)^ClusterName\s*= (\S+)", commands.show("config", "", env))
+    return found[1] if found else "slurm"
