@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ddplaunch.detect.entry import Entry
+from ddplaunch.detect.top_imports import Import, Left
 from ddplaunch.plan.start import GroupOwner, StartMethod, StartPlan
 from ddplaunch.wire import record
 
@@ -27,7 +28,14 @@ class RunScript(NamedTuple):
 
 @record
 class Preload(NamedTuple):
-    modules: Sequence[str]
+    modules: Sequence[str]  # torch's own, which are known to be safe
+    imports: Sequence[Import]  # each is observed, and left to the ranks if they could tell
+    entry: Entry
+    named: Sequence[str]  # by the user, so these may be the project's own
+    rank_variables: Sequence[str]  # their names
+    terminals: Sequence[int]  # the streams that may be one in a rank
+    has_gpus: bool
+    binds_cpus: bool
 
 
 @record
@@ -41,6 +49,7 @@ class ForkRank(NamedTuple):
     variables: Mapping[str, str]
     method: StartMethod
     script: RunScript
+    cpus: Sequence[int] = ()  # to bind it to
 
 
 @record
@@ -58,6 +67,11 @@ PreloaderOrder = Preload | ForkStore | ForkRank | SignalRanks
 @record
 class Preloaded(NamedTuple):
     """It is ready to fork."""
+
+    pids: Sequence[int]  # each process that has been the preloader; the last one is it now
+    loaded: Sequence[str]
+    left: Sequence[Left]
+    cannot_fork: str | None  # why ranks will be spawned after all
 
 
 @record

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.processes import ROOT, write
 
-from ddplaunch import long_lines, ranges
+from ddplaunch import long_lines, ranges, wire
 from ddplaunch.detect.interfaces import read_interfaces
 from ddplaunch.detect.machine import Gpus, Grant, Machine, amd_files, read_gpus
 from ddplaunch.errors import LaunchError, UsageError
@@ -232,11 +232,8 @@ def test_ports_stay_in_their_range_and_do_not_repeat(identity, low, size):
 @given(st.lists(st.binary(max_size=2000), min_size=2, max_size=2), st.text(), st.randoms())
 def test_frames_of_two_nodes_are_joined_however_srun_mixes_them(pieces, report, random):
     sent = [long_lines.pack(piece, long_lines.make_tag("m", n)) for n, piece in enumerate(pieces)]
-    sent.append(
-        long_lines.pack_result(
-            RunResult(3, attempts=[], error=report, warnings=[]), long_lines.make_tag("m", 2)
-        )
-    )
+    result = wire.decode(wire.encode(RunResult(3, error=report)))  # with lists for its tuples
+    sent.append(long_lines.pack_result(result, long_lines.make_tag("m", 2)))
     queues, mixed = [text.splitlines(keepends=True) for text in sent], b""
     assert max(len(line) for queue in queues for line in queue) < 1024
     while queues := [queue for queue in queues if queue]:
@@ -244,5 +241,5 @@ def test_frames_of_two_nodes_are_joined_however_srun_mixes_them(pieces, report, 
     assert dict(long_lines.Unpacker("m").feed(mixed)) == {
         0: pieces[0],
         1: pieces[1],
-        2: RunResult(3, attempts=[], error=report, warnings=[]),
+        2: result,
     }

@@ -1,9 +1,16 @@
 """What the scan makes of a script, as a dry run shows it."""
 
+import itertools
 import json
+import uuid
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.processes import ddplaunch, succeeded, write
+
+from ddplaunch.detect.entry import Entry
+from ddplaunch.detect.top_imports import find_top_imports
 
 
 def plan_of(*words, **how):
@@ -36,7 +43,10 @@ def test_who_starts_the_group(script, group, reason):
     write("lib/__init__.py", "open('ran', 'w')")
     write("lib/train.py", "from .utils import setup")
     write("lib/utils/setup.py", "import torch.distributed as dist\ndist.init_process_group()")
-    assert plan_of(write("t.py", script))["group"] == {"value": group, "reason": reason}
+    assert plan_of("--preload=none", write("t.py", script))["group"] == {
+        "value": group,
+        "reason": reason,
+    }
     assert not list(write("t.py", "").parent.glob("ran"))
 
 
@@ -61,7 +71,7 @@ def test_project_module_is_found_on_pythonpath_and_behind_dash_m():
     write("src/app/__main__.py", "from . import run")
     write("src/app/run.py", "import accelerate")
     assert (
-        plan_of("-m", "app", env={"PYTHONPATH": "src"})["group"]["reason"]
+        plan_of("--preload=none", "-m", "app", env={"PYTHONPATH": "src"})["group"]["reason"]
         == "accelerate at run.py:1"
     )
 
@@ -80,3 +90,59 @@ def test_dry_run_marks_what_only_the_roll_call_can_know():
     assert ["interface", "?", "the", "roll", "call", "decides"] in map(
         str.split, table.splitlines()
     )
+
+
+@pytest.mark.parametrize(
+    ("before", "is_preloaded"),
+    [
+        ('"""Doc."""\nimport os, logging\nlog = logging.getLogger(__name__)', True),
+        ("import os\nRANK = int(os.environ.get('RANK', 0))", True),
+        ("import os\nos.environ['A'] = '1'\nos.environ.update(B='2')", True),
+        ("from dataclasses import dataclass\n@dataclass\nclass A:\n  def f(self): print()", True),
+        ("try:\n  import absent\nexcept ImportError:\n  absent = None", True),
+        ("from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n  import absent", True),
+        ("import definitions", True),
+        ("import effects", False),
+        ("import absent", False),
+        ("import sys\nsys.path.insert(0, 'vendor')", False),
+        ("import os\nos.environ[NAME] = '1'", False),
+        ("import os\nos.environ.update(settings)", False),
+        ("import torch\ntorch.nn.Linear = None", False),
+        ("import random\nrandom.seed(0)", False),
+        ("@register\ndef f(): pass", False),
+        ("def f(x=setup()): pass", False),
+        ("class A:\n  x = setup()", False),
+        ("if flag:\n  import pytest", False),
+        ("try:\n  import absent\nexcept ImportError:\n  setup()", False),
+    ],
+)
+def test_import_is_preloaded_only_if_nothing_before_it_has_an_effect(before, is_preloaded):
+    write("definitions.py", "def f(): print()\nif __name__ == '__main__': f()")
+    write("effects.py", "print()")
+    top = find_top_imports(Entry("script", str(write("t.py", f"{before}\nimport yaml"))))
+    assert ("yaml" in [each.module for each in top.imports]) == is_preloaded
+    assert ("yaml" in dict(top.left)) != is_preloaded
+
+
+def test_imports_are_found_in_the_order_in_which_they_will_run():
+    write("app/__init__.py", "import yaml")
+    write("app/data.py", "from jinja2 import Template\ndef f():\n  import hypothesis")
+    write(
+        "app/train.py",
+        "from . import data\nif __name__ == '__main__':\n  import psutil as p\n  p.Process",
+    )
+    found = find_top_imports(Entry("module", "app.train")).imports
+    assert [(each.module, *each.members) for each in found] == [
+        *(("yaml",), ("jinja2", "Template"), ("psutil",), ("psutil", "Process"))
+    ]
+
+
+_STATEMENTS = ("import yaml", "import psutil", "x = 1", "def f(): g()", "g()", "a.b = 1")
+
+
+@given(st.lists(st.sampled_from(_STATEMENTS), max_size=8))
+def test_exactly_the_imports_before_the_first_effect_are_preloaded(lines):
+    path = write(f"t{uuid.uuid4().hex}.py", "\n".join(lines))
+    quiet = itertools.takewhile(lambda line: line not in ("g()", "a.b = 1"), lines)
+    found = find_top_imports(Entry("script", str(path))).imports
+    assert [f"import {each.module}" for each in found] == [n for n in quiet if "import" in n]

@@ -66,7 +66,7 @@ def test_no_flag_is_taken_for_torchruns_that_is_not():
         ("--rdzv_backend=etcd --master_port=0 --shutdown_timeout=0", {}, "--rdzv-backend=etcd"),
         ("--standalone --rdzv_endpoint=:29500", {}, "--rdzv-endpoint"),
         ("--rdzv_backend=c10d --master_addr=a:1", {}, "--master-addr"),
-        ("--numa_binding=node --monitor_interval=1e-1", {}, "--numa-binding"),
+        ("--numa_binding=node --monitor_interval=1e-1 --logs_specs=x", {}, "--logs-specs"),
         ("", {"MASTER_ADDR": "host:29500", "WORLD_SIZE": 2}, "MASTER_ADDR"),
         (
             "",

@@ -171,7 +171,7 @@ class NodeAttempt:
         descriptors = [*output.open(plan_routes(config, setup.options)), *rank.their_ends]
         self._ranks[config.rank] = rank
         script = preloading.RunScript.of(entry, start)
-        order = preloading.ForkRank(config.rank, variables, start.method, script)
+        order = preloading.ForkRank(config.rank, variables, start.method, script, device.cpus)
         self._supervisor.order(order, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)

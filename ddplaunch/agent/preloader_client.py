@@ -1,5 +1,6 @@
 """Start the preloader and give it orders. This comes first, so it imports little."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -14,6 +15,7 @@ class Preloader(NamedTuple):
     pid: int
     channel: socket.socket
     output: int  # the reading end of its own stdout and stderr
+    group: int  # of processes; it holds the copy that takes over if an import spoils this one
 
     def send(self, body: bytes, descriptors: Sequence[int] = ()) -> None:
         try:
@@ -25,7 +27,15 @@ class Preloader(NamedTuple):
 
     def kill(self) -> None:
         os.kill(self.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # it had yet to make it
+            os.killpg(self.group, signal.SIGKILL)
         os.waitpid(self.pid, 0)
+
+    def succeeded_by(self, pids: Sequence[int]) -> "Preloader":
+        """The caller must have adopted orphans."""
+        for spoiled in pids[:-1]:
+            os.waitpid(spoiled, 0)
+        return self._replace(pid=pids[-1])
 
 
 def start_preloader(entry: Entry, env: Mapping[str, str], import_torch: bool) -> Preloader:
@@ -44,4 +54,4 @@ def start_preloader(entry: Entry, env: Mapping[str, str], import_torch: bool) ->
     )
     theirs.close()
     os.close(writer)
-    return Preloader(pid, ours, reader)
+    return Preloader(pid, ours, reader, pid)

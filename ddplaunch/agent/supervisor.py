@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from ddplaunch import preloading, wire
 from ddplaunch.agent.node_plan import NodePlan
 from ddplaunch.agent.output import Output, Route
+from ddplaunch.agent.preload_order import preload_order
 from ddplaunch.agent.preloader_client import Preloader, start_preloader
 from ddplaunch.console import Console
 from ddplaunch.plan.environment import node_environment
@@ -40,7 +41,8 @@ class Supervisor:
         self.loaded = asyncio.Event()  # or dead
         self._output.follow(preloader.output, 2, Route())
         asyncio.get_running_loop().add_reader(preloader.channel, self._read_answers)
-        self.order(preloading.Preload(self.plan.start.preload))
+        setup, entry, start = self.plan
+        self.order(preload_order(setup.options, entry, start, setup.launch.scheduler, setup.local))
 
     def revive(self) -> None:
         """Replace a dead preloader."""
@@ -97,6 +99,15 @@ class Supervisor:
         """If it were left stopped, no rank's end would be heard of."""
         os.kill(self._preloader.pid, signal.SIGCONT)
 
+    def _warn_of(self, answer: preloading.Preloaded) -> None:
+        """Only of what the user has asked for, and from one task of a step."""
+        setup = self.plan.setup
+        if setup.options.quiet or (setup.launch.task and setup.launch.task.rank):
+            return
+        for module, why in dict(answer.left).items():
+            if {module, module.partition(".")[0]} & set(setup.options.preload):
+                self.console.say(f"warning: {module} is not preloaded: {why}.")
+
     def _read_answers(self) -> None:
         data = b""
         with contextlib.suppress(OSError):
@@ -110,6 +121,8 @@ class Supervisor:
         for answer in self._decoder.feed(data):
             match answer:
                 case preloading.Preloaded():
+                    self._preloader = self._preloader.succeeded_by(answer.pids)
+                    self._warn_of(answer)
                     self.loaded.set()
                 case preloading.Forked(None, pid):
                     self._store_pid = pid

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from ddplaunch import schedulers
+from ddplaunch.agent.preload_order import preload_order, rehearse
 from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.script import scan
 from ddplaunch.errors import say
@@ -15,13 +16,15 @@ from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.network import choose_on_one_machine
 from ddplaunch.plan.prepare import Setup, prepare
 from ddplaunch.plan.shape import as_shell, plan_launch
-from ddplaunch.plan.start import plan_start
-from ddplaunch.ranges import compress_counts
+from ddplaunch.plan.start import StartPlan, plan_start
+from ddplaunch.preloading import Preloaded
+from ddplaunch.ranges import compress_counts, compress_numbers
 from ddplaunch.rendezvous.facts import describe_member
 from ddplaunch.schedulers.base import Starter
 
 Row = tuple[str, object, str]  # name, value and reason; None is what only the roll call can know
 _LATER = "the roll call decides"
+_NOT_PRELOADED = "not_preloaded"  # its reason has a line for each module
 
 
 def print_plan(
@@ -37,14 +40,24 @@ def print_plan(
         launch = as_shell(in_place, scheduler)
     start = plan_start(options, entry, scan(entry), env)
     if launch.shape == "shell":
-        own = _step(scheduler.starter(options, agent_command(arguments)), options)
+        local, own = None, _step(scheduler.starter(options, agent_command(arguments)), options)
     else:
-        own = _node(prepare(launch, options, env).checked())
+        setup = prepare(launch, options, env).checked()
+        local, own = setup.local, _node(setup)
+    if launch.given:
+        start = start._replace(
+            method="spawn",
+            method_reason="another launcher starts the ranks",
+            preload=(),
+            imports=(),
+            left=(),
+        )
+    order = preload_order(options, entry, start, scheduler, local)
+    preloaded = rehearse(order, node_environment(env, local, options) if local else env)
     rows: list[Row] = [
         ("shape", launch.shape, launch.reason),
         *own,
-        ("start", start.method, start.method_reason),
-        ("preload", list(start.preload), start.preload_reason),
+        *_start(start, preloaded, options),
         ("group", start.group, start.group_reason),
     ]
     if options.json:
@@ -52,7 +65,30 @@ def print_plan(
         return
     for name, value, why in rows:
         text = shlex.join(value) if isinstance(value, list) else "?" if value is None else value
-        print(f"{name:<17}{text!s:<24}  {why}".rstrip())
+        lines = why.splitlines() if name == _NOT_PRELOADED and why else None
+        for shown, reason in (line.split(": ", 1) for line in lines) if lines else [(text, why)]:
+            print(f"{name:<17}{shown!s:<24}  {reason}".rstrip())
+
+
+def _start(start: StartPlan, preloaded: Preloaded, options: Options) -> Iterator[Row]:
+    if preloaded.cannot_fork:
+        start = start._replace(method="spawn", method_reason=preloaded.cannot_fork, preload=())
+    yield "start", start.method, start.method_reason
+    left: dict[str, str] = {}
+    for module, why in (*preloaded.left, *start.left):
+        if not _is_torch(module):
+            left.setdefault(module, why)
+    packages = [n for n in dict.fromkeys(preloaded.loaded) if not _is_torch(n) and n not in left]
+    reasons = [start.preload_reason] if len(start.preload) > 1 else []
+    if packages:
+        is_auto = options.preload == ("auto",)
+        reasons.append("the script imports them" if is_auto else options.sources["preload"])
+    yield "preload", [*start.preload, *packages], "; ".join(reasons)
+    yield _NOT_PRELOADED, list(left), "\n".join(f"{module}: {why}" for module, why in left.items())
+
+
+def _is_torch(module: str) -> bool:
+    return module.partition(".")[0] == "torch"
 
 
 def _step(step: Starter, options: Options) -> Iterator[Row]:
@@ -79,6 +115,13 @@ def _node(setup: Setup) -> Iterator[Row]:
     yield "devices", devices, local.device_reason
     own_threads = "1 for GPU ranks, an equal share for CPU ranks"
     yield "threads", threads, "OMP_NUM_THREADS" if "OMP_NUM_THREADS" in env else own_threads
+    if options.numa_binding:
+        cpus = [compress_numbers(device.cpus) or "any" for device in local.devices]
+        yield (
+            "cpus",
+            cpus,
+            local.warning or f"{options.sources['numa_binding']}={options.numa_binding}",
+        )
     if launch.size > 1 or launch.given:
         later = "the launcher that set RANK decides" if launch.shape == "given" else _LATER
         ports = ",".join(map(str, launch.ports[:3])) + ",..." * (len(launch.ports) > 3)

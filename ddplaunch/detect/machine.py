@@ -51,20 +51,21 @@ def _ours(paths: Iterable[str]) -> list[str]:
     return [path for path in paths if os.access(path, os.R_OK | os.W_OK)]  # honours device cgroups
 
 
-def nvidia_files() -> list[str]:
-    return _ours(f"/dev/{name}" for name in _listed("/dev") if re.fullmatch(r"nvidia[0-9]+", name))
+def nvidia_files(root: str = "") -> list[str]:
+    names = (name for name in _listed(f"{root}/dev") if re.fullmatch(r"nvidia[0-9]+", name))
+    return _ours(f"{root}/dev/{name}" for name in names)
 
 
 def amd_files(root: str = "") -> list[str]:
     """By KFD's topology, since an MI300 has a render node for each partition that it could have."""
     nodes, minors = f"{root}/sys/class/kfd/kfd/topology/nodes", []
-    for node in _listed(nodes) if os.path.exists(f"{root}/dev/kfd") else ():
+    for node in sorted(_listed(nodes), key=len) if os.path.exists(f"{root}/dev/kfd") else ():
         with contextlib.suppress(OSError), open(f"{nodes}/{node}/properties") as file:
             minors += re.findall(r"(?m)^drm_render_minor ([1-9]\d*)$", file.read())
     return _ours(f"{root}/dev/dri/renderD{minor}" for minor in minors)
 
 
-def _entries(text: str) -> tuple[str, ...]:
+def listed_gpus(text: str) -> tuple[str, ...]:
     """As the driver reads the list: up to its first invalid entry, such as -1 or NoDevFiles."""
     valid = []
     for entry in text.split(","):
@@ -80,7 +81,7 @@ def read_gpus(env: Mapping[str, str], grant: Grant, nvidia_devices: int, amd_dev
     variable = next((name for name in names if name in env), None)
     among_others = not variable and 0 < len(grant.unlisted_gpus) < (nvidia_devices or amd_devices)
     if variable:
-        visible = _entries(env[variable])
+        visible = listed_gpus(env[variable])
     elif among_others:
         visible = grant.unlisted_gpus
     else:
@@ -88,7 +89,7 @@ def read_gpus(env: Mapping[str, str], grant: Grant, nvidia_devices: int, amd_dev
     problem = None
     if amd_devices and "ROCR_VISIBLE_DEVICES" in env and variable != "ROCR_VISIBLE_DEVICES":
         left = len(
-            _entries(env["ROCR_VISIBLE_DEVICES"])
+            listed_gpus(env["ROCR_VISIBLE_DEVICES"])
         )  # it filters first; the others index those
         fit = [not entry.isdigit() or int(entry) < left for entry in visible]
         if left and fit[:1] == [False]:

@@ -3,12 +3,9 @@
 import ast
 import os
 import sys
-import warnings
-from collections.abc import Iterator
-from importlib.machinery import ModuleSpec
-from pathlib import Path
 from typing import NamedTuple
 
+from ddplaunch.detect import syntax
 from ddplaunch.detect.entry import Entry, find_module
 from ddplaunch.detect.torch_facts import FRAMEWORKS, read_at_import
 
@@ -53,44 +50,6 @@ def scan(entry: Entry) -> Script:
     return Script(**scanner.found)
 
 
-def _in_source_order(tree: ast.AST) -> Iterator[ast.AST]:
-    pending = [tree]
-    while pending:
-        node = pending.pop()
-        yield node
-        pending += reversed(list(ast.iter_child_nodes(node)))
-
-
-def _dotted(node: ast.AST, aliases: dict[str, str]) -> str:
-    parts = []
-    while isinstance(node, ast.Attribute):
-        parts.append(node.attr)
-        node = node.value
-    root = aliases.get(node.id, node.id) if isinstance(node, ast.Name) else "?"
-    return ".".join([root, *reversed(parts)])
-
-
-def _variables_set(node: ast.AST, aliases: dict[str, str]) -> list[str] | None:
-    """None unless `node` sets variables; else those of their names that are written out."""
-    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-        sets, named = _dotted(node.value, aliases) == "os.environ", [node.slice]
-    elif isinstance(node, ast.Call):
-        called = _dotted(node.func, aliases)
-        sets = called in ("os.environ.setdefault", "os.environ.update", "os.putenv")
-        sets, named = sets or called.endswith("load_dotenv"), node.args[:1]
-    else:
-        return None
-    if not sets:
-        return None
-    names = [keyword.arg for keyword in getattr(node, "keywords", ()) if keyword.arg]
-    parts = (part for tree in named for part in ast.walk(tree))
-    return names + [str(part.value) for part in parts if isinstance(part, ast.Constant)]
-
-
-def _is_installed(spec: ModuleSpec) -> bool:
-    return "-packages/" in (spec.origin or "") or spec.name in sys.stdlib_module_names
-
-
 class _Scanner:
     def __init__(self, search_path: list[str]) -> None:
         self.found: dict[str, str] = {}
@@ -108,7 +67,7 @@ class _Scanner:
             return
         package: list[str] = []
         for spec in find_module(module, self._search_path):
-            if not package and _is_installed(spec) and not even_installed:
+            if not package and syntax.is_installed(spec) and not even_installed:
                 return
             if spec.submodule_search_locations is not None:
                 package.append(spec.name)
@@ -123,28 +82,24 @@ class _Scanner:
         if size > self._budget_bytes:
             return
         self._budget_bytes -= size
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                tree = ast.parse(Path(path).read_bytes())
-        except (OSError, SyntaxError, ValueError, RecursionError):
-            return  # Python says so in its own words when the script runs
-        aliases: dict[str, str] = {}
-        for node in _in_source_order(tree):
+        if not (tree := syntax.parse(path)):
+            return
+        aliases: syntax.Aliases = {}
+        for node in syntax.in_source_order(tree):
             where = f"{os.path.basename(path)}:{getattr(node, 'lineno', 0)}"
             if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "should_stop":
                 self._note("calls_should_stop", "should_stop", where)
             elif isinstance(node, ast.Import | ast.ImportFrom):
-                for name in self._imported(node, package, aliases):
+                for name in syntax.imported(node, package, aliases):
                     self._note_import(name, where)
                     self.follow(name, depth)
             elif isinstance(node, ast.Name | ast.Attribute):
-                self._note_name(_dotted(node, aliases), where)
+                self._note_name(syntax.dotted(node, aliases), where)
             elif isinstance(node, ast.Constant) and node.value in _READS_RANK:
                 self._note("reads_rank", str(node.value), where)
             elif isinstance(node, ast.Constant) and str(node.value).startswith("tcp://"):
                 self._note("chooses_address", "tcp://", where)
-            elif (names := _variables_set(node, aliases)) is not None:
+            elif (names := syntax.variables_set(node, aliases)) is not None:
                 if "MASTER_PORT" in names:
                     self._note("chooses_address", "MASTER_PORT", where)
                 too_late = (
@@ -152,21 +107,6 @@ class _Scanner:
                 )
                 if too_late or not self._torch_imported:
                     self._note("sets_variables", next(iter(too_late), "a variable"), where)
-
-    @staticmethod
-    def _imported(
-        node: ast.Import | ast.ImportFrom, package: str, aliases: dict[str, str]
-    ) -> Iterator[str]:
-        base = []
-        if isinstance(node, ast.ImportFrom):
-            parents = package.split(".")
-            base = parents[: len(parents) - node.level + 1] if node.level else []
-            base += [node.module] if node.module else []
-        for alias in node.names:
-            name = ".".join([*base, alias.name])
-            if alias.asname or base:
-                aliases[alias.asname or alias.name] = name
-            yield name
 
     def _note_import(self, name: str, where: str) -> None:
         root = name.partition(".")[0]

@@ -12,6 +12,8 @@ _READ_AT_IMPORT = (
     *("TORCH_LOGS", "TORCH_TRACE", "TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG"),
     *("TORCH_COMPILE_", "TORCHINDUCTOR_", "TORCHDYNAMO_"),
 )
+# Libraries set these for themselves, and read them late.
+_READ_LATE = ("_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "NVML_BASED_CUDA_CHECK")
 
 # Words that only a backend or a store uses, when another rank is late or gone.
 COMMUNICATION_ERROR = (
@@ -24,6 +26,11 @@ TIMEOUT_ERROR = r"[Tt]imed out|[Tt]imeout"
 def read_at_import(variable: str) -> bool:
     """Whether setting this variable comes too late once torch is imported."""
     return variable.startswith(_READ_AT_IMPORT)
+
+
+def is_set_too_late(variable: str) -> bool:
+    """As `read_at_import`, for a variable that may have been set by a library."""
+    return read_at_import(variable) and not variable.endswith(_READ_LATE)
 
 
 def torch_version() -> str:

@@ -1,12 +1,16 @@
-"""Decide how many ranks this process runs, on which GPUs, and with how many threads."""
+"""Decide how many ranks this process runs, on which GPUs and CPUs, and with how many threads."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from ddplaunch.detect.machine import Machine
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import Options
 from ddplaunch.plan.gpu_choice import Binding, RankDevice, binding, rank_device
 from ddplaunch.plan.shape import Launch
+
+if TYPE_CHECKING:
+    from ddplaunch.detect.topology import Topology
 
 
 class LocalRanks(NamedTuple):
@@ -17,7 +21,9 @@ class LocalRanks(NamedTuple):
     warning: str | None = None
 
 
-def plan_devices(launch: Launch, options: Options, machine: Machine) -> LocalRanks:
+def plan_devices(
+    launch: Launch, options: Options, machine: Machine, topology: "Topology | None" = None
+) -> LocalRanks:
     gpus = _usable_gpus(launch, options, machine)
     cpus = min(machine.cpus, machine.allocated_cpus or machine.cpus)
     if launch.whole_node:
@@ -47,7 +53,36 @@ def plan_devices(launch: Launch, options: Options, machine: Machine) -> LocalRan
             f"{launch.scheduler.advice.more_cpus}."
         )
     threads = 1 if any(device.gpu is not None for device in devices) else max(1, cpus // on_node)
-    return LocalRanks(devices, threads, count_reason, device_reason, warning)
+    local = LocalRanks(devices, threads, count_reason, device_reason, warning)
+    if not options.numa_binding:
+        return local
+    if not topology:
+        return local._replace(warning=warning or "--numa-binding has no effect off Linux.")
+    candidates = [[] if index is None else range(devices[0].pool) or [index] for index in indices]
+    if not launch.whole_node and machine.cpus < (machine.allocated_cpus or 0):
+        # The scheduler has given this task CPUs of its own, which it need not share.
+        candidates, local_ranks = [candidates[local_ranks[0]]], range(1)
+    return _with_cpus(local, options.numa_binding, topology, candidates, local_ranks, machine.host)
+
+
+def _with_cpus(
+    local: LocalRanks,
+    mode: str,
+    topology: "Topology",
+    gpus: Sequence[Sequence[int]],
+    ours: range,
+    host: str,
+) -> LocalRanks:
+    from ddplaunch.plan.cpu_binding import plan_bindings
+
+    cpus, problem = plan_bindings(mode, topology, gpus)
+    shares = [len(cpus[rank]) // cpus.count(cpus[rank]) for rank in ours if cpus[rank]]
+    warning = problem and f"--numa-binding on {host}: {problem}."
+    return local._replace(
+        devices=tuple(d._replace(cpus=cpus[n]) for d, n in zip(local.devices, ours, strict=True)),
+        threads=max(1, min([local.threads, *shares])),
+        warning=" ".join(filter(None, (local.warning, warning))) or None,
+    )
 
 
 def needs_gpus(backend: str) -> bool:

@@ -12,12 +12,13 @@ Binding = Literal["none", "own", "pool"]
 
 
 class RankDevice(NamedTuple):
-    """One rank's device. All is None on the CPU."""
+    """One rank's device. All but `cpus` is empty on the CPU."""
 
     gpu: int | None = None  # the index that torch will know it by
     gpu_id: str | None = None  # equal for two ranks of a node exactly when they share a GPU
     narrowed: tuple[str, str] | None = None  # the variable and value that hide the others
     pool: int = 0  # if not 0, `gpu_id` names this many GPUs, of which the lead picks one
+    cpus: tuple[int, ...] = ()  # to bind it to
 
 
 def binding(launch: Launch, gpus: Gpus) -> Binding:

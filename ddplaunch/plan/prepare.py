@@ -3,6 +3,7 @@
 A run, a dry run and init() share this preparation.
 """
 
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -36,7 +37,12 @@ _NO_RANKS = LocalRanks((), 1, "", "")
 def prepare(launch: Launch, options: Options, env: Mapping[str, str]) -> Setup:
     machine = read_machine(env, launch.scheduler.grant())
     setup = Setup(launch, options, env, machine.host, _NO_RANKS)
+    topology = None
+    if options.numa_binding and hasattr(os, "sched_getaffinity"):
+        from ddplaunch.detect.topology import read_topology
+
+        topology = read_topology(machine.gpus, env, os.sched_getaffinity(0))
     try:
-        return setup._replace(local=plan_devices(launch, options, machine))
+        return setup._replace(local=plan_devices(launch, options, machine, topology))
     except LaunchError as problem:
         return setup.failing(problem)

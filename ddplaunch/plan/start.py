@@ -1,11 +1,12 @@
 """Decide how ranks start, and who starts the process group."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from ddplaunch.detect.entry import Entry
+from ddplaunch.detect.entry import Entry, find_module
 from ddplaunch.detect.script import Script
+from ddplaunch.detect.top_imports import Import, Left, find_top_imports
 from ddplaunch.errors import UsageError
 from ddplaunch.options import Options
 
@@ -25,8 +26,10 @@ class StartPlan(NamedTuple):
     method_reason: str
     group: GroupOwner
     group_reason: str
-    preload: tuple[str, ...]
+    preload: tuple[str, ...]  # of torch
     preload_reason: str
+    imports: Sequence[Import]  # to preload too, where the preloader finds them safe
+    left: Sequence[Left]
     group_expected: str | None  # why the script should start one, if we left it to it unasked
     calls_init: bool
     polls_stop: bool  # it calls should_stop(), so TERM must wait for that
@@ -43,8 +46,10 @@ def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str,
     reason = script.needs_dynamo if len(preload) > 1 else None
     expected = script.starts_group if options.init == "auto" else None
     calls_init = bool(script.calls_init)
+    imports, left = _imports(options, entry) if method == "fork" else ((), ())
     return StartPlan(
-        *(method, method_reason, group, group_reason, preload, reason or "", expected),
+        *(method, method_reason, group, group_reason, preload, reason or ""),
+        *(imports, left, expected),
         calls_init=calls_init,
         polls_stop=bool(script.calls_should_stop and (calls_init or entry.function)),
         will_heed_warning=bool(script.calls_should_stop or script.uses_lightning),
@@ -67,6 +72,28 @@ def _method(
     if script.sets_variables:
         return "spawn", f"sets {script.sets_variables}"
     return "fork", "torch is imported once"
+
+
+def _imports(options: Options, entry: Entry) -> tuple[Sequence[Import], Sequence[Left]]:
+    if sys.platform != "linux":  # imports are observed through /proc
+        return (), ()
+    top = find_top_imports(entry)
+    if options.preload == ("auto",):
+        return top.imports, top.left
+    source = options.sources["preload"]
+    named = () if options.preload == ("none",) else options.preload
+    for name in named:
+        if not find_module(name.partition(".")[0], [entry.first_path, *sys.path]):
+            raise UsageError(
+                f"{source} names {name!r}, but {sys.executable} finds no such module. "
+                "Check the name, or install its package."
+            )
+    found = [*top.imports, *top.late]
+    # The script's own statements bring the lazy members, and the variables that it sets first.
+    imports = [each for each in found if any(f"{each.module}.".startswith(f"{n}.") for n in named)]
+    imports += [Import(name) for name in named if name not in {each.module for each in imports}]
+    why = f"{source}={','.join(options.preload)}"
+    return imports, [Left(each.module, why) for each in found if each not in imports]
 
 
 def _group(options: Options, entry: Entry, script: Script) -> tuple[GroupOwner, str]:

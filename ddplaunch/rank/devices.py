@@ -1,8 +1,10 @@
 """Find this rank's GPU, and make it the current one."""
 
+import contextlib
 import functools
 import inspect
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -43,6 +45,13 @@ def select(device: torch.device) -> None:
             torch.cuda.set_device(device)
         except RuntimeError as error:
             raise _unusable(str(error).partition("\n")[0].rstrip(".")) from None
+
+
+def bind_to_cpus(cpus: Sequence[int]) -> None:
+    """For a rank that no agent has started, and which may have threads already."""
+    for thread in os.listdir("/proc/self/task") if cpus else ():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cpus)
 
 
 def has_started() -> bool:

@@ -1,6 +1,7 @@
-"""Keep DataLoader workers alive through the signals that Slurm sends to a whole step.
+"""Run DataLoader's workers so that they show their stacks and, if shielded, outlive signals.
 
-torch gives each worker a TERM handler that kills it, and the rank then fails before it can save.
+Slurm signals a whole step. torch gives each worker a TERM handler that kills it, and the rank
+then fails before it can save.
 """
 
 import atexit
@@ -21,17 +22,21 @@ _BLOCKED = (*_SURVIVED, _DISMISS)
 _torch_loop: Any = None
 
 
+def install(shielded: bool = False) -> None:
+    def use_ours(current: Callable[..., None]) -> Callable[..., None]:
+        global _torch_loop
+        _torch_loop = _torch_loop or current
+        return functools.partial(_worker_loop, shielded)
+
+    if shielded or _torch_loop is None:
+        torch_private.wrap_worker_loop(use_ours)
+
+
 @functools.cache
 def shield() -> None:
-    torch_private.wrap_worker_loop(_use_our_loop)
+    install(shielded=True)
     torch_private.wrap_worker_start(_start_with_signals_blocked)
     atexit.register(_dismiss)
-
-
-def _use_our_loop(original: Callable[..., None]) -> Callable[..., None]:
-    global _torch_loop
-    _torch_loop = original
-    return _worker_loop
 
 
 def _start_with_signals_blocked(original: Callable[..., None]) -> Callable[..., None]:
@@ -48,24 +53,24 @@ def _start_with_signals_blocked(original: Callable[..., None]) -> Callable[..., 
     return start
 
 
-def _worker_loop(*args: Any, **kwargs: Any) -> None:
+def _worker_loop(shielded: bool, *args: Any, **kwargs: Any) -> None:
     """Found by its name in a spawned worker, where nothing is replaced yet."""
-    if _torch_loop is None:
-        torch_private.wrap_worker_loop(_use_our_loop)
-
-    def then_ours(torch_setup: Callable[[], None]) -> Callable[[], None]:
-        def setup() -> None:
-            torch_setup()
-            for number in _SURVIVED:
-                signal.signal(number, lambda *_: None)
-            signal.signal(_DISMISS, lambda *_: os._exit(0))
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _BLOCKED)
-
-        return setup
-
-    torch_private.wrap_worker_signal_setup(then_ours)
+    install()
+    if shielded:
+        torch_private.wrap_worker_signal_setup(_then_survive)
     worker_stacks.start_answering()
     _torch_loop(*args, **kwargs)
+
+
+def _then_survive(torch_setup: Callable[[], None]) -> Callable[[], None]:
+    def setup() -> None:
+        torch_setup()
+        for number in _SURVIVED:
+            signal.signal(number, lambda *_: None)
+        signal.signal(_DISMISS, lambda *_: os._exit(0))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _BLOCKED)
+
+    return setup
 
 
 def _dismiss() -> None:

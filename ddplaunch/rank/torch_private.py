@@ -20,6 +20,18 @@ def replace_in_distributed(name: str, replacement: Callable[..., object]) -> Non
             setattr(module, name, replacement)
 
 
+def group_functions() -> list[object]:
+    """Those that a rank may replace."""
+    distributed = sys.modules["torch.distributed"]
+    names = ("init_process_group", "new_group", "barrier")
+    return [getattr(distributed, name, None) for name in names]
+
+
+def holder_of_world() -> type:
+    """Every question about the default group goes through this class's property WORLD."""
+    return type(sys.modules["torch.distributed"].GroupMember)
+
+
 def _replace_in_loader(module_name: str, name: str, wrap: Callable[[Any], Any]) -> None:
     """Replace one of DataLoader's internals with `wrap(original)`."""
     owner: Any = sys.modules.get(f"torch.utils.data.{module_name}")

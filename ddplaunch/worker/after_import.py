@@ -8,7 +8,10 @@ from typing import Any
 
 
 def after_import(module: str, callback: Callable[[], None]) -> None:
-    sys.meta_path.insert(0, _Finder(module, callback))
+    if module in sys.modules:  # it was preloaded
+        callback()
+    else:
+        sys.meta_path.insert(0, _Finder(module, callback))
 
 
 class _Finder:

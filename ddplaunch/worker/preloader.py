@@ -1,4 +1,4 @@
-"""Import torch once, then fork the store and the ranks on the agent's orders.
+"""Import torch and the script's packages once, then fork the store and the ranks on order.
 
 It never touches CUDA, runs a tensor operation or holds a store: each would break its children.
 """
@@ -11,16 +11,22 @@ import select
 import signal
 import socket
 import sys
-import time
 from collections.abc import Sequence
 from importlib import import_module
+from time import monotonic  # by name, so that a signal is not taken for an import's habit
+from typing import TYPE_CHECKING
 
 from ddplaunch import preloading, processes, wire
+from ddplaunch.worker.loaded import cuda_has_started, is_loaded
 from ddplaunch.worker.order import Order
 from ddplaunch.worker.quick_exit import QuickExit
+from ddplaunch.worker.run_script import set_scene
+
+if TYPE_CHECKING:
+    from ddplaunch.worker.trials import Trials
 
 _HANDLED = (*processes.handled_signals(), signal.SIGCHLD)
-_OUR_MODULES = ("ddplaunch.rank.progress", "ddplaunch.rank.worker_stacks")
+_OUR_MODULES = ("ddplaunch.rank.progress", "ddplaunch.rank.loader_workers")
 _WITNESS_S = 10  # a signal that reached us stands for the next relay of it, within this time
 
 
@@ -28,14 +34,15 @@ def serve(descriptor: int, import_torch: bool, first_path: str, quick_exit: Quic
     """Returns only in a forked rank."""
     preloader = _Preloader(socket.socket(fileno=descriptor), first_path, quick_exit)
     if import_torch:
-        preloader.preload(["torch"])
+        preloader.import_trusted(["torch"])
     return preloader.serve()
 
 
 def _renew_multiprocessing() -> None:
     """It was imported before the fork, and takes this process for the one that imported it."""
-    if multiprocessing := sys.modules.get("multiprocessing"):
-        multiprocessing.current_process().authkey = os.urandom(32)
+    for name in ("multiprocessing", "multiprocess"):  # datasets uses the second, a copy
+        if multiprocessing := sys.modules.get(name):
+            multiprocessing.current_process().authkey = os.urandom(32)
 
 
 class _Preloader:
@@ -44,7 +51,8 @@ class _Preloader:
         self._env = dict(os.environ)
         self._children: dict[int, int | None] = {}  # pid -> rank; the store has none
         self._seen_at: dict[int, float] = {}
-        self._can_fork = True
+        self._cannot_fork: str | None = None
+        self._trials: Trials | None = None
         self._wakeup = os.pipe()
         os.set_blocking(self._wakeup[1], False)
         signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
@@ -56,18 +64,35 @@ class _Preloader:
         gc.disable()  # imports make next to no garbage, and looking for it is slow
 
     def _note_signal(self, number: int, _: object) -> None:
-        self._seen_at[number] = time.monotonic()
+        self._seen_at[number] = monotonic()
 
-    def preload(self, modules: Sequence[str]) -> None:
+    def import_trusted(self, modules: Sequence[str]) -> None:
         """With the script's folder first on the path, so that files win as under python."""
         sys.path.insert(0, self._first_path)
         try:
             for module in (*modules, *_OUR_MODULES) if modules else ():
                 import_module(module)
-        except Exception:
-            self._can_fork = False  # spawned ranks meet the same error, and report it
+        except Exception as error:  # spawned ranks meet the same one, and report it
+            self._cannot_fork = f"importing torch raises {type(error).__name__}"
         finally:
             sys.path.remove(self._first_path)
+
+    def _preload(self, order: preloading.Preload) -> preloading.Preloaded:
+        self.import_trusted(order.modules)
+        if order.modules and not self._cannot_fork and cuda_has_started():
+            self._cannot_fork = "importing torch starts CUDA"
+        if self._cannot_fork or not order.modules:
+            return preloading.Preloaded([os.getpid()], [], [], self._cannot_fork)
+        self._quick_exit.note_torch()
+        set_scene(order.entry)
+        if all(map(is_loaded, order.imports)):
+            return preloading.Preloaded([os.getpid()], [i.module for i in order.imports], [], None)
+        from ddplaunch.worker.trials import Trials
+
+        self._trials = Trials(order)
+        answer = self._trials.run()
+        self._quick_exit.note_packages()
+        return answer
 
     def serve(self) -> Order:
         while True:
@@ -79,10 +104,8 @@ class _Preloader:
                 continue
             order, descriptors = self._receive()
             match order:
-                case preloading.Preload(modules):
-                    self.preload(modules)
-                    self._answer(preloading.Preloaded())
-                    self._quick_exit.note_preloaded()
+                case preloading.Preload():
+                    self._answer(self._preload(order))
                 case preloading.SignalRanks(number, listeners):
                     self._relay(number, listeners)
                 case preloading.ForkStore(debug):
@@ -116,7 +139,7 @@ class _Preloader:
                     self._answer(preloading.Exited(self._children.pop(pid), pid, code))
 
     def _relay(self, number: int, listeners: Sequence[int]) -> None:
-        if time.monotonic() - self._seen_at.pop(number, -math.inf) < _WITNESS_S:
+        if monotonic() - self._seen_at.pop(number, -math.inf) < _WITNESS_S:
             return  # it came to every process here, the ranks too
         ranks = {pid for pid, rank in self._children.items() if rank is not None}
         # A warning is for the script, and would kill children that do not expect it.
@@ -129,7 +152,7 @@ class _Preloader:
         """True in the child, whose signals stay blocked until it has handlers of its own."""
         gc.freeze()  # else each child's collector would touch, and so copy, every object
         signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
-        pid = os.fork()
+        pid = self._trials.fork() if self._trials else os.fork()
         with contextlib.suppress(OSError):  # both do it, since either may run first
             os.setpgid(pid, pid)
         if pid == 0:
@@ -166,7 +189,10 @@ class _Preloader:
             signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM] * fork.script.polls_stop)
         order = Order(fork.script, descriptors[2:])
-        if fork.method == "spawn" or not self._can_fork:
+        if fork.cpus:
+            os.sched_setaffinity(0, fork.cpus)
+        outdated = self._trials and self._trials.is_outdated(fork.variables)
+        if fork.method == "spawn" or self._cannot_fork or outdated:
             order.spawn({**self._env, **fork.variables})
         os.environ.update(fork.variables)
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -174,5 +200,7 @@ class _Preloader:
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
         _renew_multiprocessing()
+        if self._trials:
+            self._trials.hand_to_rank()
         gc.enable()
         return order._replace(torch_first=True, forked=True)

@@ -1,7 +1,7 @@
-"""Spare a forked rank the cost of taking torch apart, which copies every page that it shares.
+"""Spare a forked rank the cost of taking apart what was preloaded, which copies every shared page.
 
-Python still exits normally: exit handlers, threads, finalisers and the script's own modules are
-handled as ever. Only what was loaded before the fork is left standing.
+Python still exits normally: exit handlers, threads and the script's own modules are handled as
+ever. The preloaded modules are left standing, and what only they keep alive is finalised in place.
 """
 
 import atexit
@@ -13,7 +13,9 @@ import os
 import re
 import sys
 import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from types import FunctionType, ModuleType
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
@@ -25,30 +27,69 @@ def _native_libraries() -> set[str]:
     return {path for path in paths if "/lib-dynload/" not in path and "/libnss_" not in path}
 
 
+def _with_finalisers(objects: list[object]) -> list[object]:
+    """Those with a __del__ written in Python, and files such as gzip's, which end as they close."""
+
+    def has_one(kind: type) -> bool:
+        found = next((vars(each)["__del__"] for each in kind.__mro__ if "__del__" in vars(each)), 0)
+        is_wrapper = io.IOBase.__base__ in kind.__mro__ and kind.__module__ != "_io"
+        return isinstance(found, FunctionType) or is_wrapper
+
+    kinds = {id(kind) for kind in set(map(type, objects)) if has_one(kind)}
+    return [each for each in objects if id(type(each)) in kinds] if kinds else []
+
+
+def _flush(objects: Iterable[object]) -> None:
+    for each in objects:
+        if type(each) in _BUFFERED:
+            with contextlib.suppress(OSError, ValueError):
+                each.flush()  # type: ignore[attr-defined]
+
+
+class _WhenDropped:
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def __del__(self) -> None:
+        self._callback()
+
+
 class QuickExit:
     """Make it before all else, so that it has the very last exit handler."""
 
     def __init__(self) -> None:
         self._modules: set[str] = set()
-        self._libraries: set[str] = set()
+        self._libraries: set[str] = set()  # torch's
+        self._to_finalise: list[Callable[[], object]] = []
         atexit.register(self._finish)
 
-    def note_preloaded(self) -> None:
-        if sys.platform != "linux":
-            return
-        self._modules, self._libraries = set(sys.modules), _native_libraries()
+    def note_torch(self) -> None:
+        if sys.platform == "linux":
+            self._libraries = _native_libraries()
+            self._leave_standing()
+
+    def _leave_standing(self) -> None:
+        self._modules = set(sys.modules)
         # At exit torch takes each of its operators out of its own table again.
         for finaliser in list(getattr(weakref.finalize, "_registry", ())):
             if (call := finaliser.peek()) and call[1].__module__ == "torch.library":
                 finaliser.atexit = False
+        gc.freeze()
+
+    def note_packages(self) -> None:
+        for each in _with_finalisers(gc.get_objects()):
+            try:
+                self._to_finalise.append(weakref.ref(each))
+            except TypeError:  # it has __slots__
+                self._to_finalise.append(lambda kept=each: kept)  # type: ignore[misc]
+        self._leave_standing()
 
     def _finish(self) -> None:
-        if "torch" not in self._modules:
+        if not self._modules:
             return
         if any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
             gc.unfreeze()  # nanobind, which triton uses, lists whatever is left as a leak
             return
-        self._release_script()
         in_use = sys.modules["torch"].cuda.is_initialized() or "LD_PRELOAD" in os.environ
         libc = ctypes.CDLL(None)
         # Any other native library may have files to close, so then C's exit runs in full.
@@ -57,17 +98,17 @@ class QuickExit:
             libc["__cxa_atexit"](libc.fflush, None, None)
         ours = {"__main__", "__mp_main__", *sys.stdlib_module_names}
         names = [name for name in self._modules if name.partition(".")[0] not in ours]
-        standing = [sys.modules.pop(name, None) for name in names]
+        # Python collects the script's garbage, and then clears the modules that still live, from
+        # the last to the first. So this one's turn comes when all else is still whole.
+        last = sys.modules["__last__"] = ModuleType("__last__")
+        vars(last)["trigger"] = _WhenDropped(self._finalise_survivors)
+        standing = [last, *(sys.modules.pop(name, None) for name in names)]
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(standing))
 
-    def _release_script(self) -> None:
-        """torch may hold on to something of the script's, which must not keep it from ending."""
-        for name in (sys.modules.keys() - self._modules) | {"__main__"}:
-            module = sys.modules.get(name)
-            if type(module) is type(sys):
-                # It now lives as long as its globals do, and Python clears the modules that live.
-                vars(module)["__ddplaunch_module__"] = module
-        for young in gc.get_objects():  # the preloaded objects are frozen, and not among these
-            if type(young) in _BUFFERED:
-                with contextlib.suppress(OSError, ValueError):
-                    young.flush()
+    def _finalise_survivors(self) -> None:
+        young = gc.get_objects()  # the preloaded objects are frozen, and not among these
+        _flush(young)
+        for each in (*(find() for find in self._to_finalise), *_with_finalisers(young)):
+            if each is not None and type(each) is not _WhenDropped:
+                ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(each))
+        _flush(young)

@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
-from ddplaunch.detect.entry import Entry
+from ddplaunch.detect.entry import Entry, find_module
 from ddplaunch.errors import UsageError
 from ddplaunch.rank import agent_pipe, warning
 from ddplaunch.worker import exit_record
@@ -28,8 +28,8 @@ def run(order: Order, teardown: Teardown) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     watch = Watch(order)
     teardown.add(watch.stop)
-    sys.path.insert(0, entry.first_path)
-    sys.argv = [entry.target, *entry.arguments]
+    if not order.forked:  # else the preloader has, for the packages that it imported
+        set_scene(entry)
     try:
         if script.group != "none" and order.torch_first:
             _set_up(order, watch, teardown)
@@ -44,6 +44,24 @@ def run(order: Order, teardown: Teardown) -> None:
     sys.exit(status)
 
 
+def set_scene(entry: Entry) -> None:
+    """Give sys.path, sys.argv and __main__ the values that the script's imports would find."""
+    sys.path.insert(0, entry.first_path)
+    sys.argv = [entry.target, *entry.arguments]
+    if entry.function:
+        return
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if "__mp_main__" in sys.modules:  # the name under which spawned children know the script
+        sys.modules["__mp_main__"] = main
+    main.__builtins__ = builtins  # type: ignore[attr-defined]
+    if entry.kind == "module":
+        specs = find_module(f"{entry.target}.__main__", sys.path)
+        if specs and specs[-1].origin:
+            main.__file__ = sys.argv[0] = specs[-1].origin
+    elif not os.path.isdir(entry.target):
+        main.__file__ = os.path.join(os.getcwd(), entry.target)
+
+
 def _set_up(order: Order, watch: Watch, teardown: Teardown) -> None:
     from ddplaunch.rank import devices, world
 
@@ -51,10 +69,10 @@ def _set_up(order: Order, watch: Watch, teardown: Teardown) -> None:
     teardown.add(current.leave)
     teardown.add(current.call_off_group)
     if order.pipes:
-        from ddplaunch.rank import progress, worker_stacks
+        from ddplaunch.rank import loader_workers, progress
 
         watch.sampler = progress.Sampler(current)
-        worker_stacks.install()
+        loader_workers.install()
     if order.pipes and "time-limit" in current.config.requeue_on:
         from ddplaunch.frameworks import transformers
 
@@ -79,10 +97,7 @@ def _call(entry: Entry) -> None:
     if entry.function:
         _call_function(entry, entry.function)
         return
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    if "__mp_main__" in sys.modules:  # the name under which spawned children know the script
-        sys.modules["__mp_main__"] = main
-    main.__builtins__ = builtins  # type: ignore[attr-defined]
+    main = sys.modules["__main__"]
     if entry.kind == "module" or os.path.isdir(entry.target):
         import runpy
 

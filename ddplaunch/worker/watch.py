@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ddplaunch import protocol, wire
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
-from ddplaunch.detect.torch_facts import read_at_import
+from ddplaunch.detect.torch_facts import is_set_too_late
 from ddplaunch.errors import say
 from ddplaunch.rank import agent_pipe, warning
 from ddplaunch.stacks import is_saving, main_thread_frames, waits_for_peers
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 _TICK_S = 0.25
 _SAMPLE_S = 0.1  # on average; at random, so as not to keep time with the steps
 _GROUP_EXPECTED_S = 60
-# Libraries set these for themselves, and read them late.
-_HARMLESS = ("_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "NVML_BASED_CUDA_CHECK")
 
 
 def _handled_error() -> BaseException | None:
@@ -121,9 +119,9 @@ class Watch:
         holds_gpu = self.world and self.world.took_gpu_first
         with contextlib.suppress(KeyError, RuntimeError):  # the script may be changing them now
             for name, value in list(os.environ.items()):
-                if value == self._variables.get(name) or name.endswith(_HARMLESS):
+                if value == self._variables.get(name):
                     continue
-                if read_at_import(name) or (holds_gpu and name in VISIBILITY_VARIABLES):
+                if is_set_too_late(name) or (holds_gpu and name in VISIBILITY_VARIABLES):
                     say(
                         f"warning: the script set {name} too late: torch was loaded before this "
                         "rank was forked. Set it before importing torch, and use --start spawn."
