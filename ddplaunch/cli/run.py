@@ -11,7 +11,6 @@ from ddplaunch import __version__
 from ddplaunch.cli.parser import launcher_parser, parse
 from ddplaunch.detect.entry import Entry, read_entry
 from ddplaunch.errors import LaunchError, UsageError
-from ddplaunch.jobfile import snapshot_paths
 from ddplaunch.options import Options, read_options
 from ddplaunch.processes import SHELL_VARIABLE, unescape_colons
 from ddplaunch.runs.observer import OBSERVER
@@ -69,8 +68,11 @@ class _Run:
         given, words = parse(build_parser(), arguments)
         self._options = options = read_options(given, env)
         self._entry = entry = read_entry(words, options.module, options.no_python)
-        if snapshot := snapshot_paths.in_use(env):
-            snapshot.require()
+        if "PYTHONPATH" in env:
+            from ddplaunch.jobfile.snapshot_paths import in_use
+
+            if snapshot := in_use(env):
+                snapshot.require()
         if options.placeholders:
             from ddplaunch.cli.placeholders import filled
 
