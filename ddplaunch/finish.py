@@ -27,6 +27,7 @@ class Finish:
     def __init__(
         self, console: Console, signals: Signals, scheduler: Scheduler, options: Options
     ) -> None:
+        """Made as the launch begins, which it tells the observer."""
         self._console, self._signals = console, signals
         self._scheduler, self._options = scheduler, options
         self.observer = OBSERVER.get()()

@@ -12,6 +12,7 @@ from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.queue import Row
 
 _AS_SHOWN = {"Partition": "partition", "Account": "account", "QOS": "qos", "Feature": "constraint"}
+_AS_SHOWN |= {"ReqNodes": "nodelist", "ExcNodes": "exclude", "Reservation": "reservation"}
 _GPUS = {"cpus-per-tres": "cpus-per-gpu", "tres-per-job": "gpus", "tres-per-task": "gpus-per-task"}
 _MEMORY = {"NODE": "mem", "CPU": "mem-per-cpu", "GPU": "mem-per-gpu"}
 
@@ -43,7 +44,8 @@ def from_inside(row: Row, cluster: str, env: Mapping[str, str]) -> JobRecord:
         folder=env.get("SLURM_SUBMIT_DIR", job.folder),
         tasks=_array_tasks(env) if row["ArrayTaskID"] else [],
         job_file_digest=digest,
-        request=_request(row, env),
+        heterogeneous=bool(row["HetJobOffset"]),
+        request={} if row["HetJobOffset"] else _request(row, env),
     )
 
 
@@ -103,4 +105,6 @@ def _request(row: Row, env: Mapping[str, str]) -> dict[str, str]:
     # squeue does not say what its figure is per. Of two variables, one is another job's.
     memory = {name: env[v] for per, name in _MEMORY.items() if (v := f"SLURM_MEM_PER_{per}") in env}
     request |= memory if len(memory) == 1 else {}
-    return {option: value for option, value in request.items() if value}
+    exclusive = {"NO": "", "USER": "user", "MCS": "mcs"}.get(row["OverSubscribe"])
+    request = {option: value for option, value in request.items() if value}
+    return request if exclusive is None else request | {"exclusive": exclusive}

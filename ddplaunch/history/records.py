@@ -30,6 +30,7 @@ class JobRecord(NamedTuple):
     logs: Sequence[tuple[str, str]] = []  # each a working folder, and a pattern
     interactive: bool = False  # from salloc or srun, and no job file
     by_hand: bool = False  # submitted with plain sbatch
+    heterogeneous: bool = False
     job_file: str = ""  # not its text, which may hold secrets
     job_file_digest: str = ""
     request: Mapping[str, str] = {}  # sbatch's options, which may have come from its command line

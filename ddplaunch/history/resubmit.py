@@ -98,6 +98,11 @@ def _job_file(job: JobRecord, numbers: str) -> str:
             f"{job.job_file} has been edited since job {job.job_id} was submitted. "
             f"Undo that, or submit it as it is now with {by_hand}."
         )
+    if job.heterogeneous and not re.search(r"(?m)^#SBATCH\s+(het|pack)job", text):
+        raise LaunchError(
+            f"the parts of job {job.job_id} came from sbatch's command line, which is not "
+            "recorded. Run that command again."
+        )
     shell = re.sub(r"'[^'\n]*'|(?<!\S)#.*", "", text)
     if job.by_hand and re.search(r"\$\{?[1-9@*]", shell) and "set -- " not in shell:
         raise LaunchError(
@@ -119,14 +124,15 @@ def _options(job: JobRecord, in_file: Mapping[str, str], numbers: str) -> dict[s
         options["gres"] = ",".join(each for each in gres if not each.startswith("gpu:"))
     _, percent, at_once = in_file.get("array", "").partition("%")
     options["array"] = numbers and f"{numbers}{percent}{at_once}"
-    return {name: value for name, value in options.items() if value}
+    return {name: value for name, value in options.items() if value or name == "exclusive"}
 
 
 def _warn_of_differences(job: JobRecord, code: records.CodeRecord | None) -> None:
     if job.by_hand:
         say(
             f"warning: job {job.job_id} came from plain sbatch, so the new one gets this shell's "
-            f"variables{' and the code as it is now' * (not job.snapshot)}."
+            f"variables{' and the code as it is now' * (not job.snapshot)}. Of options on "
+            "sbatch's command line, only its resources, name and logs are kept."
         )
     if code and (changed := project.changed_files(code.root, code.files)):
         say(

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -27,7 +28,8 @@ class Log(NamedTuple):
 
 
 def file_stem(job_name: str) -> str:
-    return re.sub(r"[^\w.]+", "-", job_name)[:50].strip("-.") or "job"
+    composed = unicodedata.normalize("NFC", job_name)  # an accent of its own is no letter
+    return re.sub(r"[^\w.]+", "-", composed)[:50].strip("-.") or "job"
 
 
 def guard(pattern: str, working_folder: str) -> str:

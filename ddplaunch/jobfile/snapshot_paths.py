@@ -1,4 +1,4 @@
-"""The parts of a snapshot, and how a job finds its own. A launch asks first, so it imports little."""
+"""The parts of a snapshot, and how a job finds its own. It imports little, for speed."""
 
 import os
 from collections.abc import Mapping

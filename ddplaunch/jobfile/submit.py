@@ -35,7 +35,8 @@ def submit(
 ) -> Submission:
     """`options` beat the file's lines. With `path`, that is the user's own file of this text."""
     directives = found_in(text) | dict(options)
-    command = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in options.items())]
+    command = ["sbatch", "--parsable"]
+    command += [f"--{name}={value}" if value else f"--{name}" for name, value in options.items()]
     command += [path] if path else []
     logs = logs_of(directives)
     known = {"u": getpass.getuser(), "x": directives.get("job-name", "sbatch")}

@@ -107,6 +107,22 @@ def test_array_written_by_hand_is_shown_read_and_resubmitted_as_it_was_asked_for
     assert "[0]" not in again.out
 
 
+@pytest.mark.parametrize(
+    ("options", "ranks"),
+    [("--exclusive --gpus-per-node=1 -x gpu08", 4), ("-N2 -n3 --gpus-per-task=1 -c2 --mem=1G", 3)],
+)
+def test_resubmission_has_what_sbatchs_command_line_asked_for(history, options, ranks):
+    line = "exec ddplaunch --device=cpu --no-python echo rank"
+    job = by_hand(history, line, "--time=5", *options.split(), "job.sh")
+    history.wait(job)
+    again = history.run("resubmit", job, "--follow")
+    assert again.out.splitlines().count("rank") == ranks
+    fields = "--Format=NumNodes,NumCPUs,MinMemory,TimeLimit,ExcNodes,Name"
+    both = f"--jobs={job},{re.search('batch job (.*)', again.err)[1]}"
+    first, second = history.cluster.slurm("squeue", "-h", "-t", "all", both, fields).splitlines()
+    assert first == second
+
+
 def test_running_task_is_followed_alone_across_a_requeue_and_its_restarts_are_counted(history):
     shell = f"""
         echo "start ${{SLURM_RESTART_COUNT:-0}} try $TORCHELASTIC_RESTART_COUNT of $2"

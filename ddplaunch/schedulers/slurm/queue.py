@@ -19,6 +19,7 @@ _OF_A_JOB = "BatchHost BatchFlag SubmitTime Name Command WorkDir STDOUT STDERR"
 _ASKED_FOR = """
     Partition Account QOS TimeLimit Feature NumNodes NumTasks NTPerNode cpus-per-task
     cpus-per-tres tres-per-node tres-per-job tres-per-task
+    OverSubscribe ReqNodes ExcNodes Reservation
 """
 
 Row = dict[str, str]  # by squeue's names for its fields; empty where it has no value
