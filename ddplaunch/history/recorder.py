@@ -55,7 +55,7 @@ class Recorder(Observer):
             started_at=time.time(),
         )
         # A job file may launch several commands. One that it tries again replaces its record.
-        self._command = zlib.crc32(repr((entry.target, *entry.arguments)).encode())
+        self._command = f"{zlib.crc32(repr((entry.target, *entry.arguments)).encode()):08x}"
         self._place: _Place | None = None
         self._last_step: concurrent.futures.Future[None] | None = None
         self._warning: concurrent.futures.Future[None] | None = None
@@ -101,6 +101,11 @@ class Recorder(Observer):
     def ended(self, result: RunResult) -> None:
         if not self._is_outermost:
             return
+        if not self._last_step and not self._speaks_for_all():
+            # It speaks for a lost lead, or ran alone. Neither's success may hide a failure.
+            if not result.status:
+                return
+            self._command += "-other"
         report = describe_run(result, Advice()) if result.status else ""
         last_line = re.split(r"(?m)^ddplaunch: (?:failed: |error: )?", report)[-1]
         self._launch = self._launch._replace(
@@ -147,7 +152,7 @@ class Recorder(Observer):
             (folder, task, requeues), placed = self._place, record
             if isinstance(record, LaunchRecord):
                 placed = record._replace(task=task, requeues=requeues)
-            folder.write(f"{kind}{task}-{requeues}-{self._command:08x}", placed)
+            folder.write(f"{kind}{task}-{requeues}-{self._command}", placed)
             if not before:
                 folder.bound_launches(task)
 
@@ -158,10 +163,10 @@ class Recorder(Observer):
         """And describe the job there, unless that has been done."""
         env, now = self._env, self._launch.started_at
         name = placeholders.name_of(self._entry)
-        job = JobRecord(self._local_id, "", name, now, os.getcwd(), by_hand=True)
+        job = JobRecord(self._local_id, "", name, now, os.getcwd(), logs=_own_output())
         if not self._launch.own_id:
             folder = JobFolder.of(job.job_id, "")
-            folder.write(records.FOUND, job._replace(logs=_own_output(), interactive=True))
+            folder.write(records.FOUND, job._replace(interactive=True))
             return _Place(folder, "", 0)
         from ddplaunch.history import by_hand
         from ddplaunch.schedulers.slurm import queue
@@ -174,15 +179,12 @@ class Recorder(Observer):
         job_id = row["ArrayJobID"] if row else known["job"]
         task = row["ArrayTaskID"] if row else known.get("task", "")
         folder = JobFolder.of(job_id, cluster)
-        if row and not requeues and row["SubmitTime"].isdecimal():
-            old = folder.job()
-            if old and old.submitted_at < int(row["SubmitTime"]) - _CLOCKS_DIFFER_S:
-                folder.drop_before(int(row["SubmitTime"]) - _CLOCKS_DIFFER_S)
+        # A requeue resets the time of submission, so that alone does not show an id's reuse.
+        if row and not requeues and (old := folder.job()) and old.name != row["Name"]:
+            folder.drop_before(by_hand.from_queue(row, cluster).submitted_at - _CLOCKS_DIFFER_S)
         if not folder.job():
             job = job._replace(job_id=job_id, cluster=cluster, name=known.get("name", job.name))
-            job = (
-                by_hand.from_inside(row, cluster, env) if row else job._replace(logs=_own_output())
-            )
+            job = by_hand.from_inside(row, cluster, env) if row else job
             snapshot = snapshot_paths.in_use(env)
             folder.write(records.FOUND, job._replace(snapshot=snapshot.folder if snapshot else ""))
         return _Place(folder, task, requeues)

@@ -235,3 +235,11 @@ def test_job_that_cannot_requeue_for_want_of_scontrol_is_warned_at_its_start(his
     assert re.search("(?s)warning: scontrol is not on PATH.*not requeued: .*not on PATH", log)
     assert "--requeue" not in log
     assert facts(history.tasks(env=history.forgetful()), "id", "state") == [(job, "failed")]
+
+
+def test_success_of_one_task_that_runs_alone_hides_no_failure_of_another(history):
+    task = program("task", "(( SLURM_NODEID )) && exit 5; sleep 1")
+    line = f"srun -K0 ddplaunch --standalone --no-python {task} || true"
+    job = by_hand(history, line, "-N2", "job.sh")
+    history.wait(job)
+    assert facts(history.tasks(), "state", "status") == [("failed", 5)]
