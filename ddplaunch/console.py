@@ -11,7 +11,7 @@ from typing import Any
 
 from ddplaunch import long_lines
 from ddplaunch.processes import TERMINAL_VARIABLE
-from ddplaunch.runs.result import RunResult
+from ddplaunch.runs.result import NodesLost, RunResult
 from ddplaunch.sink import Sink
 
 _ROOM_BYTES, _MORE_ROOM_BYTES = 1 << 20, 64 << 20
@@ -59,16 +59,20 @@ class Console:
     def say(self, text: str) -> None:
         self.print(f"ddplaunch: {text}")
 
+    @property
+    def is_read_by_us(self) -> bool:
+        return self._frame_tag is not None
+
     def announce(self) -> None:
         """An empty frame tells the shell that signals no longer kill the agents."""
         if self._frame_tag:
             self.sinks[2].put(long_lines.pack(b"", self._frame_tag), precious=False)
 
-    def hand_over(self, result: RunResult) -> bool:
-        """Leave the last word to the process of ours that started this one, if there is one."""
+    def hand_over(self, result: RunResult | NodesLost) -> bool:
+        """Leave this to the process of ours that started this one, if there is one."""
         if self._frame_tag:
             self.sinks[2].put(long_lines.pack_result(result, self._frame_tag), precious=False)
-        return self._frame_tag is not None
+        return self.is_read_by_us
 
     def open_file(self, path: Path) -> Sink | None:
         """A rank's own log. A full disk must not end the training."""

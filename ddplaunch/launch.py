@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _NEED_AN_AGENT = (
     *("max-restarts", "log-dir", "tag-output", "tee", "redirects", "local-ranks-filter"),
-    *("srun-args", "virtual-local-rank", "stall-timeout", "requeue-on"),
+    *("srun-args", "virtual-local-rank", "stall-timeout", "requeue-on", "spare-nodes"),
 )
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 
 from ddplaunch import wire
 from ddplaunch.errors import LaunchError
-from ddplaunch.runs.result import RunResult
+from ddplaunch.runs.result import NodesLost, RunResult
 
 FRAMES_VARIABLE = "DDPLAUNCH_INTERNAL_FRAMES"
 _LONGEST_LINE = 1000
@@ -46,7 +46,7 @@ def pack(data: bytes, tag: bytes) -> bytes:
     return _frames(data, tag, _OUTPUT)
 
 
-def pack_result(result: RunResult, tag: bytes) -> bytes:
+def pack_result(result: RunResult | NodesLost, tag: bytes) -> bytes:
     return _frames(wire.encode(result), tag, _RESULT)
 
 
@@ -66,7 +66,7 @@ class Unpacker:
         self._pieces: dict[int, list[bytes]] = {}
         self._unfinished = b""
 
-    def feed(self, data: bytes) -> Iterator[tuple[int | None, bytes | RunResult]]:
+    def feed(self, data: bytes) -> Iterator[tuple[int | None, bytes | RunResult | NodesLost]]:
         """Yield each piece with its node, which is None for plain lines. No `data` is the end."""
         held = self._unfinished + data
         end = held.rfind(b"\n") + 1 if data else len(held)

@@ -55,6 +55,12 @@ class Options(NamedTuple):
     rdzv_backend: str = "static"  # any other takes --node-rank as a wish only
     role: str = "default"
     tag_template: str | None = None
+    last_call: float = 5  # once MIN hosts of a range have come, the time for the rest
+
+    @property
+    def outlives_nodes(self) -> bool:
+        """Whether a lost node's ranks may be started again elsewhere."""
+        return bool(self.spare_nodes or self.min_nodes or "lost-node" in self.requeue_on)
 
 
 class Option(NamedTuple):
@@ -233,6 +239,8 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
             continue
         if isinstance(value, parsing.RendezvousSettings):
             idle += [f"{key} in {source} has no effect. Drop it." for key in value.others]
+            if value.last_call_s is not None:
+                fields["last_call"], sources["last_call"] = value.last_call_s, source
             value = value.timeout_s
         if isinstance(value, range) and name == "nnodes":
             fields["min_nodes"], value = value[0] if value[1:] else None, value[-1]
@@ -245,6 +253,8 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
         idle.append(f"{sources['rdzv_backend']}={backend} has no effect. Drop it.")
     if backend != "static" and fields.get("node_rank", 0) >= fields.get("nnodes", 1):
         idle.append(f"{sources.pop('node_rank')}={fields.pop('node_rank')} has no effect. Drop it.")
+    if "last_call" in fields and not fields.get("min_nodes"):
+        idle.append(f"last_call_timeout in {sources['last_call']} has no effect. Drop it.")
     options = Options(sources, tuple(idle), **fields)
     _check_together(options)
     return options
@@ -260,7 +270,7 @@ def _check_together(options: Options) -> None:
         raise refuse("module", "no_python")
     if options.no_python and options.init == "always":
         raise refuse("init", "no_python")
-    if options.standalone and (nnodes or 1) > 1:
+    if options.standalone and (options.min_nodes or nnodes or 1) > 1:
         raise refuse("standalone", "nnodes")
     if nnodes and (options.node_rank or 0) >= nnodes:
         raise UsageError(

@@ -155,6 +155,7 @@ def streams(text: str) -> dict[int | None, tuple[int, ...]]:
 
 class RendezvousSettings(NamedTuple):
     timeout_s: float | None
+    last_call_s: float | None
     others: list[str]
 
 
@@ -164,4 +165,6 @@ def rendezvous_settings(text: str) -> RendezvousSettings:
     values = {key.strip(): value.strip() for key, _, value in parts if key.strip()}
     keys = values.keys() & {"timeout", "join_timeout", "read_timeout"}
     timeouts = [seconds_or_zero(values.pop(key)) for key in keys]
-    return RendezvousSettings(max(timeouts, default=0) or None, list(values))
+    last_call = values.pop("last_call_timeout", None)
+    last_call_s = seconds_or_zero(last_call) if last_call else None
+    return RendezvousSettings(max(timeouts, default=0) or None, last_call_s, list(values))

@@ -7,12 +7,12 @@ Refusal and DescribeStacks never change, since two versions need them to find th
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from ddplaunch.plan.assign import Assignment
+from ddplaunch.plan.assign import Assignment, Site
 from ddplaunch.plan.network import DialFailure
 from ddplaunch.runs.result import CutOff, RunResult
 from ddplaunch.wire import record
 
-VERSION = 3
+VERSION = 4
 
 Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
 ExitKind = Literal["returned", "error", "refused", "exit", "signal", "communication", "stopped"]
@@ -42,6 +42,14 @@ class Hello(NamedTuple):
 @record
 class Welcome(NamedTuple):
     proof: str  # empty if the member's was wrong
+
+
+@record
+class LifelineOf(NamedTuple):
+    """In place of Hello, on an agent's second connection."""
+
+    token: str
+    proof: str
 
 
 @record
@@ -84,9 +92,12 @@ class GiveUp(NamedTuple):
 
 @record
 class Met(NamedTuple):
-    """All members have come, and can run together."""
+    """The members can run together. The lead's options say what a loss means, for all of them."""
 
     lead_host: str
+    silence_s: float  # after which either side is lost
+    fences: bool  # its ranks may be started elsewhere, so a node that is cut off must kill them
+    readmits: bool
 
 
 # From a rank to its agent
@@ -186,6 +197,14 @@ class Start(NamedTuple):
 
 
 @record
+class Wait(NamedTuple):
+    """The node has no ranks in this attempt."""
+
+    attempt: int
+    assignment: Assignment
+
+
+@record
 class SendStacks(NamedTuple):
     attempt: int
     request: int
@@ -216,7 +235,7 @@ class End(NamedTuple):
     result: RunResult
 
 
-Order = Start | SendStacks | PassSignal | Stop | DropStore | End
+Order = Start | Wait | SendStacks | PassSignal | Stop | DropStore | End
 
 
 # From an agent to the lead
@@ -283,6 +302,11 @@ class Signalled(NamedTuple):
     again: bool = False
 
 
+@record
+class Loaded(NamedTuple):
+    """From a node that waits: its imports are done."""
+
+
 AttemptNews = (
     RankEnded | WantsRequeue | Stacks | HelperFailed | Done | StoreDropped | Progress | StartedOver
 )
@@ -292,6 +316,13 @@ class Lost(NamedTuple):
     """Never sent: the lead puts it in the place of a link's next message."""
 
     silent: bool  # the host stopped answering, as opposed to the process ending
+    fence_s: float = 0  # after this long, it is sure to run no rank
+
+
+class Joined(NamedTuple):
+    """Never sent: it stands before the messages of a member that came late."""
+
+    site: Site
 
 
 # Through an agent's control socket

@@ -1,9 +1,10 @@
 """Slurm's two compressed lists: `gpu[08-11]` and `2(x3),1`."""
 
+import contextlib
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 MAX_NODES = 100_000
 _HOSTS_EXPECTED = f"a node list such as gpu[08-11], of at most {MAX_NODES:,} names"
@@ -33,6 +34,15 @@ def compress_hosts(hosts: Iterable[str]) -> str:
     import hostlist
 
     return str(hostlist.collect_hostlist(list(dict.fromkeys(hosts)), silently_discard_bad=True))
+
+
+def hosts_in_order(hosts: Sequence[str]) -> str:
+    """A list that expands to the same order, which compress_hosts would sort."""
+    with contextlib.suppress(ValueError):
+        if list(expand_hosts(text := compress_hosts(hosts))) == list(hosts):
+            return text
+    halves = (hosts[: len(hosts) // 2], hosts[len(hosts) // 2 :])
+    return ",".join(map(hosts_in_order, halves)) if hosts[1:] else hosts[0]
 
 
 def compress_numbers(numbers: Iterable[int]) -> str:

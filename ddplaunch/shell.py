@@ -5,7 +5,7 @@ import contextlib
 import signal
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO
 
 from ddplaunch import control, long_lines, protocol
@@ -13,12 +13,14 @@ from ddplaunch.console import Console
 from ddplaunch.finish import Finish
 from ddplaunch.options import Options
 from ddplaunch.processes import WARNING_SIGNALS, signal_name
-from ddplaunch.runs.result import Failure, RunResult
+from ddplaunch.runs.result import Failure, NodesLost, RunResult
 from ddplaunch.schedulers.base import Scheduler, Starter
 from ddplaunch.signals import Signals
 from ddplaunch.threads import in_thread
 
 _STRAGGLER_S = 6  # after the result; srun would wait for a lost node until Slurm gives it up
+_AFTER_LOSS_S = 1.5  # it is sure to wait then, so this is only for the last output
+_GATHER_S, _DROP_S = 2, 10
 _TICK_S, _RETRY_S = 0.25, 2
 
 
@@ -31,6 +33,41 @@ def watch_starter(
     env: Mapping[str, str],
 ) -> RunResult:
     return asyncio.run(_Shell(process, mark, starter, scheduler, env).run(options))
+
+
+class _Losses:
+    """Nodes that fail together leave the job together: some Slurms shrink a job only once."""
+
+    def __init__(self, drop: Callable[[Sequence[str]], None]) -> None:
+        self.tasks: set[int] = set()
+        self._drop, self._hosts = drop, list[str]()
+        self._timer: asyncio.TimerHandle | None = None
+        self._dropping: asyncio.Future[None] | None = None
+
+    def take(self, news: NodesLost) -> None:
+        self.tasks.update(news.tasks)
+        self._hosts += news.hosts
+        if self._timer:
+            self._timer.cancel()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_GATHER_S, self._drop_now) if news.run_goes_on else None
+
+    async def settle(self) -> None:
+        """A job that ends with a dead node is COMPLETING until that is DOWN."""
+        if self._timer:
+            self._timer.cancel()
+            self._drop_now()
+        if self._dropping:
+            await asyncio.wait([self._dropping], timeout=_DROP_S)
+
+    def _drop_now(self) -> None:
+        async def in_turn(hosts: Sequence[str], earlier: "asyncio.Future[None] | None") -> None:
+            if earlier:
+                await earlier
+            await in_thread(lambda: self._drop(hosts))
+
+        self._dropping = asyncio.ensure_future(in_turn(self._hosts, self._dropping))
+        self._timer, self._hosts = None, []
 
 
 class _Shell:
@@ -53,6 +90,7 @@ class _Shell:
         self._agents_listen = not starter.carries_output
         self._warning = None if long_lines.FRAMES_VARIABLE in env else scheduler.shell_warning()
         self._relays: list[asyncio.Future[None]] = []
+        self._losses = _Losses(lambda hosts: scheduler.drop_nodes(hosts, self._console.say))
 
     async def run(self, options: Options) -> RunResult:
         self._warning = None if options.quiet else self._warning
@@ -60,6 +98,7 @@ class _Shell:
             result = await self._await_result()
             for relay in self._relays:
                 relay.cancel()
+            await self._losses.settle()
             finish = Finish(self._console, self._signals, self._scheduler, options)
             return await finish.drain(await finish.conclude(result))
 
@@ -69,7 +108,10 @@ class _Shell:
         pipes = {1: process.stdout, 2: process.stderr}
         copying = [asyncio.ensure_future(self._copy(pipe, n)) for n, pipe in pipes.items()]
         while (await asyncio.wait(copying, timeout=_TICK_S))[1]:
-            if self._results and time.monotonic() > self._heard_at + _STRAGGLER_S:
+            patience_s = _AFTER_LOSS_S if self._losses.tasks else _STRAGGLER_S
+            if self._results and time.monotonic() > self._heard_at + patience_s:
+                for each in copying:  # its complaints would follow the job's last words
+                    each.cancel()
                 process.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(1)
@@ -108,9 +150,12 @@ class _Shell:
     def _is_over(self) -> bool:
         return bool(self._results) or self._process.poll() is not None
 
-    def _take(self, stream: int, node: int | None, piece: bytes | RunResult) -> None:
-        if isinstance(piece, RunResult):
-            self._results[node or 0] = piece
+    def _take(self, stream: int, node: int | None, piece: bytes | RunResult | NodesLost) -> None:
+        if isinstance(piece, NodesLost):
+            self._losses.take(piece)
+        elif isinstance(piece, RunResult):
+            if node not in self._losses.tasks:  # one that is cut off takes the lead for lost
+                self._results[node or 0] = piece
         elif not piece:
             self._agents_listen = True
             if self._warning:

@@ -3,7 +3,7 @@
     ddplaunch --nproc-per-node 4 --device cpu examples/train.py
 
 Every rank draws the same global batch and takes its own slice, so the run is the same for any
-number of ranks. With --checkpoints it saves when Slurm warns it, is requeued, and resumes.
+number of ranks. With --checkpoints it saves now and then and when Slurm warns it, and resumes.
 """
 
 import argparse
@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--checkpoints", help="a folder to save to, and to resume from")
+    parser.add_argument("--save-every", type=int, default=100, help="steps between checkpoints")
     args = parser.parse_args()
 
     ctx = ddplaunch.init()
@@ -105,7 +106,8 @@ def main() -> None:
             dist.all_reduce(loss := share.detach())
             if ctx.is_main:
                 show_progress(step, args.steps, loss.item())
-        if args.checkpoints and ((stop := ctx.should_stop()) or step == args.steps):
+        is_due = step % args.save_every == 0 or step == args.steps
+        if args.checkpoints and ((stop := ctx.should_stop()) or is_due):
             state = {"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}
             ddplaunch.save_checkpoint({**state, "step": step}, args.checkpoints)
             if stop and step < args.steps:

@@ -5,14 +5,14 @@ import uuid
 import pytest
 from hypothesis import settings
 from support.cluster import NODES, Cluster, why_unavailable
-from support.confined import ConfinedCluster, open_to_user, why_not_confined
+from support.confined import ConfinedCluster, FragileCluster, open_to_user, why_not_confined
 from support.network import Network
 from support.processes import Running
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-CLUSTER_FIXTURES = {"cluster", "newer_cluster", "confined_cluster", "slurm", "hosts"}
+CLUSTER_FIXTURES = {"cluster", "newer_cluster", "confined_cluster", "slurm", "hosts", "site"}
 # Costly variants of what other tests cover. Without them the suite fits CI's time on two cores.
 LONG = (
     "test_restarts_signals_and_requeues_on_two_slurm_nodes",
@@ -99,6 +99,20 @@ def newer_cluster(clusters):
     cluster = clusters("trixie")
     yield cluster
     cluster.reset()
+
+
+@pytest.fixture
+def kind_of_site():
+    return FragileCluster
+
+
+@pytest.fixture(params=[None, "trixie"], ids=["22.05", "24.11"])
+def site(request, kind_of_site, tmp_path, tmp_path_factory):
+    """A cluster of the test's own, whose nodes it may crash."""
+    require_cluster(request.param)
+    open_to_user(tmp_path, tmp_path_factory.getbasetemp())
+    with running(kind_of_site(request.param)) as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The lead's state machine through seeded orders of events, and the rule for what comes next."""
 
+import os
 import re
 import signal
 from collections import Counter
@@ -10,6 +11,7 @@ from support.simulation import Simulation
 from ddplaunch import protocol
 from ddplaunch.lead.attempt import Limits
 from ddplaunch.lead.events import Tick
+from ddplaunch.lead.roster import Roster
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
@@ -18,7 +20,7 @@ from ddplaunch.plan.next_step import Situation, next_step
 from ddplaunch.runs.text import describe_run
 from ddplaunch.schedulers.base import Advice
 
-BATCHES, ORDERS_PER_BATCH = 5, 2000
+BATCHES, ORDERS_PER_BATCH = 5 if "LONG_TESTS" in os.environ else 1, 2000
 
 
 def check(seed):
@@ -89,10 +91,10 @@ def test_hang_is_requeued_once_the_restarts_are_used_up(failure, restarts_left, 
 def test_lead_that_hears_from_no_other_node_blames_itself(third_answers, blamed):
     members = [Member(host, host, host, 3, [None]) for host in "abc"]
     site = Site("run", "launch", "", 0, dict.fromkeys("abc", InterfaceSettings("lo", {})))
-    run = Run(members, site, Limits(30, 30, 0), 0, 0)
+    run = Run(Roster(members, None), site, Limits(30, 30, 0), 0, 0)
     run.handle(protocol.Lost(silent=True), 40, "b")
-    for node in "ac" if third_answers else "a":
-        run.handle(protocol.Done(0), 41, node)
+    run.handle(protocol.Done(0), 41, "a")
+    run.handle(protocol.Done(0) if third_answers else protocol.Lost(silent=True), 41, "c")
     while not run.result:
         run.handle(Tick(), run.deadline)
     assert run.result.failure.hosts == [blamed]

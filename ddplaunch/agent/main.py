@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import signal
+import socket
 import time
 from collections.abc import Coroutine
 from typing import Any
 
 from ddplaunch import control, protocol
+from ddplaunch.agent import lost_lead
 from ddplaunch.agent.attempt import NodeAttempt
 from ddplaunch.agent.node_plan import NodePlan
 from ddplaunch.agent.preloader_client import Preloader
@@ -15,13 +17,15 @@ from ddplaunch.agent.supervisor import Supervisor
 from ddplaunch.console import Console
 from ddplaunch.errors import LaunchError
 from ddplaunch.finish import Finish
-from ddplaunch.lead.attempt import REAP_S
-from ddplaunch.lead.blame import lost_lead
+from ddplaunch.lead import blame
 from ddplaunch.lead.driver import Driver
+from ddplaunch.lead.roster import Roster
+from ddplaunch.plan.assign import Assignment
 from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.start_line import start_line
 from ddplaunch.processes import SHELL_VARIABLE, WARNING_SIGNALS, allow_many_files, signal_name
 from ddplaunch.rendezvous.facts import describe_member
-from ddplaunch.rendezvous.join import Meeting, attend
+from ddplaunch.rendezvous.join import Meeting, attend, rejoin
 from ddplaunch.rendezvous.link import Link, LinkLost
 from ddplaunch.rendezvous.server import Gathered
 from ddplaunch.runs.result import AttemptResult, RunResult
@@ -32,6 +36,7 @@ from ddplaunch.threads import in_thread
 
 _LAST_WORD_S = 5
 _REPORT_S = 10
+_REJOIN_S = 60  # unless --join-timeout is given
 
 
 def run_agent(plan: NodePlan, preloader: Preloader) -> RunResult:
@@ -67,11 +72,14 @@ class _Member:
                 await self._finish.conclude(shared)
             return await self._finish.drain(result)
 
-    async def _meet(self) -> Meeting | RunResult:
-        setup = self._setup
+    async def _meet(self, again: bool = False) -> Meeting | RunResult:
+        setup, self._link = self._setup, None
+        if again and "join_timeout" not in setup.options.sources:
+            setup = setup._replace(options=setup.options._replace(join_timeout=_REJOIN_S))
         try:
             claim_task(setup.launch)
-            attending = attend(setup, describe_member(setup), self._console.say)
+            meet = rejoin if again else attend
+            attending = meet(setup, describe_member(setup), self._console.say)
             self._attending = asyncio.ensure_future(attending)
             if self._signals.stops:
                 self._attending.cancel()
@@ -99,6 +107,8 @@ class _Agent(_Member):
         super().__init__(plan.setup)
         self._plan, self._preloader = plan, preloader
         self._attempt: NodeAttempt | None = None
+        self._assignment: Assignment | None = None  # its last, which has no ranks while it waits
+        self._stores: dict[str, socket.socket] = {}
         self._driver: Driver | None = None
         self._told_unheeded = False
         self._tasks: list[asyncio.Future[Any]] = []
@@ -130,7 +140,7 @@ class _Agent(_Member):
             self._start(self._write_report(result))
 
         console.announce()
-        self._supervisor.store_socket = gathered.store_socket
+        self._stores = gathered.stores
         self._driver = driver = Driver(setup, gathered, console, before_kill)
         obeying, deciding = self._start(self._obey(own_link)), self._start(driver.run())
         await asyncio.wait([obeying, deciding], return_when=asyncio.FIRST_COMPLETED)
@@ -143,48 +153,63 @@ class _Agent(_Member):
         return result
 
     async def _follow(self, meeting: Meeting) -> RunResult:
-        launch = self._setup.launch
-        meeting.link.allow_silence(self._setup.options.node_timeout)
+        launch, (link, met, _) = self._setup.launch, meeting
+        link.allow_silence(met.silence_s)
         try:
-            result = await self._obey(meeting.link)
+            result = await self._obey(link)
         except LinkLost as lost:
-            result = await self._outlive_lead(meeting.lead_host, lost.silent)
-            # Where all share one log, one node speaks for the lead.
-            if (
-                launch.shares_log
-                and self._attempt
-                and not self._attempt.assignment.reports_lost_lead
-            ):
-                return result
-            if lost.silent and launch.shares_log:
-                await self._leave_lead_time()
+            result = await self._outlive_lead(met, lost.silent)
+            await link.give_up()  # the lead may have heard us again, just too late
+            if launch.shares_log:
+                return await self._speak_for_lead(result, met, lost.silent)
+            if lost.silent and met.readmits and not self._signals.stops:
+                self._console.say(f"{met.lead_host} does not answer; trying to join it again")
+                if isinstance(again := await self._meet(again=True), Meeting):
+                    return await self._follow(again)
             await self._write_report(result)
             return await self._finish.conclude(result)
         if not launch.shares_log and not self._console.hand_over(result):
             self._console.print(describe_run(result, launch.scheduler.advice))
         return result
 
-    async def _leave_lead_time(self) -> None:
-        """If only this node is deaf, the lead knows better, but notices that much later."""
-        until = time.monotonic() + self._setup.options.node_timeout + _LAST_WORD_S
-        while time.monotonic() < until and not self._signals.stops:
-            await asyncio.sleep(0.1)
+    async def _outlive_lead(self, met: protocol.Met, silent: bool) -> RunResult:
+        host, attempt, part = self._setup.host, self._attempt, self._assignment
+        how = f"no answer to {host} for {met.silence_s:g} s" if silent else "its agent died"
+        failure = blame.lost_lead(met.lead_host, part.lead_ranks if part else (), how)
+        if attempt and met.fences:
+            await lost_lead.fence(attempt, self._supervisor)
+        if attempt:
+            await lost_lead.stop_ranks(attempt, self._signals, self._setup.options.shutdown_timeout)
+        started_at, cut_off = (
+            (attempt.started_at, attempt.cut_off) if attempt else (time.time(), ())
+        )
+        record = AttemptResult(started_at, time.time(), (), failure, cut_off)
+        return RunResult(failure.status, False, part.run_id if part else "", [record])
 
-    async def _outlive_lead(self, lead_host: str, silent: bool) -> RunResult:
-        silence_s = self._setup.options.node_timeout
-        how = f"no answer to {self._setup.host} for {silence_s:g} s" if silent else "its agent died"
-        if not (attempt := self._attempt):
-            return RunResult.of_failure(lost_lead(lead_host, (), how))
-        shutdown_s = self._setup.options.shutdown_timeout
-        attempt.stop(signal.SIGTERM not in self._signals.seen, shutdown_s)
-        stops, give_up_at = len(self._signals.stops), time.monotonic() + shutdown_s + REAP_S
-        while not attempt.done.done() and time.monotonic() < give_up_at:
-            await asyncio.wait([attempt.done], timeout=0.1)
-            if signal.SIGINT in self._signals.stops[stops:]:
-                attempt.stop(False, 0)
-        failure = lost_lead(lead_host, attempt.assignment.lead_ranks, how)
-        record = AttemptResult(attempt.started_at, time.time(), (), failure, attempt.cut_off)
-        return RunResult(failure.status, False, attempt.assignment.run_id, [record])
+    async def _speak_for_lead(
+        self, result: RunResult, met: protocol.Met, silent: bool
+    ) -> RunResult:
+        """Where all share one log, one node does."""
+        setup, scheduler = self._setup, self._setup.launch.scheduler
+        if self._assignment and not self._assignment.reports_lost_lead:
+            return result
+        deputy = lost_lead.Deputy(setup, self._signals, met.lead_host)
+        may_be_replaced = silent and met.fences and bool(scheduler.job_id)
+        # Only a shell, which hears the lead too, can tell that a silent one is really gone.
+        is_heard = self._console.is_read_by_us or not silent
+        if "lost-node" in setup.options.requeue_on and is_heard and not self._signals.stops:
+            # Only the lead knew of any progress, and this must not pass for a loop of requeues.
+            result = result._replace(requeue=True, leave_out=[met.lead_host], progressed=True)
+        if silent:
+            await deputy.leave_lead_time()
+        if may_be_replaced and not await deputy.is_sure():
+            self._console.hand_over(result)
+            return result
+        await self._write_report(result)
+        concluded = await self._finish.conclude(result)
+        if may_be_replaced:
+            await deputy.take_over(describe_run(result, scheduler.advice))
+        return concluded
 
     async def _obey(self, link: Link) -> RunResult:
         while True:
@@ -194,6 +219,9 @@ class _Agent(_Member):
                     return result
                 case protocol.Start():
                     self._begin(order, link)
+                case protocol.Wait(_, assignment):
+                    self._assignment = assignment
+                    self._start(self._tell_when_loaded(link))
                 case protocol.DropStore(number):
                     self._start(self._drop_store(number, link))
                 case protocol.SendStacks(number, request) if attempt and attempt.number == number:
@@ -208,12 +236,25 @@ class _Agent(_Member):
                     raise AssertionError(f"the lead sent {order!r}")
 
     def _begin(self, start: protocol.Start, link: Link) -> None:
-        setup = self._setup
-        if self._driver and not self._attempt and not setup.options.quiet:
-            self._console.say(self._plan.summary(start.assignment))
-            for warning in filter(None, (*setup.options.idle, setup.local.warning)):
-                self._console.say(f"warning: {warning}")
+        if self._driver and not self._attempt and not self._setup.options.quiet:
+            self._announce(start.assignment, self._driver.roster)
+        self._assignment = start.assignment
+        self._supervisor.store_socket = self._stores.get(start.assignment.address)
         self._attempt = NodeAttempt(start, self._supervisor, link.send)
+
+    def _announce(self, assignment: Assignment, roster: Roster) -> None:
+        setup, folder = self._setup, self._plan.log_folder(assignment)
+        line = start_line(setup, assignment, roster.active, roster.spares)
+        self._console.say(f"{line}; logs in {folder}" if folder else line)
+        warnings = [*setup.options.idle, setup.local.warning, roster.warning()]
+        if roster.renumbers and setup.launch.task and not self._console.is_read_by_us:
+            warnings.append(setup.launch.scheduler.advice.without_shell)
+        for warning in filter(None, warnings):
+            self._console.say(f"warning: {warning}")
+
+    async def _tell_when_loaded(self, link: Link) -> None:
+        await self._supervisor.loaded.wait()
+        link.send(protocol.Loaded())
 
     async def _take_unheeded(self, number: int) -> None:
         """A site may send the job's warning signal in place of pre-emption's TERM."""
@@ -249,7 +290,7 @@ class _Agent(_Member):
         return protocol.Heard(warned=self._supervisor.warned is not None)
 
     async def _write_report(self, result: RunResult) -> None:
-        folder = self._plan.log_folder(self._attempt.assignment) if self._attempt else None
+        folder = self._plan.log_folder(self._assignment) if self._assignment else None
         if not (paths := self._finish.report_paths(folder)):
             return
         from ddplaunch.runs.report_json import write_report

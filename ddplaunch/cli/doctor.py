@@ -91,6 +91,7 @@ def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Recor
     for _, piece in (each for line in child.stdout or () for each in unpacker.feed(line)):
         if isinstance(piece, RunResult):
             result = piece
+        if not isinstance(piece, bytes):
             continue
         for line in piece.decode(errors="replace").splitlines(keepends=True):
             if findings.get("final"):

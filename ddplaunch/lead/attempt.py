@@ -38,16 +38,19 @@ class Phase(enum.Enum):
     GRACE = "the ranks have had a signal from outside, and may stop by themselves"
     TAKING_STACKS = "the ranks that still run are asked where they stand"
     STOPPING = "the agents are ending their ranks"
+    FENCING = "a lost node may not have killed its ranks yet"
     OVER = "nothing of it runs, or the rest has been given up"
 
 
 class Limits(NamedTuple):
     shutdown_s: float  # for work that is under way, and for stopping after Ctrl-C
     grace_s: float  # for stopping after TERM
-    max_restarts: int
+    max_restarts: int  # in an attempt's own limits, those that are left
     silence_s: float = 40  # after which a node is lost
     stall_s: float | None = None
     requeue_on: Sequence[str] = ()
+    fences: bool = False  # a lost node's ranks may be started again elsewhere
+    hosts_may_leave: bool = False  # a signal to one of them is meant for that one
 
 
 class Node(NamedTuple):
@@ -65,8 +68,9 @@ class Attempt:
         now: float,
     ) -> None:
         """The first of `nodes` is the lead's own, which has the store."""
+        self.owners = {r: t for t, node in nodes.items() for r in node.assignment.layout.ranks}
         self.number, self.phase, self.started_at = number, Phase.PREPARING, now
-        self.hosts = {r: node.host for node in nodes.values() for r in node.assignment.layout.ranks}
+        self.hosts = {rank: nodes[token].host for rank, token in self.owners.items()}
         self.busy = set(nodes)  # those on which something of this attempt may still run
         self.wants_requeue = False
         self.signals: list[OutsideSignal] = []
@@ -85,7 +89,8 @@ class Attempt:
         self._watchdog, self._stalled_s = Watchdog(limits.stall_s, now), 0.0
         self._stragglers = Stragglers(self.hosts, now)
         self.slow: dict[int, float] = {}  # by rank, the share of the time that it costs
-        self._end_by = math.inf
+        self._end_by, self._fenced_at = math.inf, now
+        self.is_held = False  # it may not end yet
         if number:
             emit(Send(next(iter(nodes)), protocol.DropStore(number)))
         else:
@@ -115,15 +120,24 @@ class Attempt:
                 self.cut_off += cut_off
                 self._leave(node)
 
-    def lose(self, node: str, how: str) -> None:
+    def lose(self, node: str, how: str, fence_s: float) -> None:
         """A node whose ranks have all ended takes nothing with it."""
         if node in self.busy:
             self._losses[node] = NodeFault(self._ranks_of(node), how)
+            self._fenced_at = max(self._fenced_at, self._now + fence_s * self._limits.fences)
             self._leave(node)
 
-    def blame_host(self, host: str, how: str) -> None:
-        """It was this one that was lost, and not those that seemed to be."""
-        if self._losses:
+    def make_way(self) -> bool:
+        """For an attempt with more nodes, unless this one is about to end anyway."""
+        if self.phase is not Phase.RUNNING or self._exits or self.signals or self._has_cause():
+            return False
+        self._stop(self._limits.shutdown_s)
+        return True
+
+    def blame_lead(self, how: str) -> None:
+        """It was the lead's host that was lost, and not those that seemed to be."""
+        host = next(iter(self._nodes.values())).host
+        if self._losses or len(self._exits) < len(self.hosts):
             ranks = [rank for rank in self.hosts if self.hosts[rank] == host]
             self._losses = {host: NodeFault(ranks, how)}
 
@@ -179,13 +193,19 @@ class Attempt:
             times += [self._grace_until, self._end_by]
         elif self.phase is Phase.STOPPING:
             times.append(self._give_up_at())
+        elif self.phase is Phase.FENCING and not self.is_held:
+            times.append(self._fenced_at)
         return min(times)
 
     def _step(self) -> None:
         phase, now = self.phase, self._now
         if phase is Phase.OVER:
             return
-        if not self.busy or (phase is Phase.PREPARING and self._losses):
+        if phase is Phase.FENCING or not self.busy:
+            self._end()
+        elif phase is Phase.PREPARING and self._losses:
+            self.busy.clear()  # nothing has started
+            self._end()
             self._end()
         elif phase is Phase.RUNNING and (self._has_failed() or self._is_interrupted()):
             self._enter(Phase.COLLECTING)
@@ -212,9 +232,6 @@ class Attempt:
 
     def _start(self) -> None:
         self._enter(Phase.RUNNING)
-        if self._losses:
-            self._end()
-            return
         for token, node in self._nodes.items():
             self._emit(Send(token, protocol.Start(self.number, node.assignment)))
         for number in self._unsent_signals:
@@ -293,8 +310,9 @@ class Attempt:
         self._tell_busy(protocol.Stop(self.number, term, patience_s))
 
     def _give_up_at(self) -> float:
-        may_restart = self.number < self._limits.max_restarts and not (self.signals or self._losses)
-        return self._kill_at + (RESTART_REAP_S if may_restart else REAP_S)
+        may_restart = self._limits.fences or (self._limits.max_restarts and not self._losses)
+        reap_s = max(RESTART_REAP_S, self._limits.silence_s)
+        return self._kill_at + (reap_s if may_restart and not self.signals else REAP_S)
 
     def _await_nodes(self) -> None:
         if self._forced and self._kill_at > self._now + KILL_GRACE_S:
@@ -310,7 +328,7 @@ class Attempt:
             self._emit(Say(f"{self._busy_ranks()} slow to go; the restart waits for that"))
 
     def _end(self) -> None:
-        self._enter(Phase.OVER)
+        self._enter(Phase.FENCING if self.is_held or self._now < self._fenced_at else Phase.OVER)
         self._requests.close_finished(math.inf)
 
     def _leave(self, node: str) -> None:
@@ -348,17 +366,18 @@ class Attempt:
     def progressed(self) -> bool:
         return self._watchdog.has_trained and not self._started_over
 
+    @property
+    def training_s(self) -> float:
+        return self._watchdog.training_s
+
     def describe(self, stacks: Mapping[int, RankStack], full: bool = False) -> list[str]:
         running = (rank for rank in self.hosts if rank not in self._exits or rank in stacks)
         return group_live_stacks(stacks, running, self.hosts, full)[0]
 
     def failure(self, stacks: Mapping[int, RankStack] | None = None) -> Failure | None:
         """None only if every rank returned, and every node saw its ranks to their end."""
-        exits = list(self._exits.values())
-        finished = {each.rank for each in exits if each.kind == "returned" and not each.cut_off}
-        if finished == self.hosts.keys() and not self.busy and not self._losses:
-            return None
-        losses = list(self._losses.values())
-        known = stacks or self._stacks or {}
-        faults = (losses, self._helper_faults)
-        return blame(Evidence(self.hosts, exits, *faults, known, self.signals, self._stalled_s))
+        faults = (list(self._losses.values()), self._helper_faults)
+        exits, known = list(self._exits.values()), stacks or self._stacks or {}
+        evidence = Evidence(self.hosts, exits, *faults, known, self.signals, self._stalled_s)
+        is_whole = evidence.finished() == self.hosts.keys() and not self.busy and not self._losses
+        return None if is_whole else blame(evidence)

@@ -52,6 +52,9 @@ class Evidence(NamedTuple):
     def of_kind(self, *kinds: str) -> list[RankExit]:
         return [each for each in self.exits if each.kind in kinds]
 
+    def finished(self) -> set[int]:
+        return {each.rank for each in self.of_kind("returned") if not each.cut_off}
+
 
 def blame(evidence: Evidence) -> Failure:
     """For an attempt that did not succeed. The order of these tests is the order of blame."""
@@ -73,7 +76,7 @@ def blame(evidence: Evidence) -> Failure:
         return _signalled(evidence)
     if evidence.of_kind("communication"):
         return _waited_in_vain(evidence)
-    finished = {each.rank for each in evidence.of_kind("returned") if not each.cut_off}
+    finished = evidence.finished()
     unfinished = [rank for rank in evidence.hosts if rank not in finished] or [*evidence.hosts]
     return _failure(evidence, "stopped", 1, unfinished, "did not finish")
 
@@ -82,7 +85,7 @@ def lost_lead(host: str, ranks: Sequence[int], how: str) -> Failure:
     """The one verdict that the lead cannot give."""
     where = f"with {ranks_named(ranks)} on {host}" if ranks else f"on {host}"
     summary = f"the lead, {where}, was lost: {how}"
-    return Failure("lost node", 1, ranks, [host], summary, hint="lost node")
+    return Failure("lost node", 1, ranks, [host], summary, hint="bad node")
 
 
 def _failure(
@@ -123,7 +126,7 @@ def _node_fault(evidence: Evidence, kind: FailureKind, faults: Sequence[NodeFaul
 
 def _signalled(evidence: Evidence) -> Failure:
     number, host = evidence.signals[0]
-    finished = {each.rank for each in evidence.of_kind("returned") if not each.cut_off}
+    finished = evidence.finished()
     stacks = {rank: stack.frames for rank, stack in evidence.stacks.items()}
     stacks |= {e.rank: e.frames for e in evidence.exits if e.frames and e.kind != "returned"}
     stacks = {rank: frames for rank, frames in stacks.items() if rank not in finished}

@@ -12,10 +12,11 @@ from ddplaunch import protocol
 from ddplaunch.console import Console
 from ddplaunch.lead import events
 from ddplaunch.lead.attempt import Limits
+from ddplaunch.lead.roster import Roster
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.rendezvous.server import Gathered
-from ddplaunch.runs.result import RunResult
+from ddplaunch.runs.result import NodesLost, RunResult
 from ddplaunch.runs.text import describe_attempt
 from ddplaunch.threads import in_thread
 
@@ -36,7 +37,6 @@ class Driver:
         self._scheduler, options = setup.launch.scheduler, setup.options
         self._debug = options.debug
         self._watches_clock, self._warned = "time-limit" in options.requeue_on, asyncio.Event()
-        self._hosts = {member.token: member.host for member in gathered.members}
         self._began = now = time.monotonic()
         grace_s = self._scheduler.grace_s(options)
         limits = Limits(
@@ -46,13 +46,18 @@ class Driver:
             silence_s=options.node_timeout,
             stall_s=options.stall_timeout,
             requeue_on=options.requeue_on,
+            fences=options.outlives_nodes,
+            hosts_may_leave=setup.launch.admits_late,
         )
         for link in gathered.links.values():
             link.allow_silence(options.node_timeout)
-        self._run = Run(gathered.members, gathered.site, limits, now, time.time() - now)
+        self._silence_s, self._are_tasks = options.node_timeout, setup.launch.task is not None
+        self.roster = Roster(gathered.members, setup.launch.node_count)
+        self._run = Run(self.roster, gathered.site, limits, now, time.time() - now)
         self._queries: dict[int, asyncio.Future[list[str]]] = {}
         self._query_numbers = itertools.count()
         self._asking_scheduler: asyncio.Future[None] | None = None
+        self._checking: asyncio.Future[None] | None = None
 
     async def run(self) -> RunResult:
         run, inbox, loop = self._run, self._gathered.inbox, asyncio.get_running_loop()
@@ -66,7 +71,10 @@ class Driver:
             member, event = await inbox.get()
             if timer:
                 timer.cancel()
-            if member.token not in self._hosts or not isinstance(event, events.Event):
+            if isinstance(event, protocol.Joined):
+                self._gathered.links[member.token].allow_silence(self._silence_s)
+                event = events.Admitted(member, event.site)
+            elif member.token not in self.roster.members or not isinstance(event, events.Event):
                 continue  # from a member too many, which came as the rendezvous closed
             before = run.attempt.number, run.attempt.phase
             if not isinstance(event, protocol.Progress):
@@ -89,7 +97,10 @@ class Driver:
         return [] if self._run.result else await answer
 
     async def end_all(self, result: RunResult, patience_s: float) -> None:
-        links, end = self._gathered.links.values(), protocol.End(result.brief())
+        links = [
+            link for token, link in self._gathered.links.items() if token not in self.roster.gone
+        ]
+        end = protocol.End(result.brief())
         for link in links:
             link.send(end)
         await asyncio.wait(
@@ -124,18 +135,31 @@ class Driver:
         if not self._asking_scheduler or self._asking_scheduler.done():
             self._asking_scheduler = asyncio.ensure_future(ask())
 
+    async def _check_contact(self) -> None:
+        reached = None
+        if self._are_tasks:
+            reached = await in_thread(lambda: self._scheduler.holds(self.roster.lead.host))
+        self._post(events.Contact(reached))
+
     def _carry_out(self) -> None:
         for effect in self._run.take_effects():
             match effect:
                 case events.Send(node, order):
-                    self._trace(f"to {self._hosts[node]}", order)
+                    self._trace(f"to {self.roster.members[node].host}", order)
                     self._gathered.links[node].send(order)
                 case events.Say(text):
                     self._console.say(text)
                 case events.Answer(query, lines):
                     self._queries.pop(query).set_result(list(lines))
-                case events.Restarting(attempt):
-                    self._console.print(describe_attempt(attempt, self._scheduler.advice))
+                case events.GoingOn(so_far, after_fault):
+                    last = so_far.attempts[-1]
+                    shown = last if after_fault else last._replace(failure=None, cut_off=())
+                    self._console.print(describe_attempt(shown, self._scheduler.advice))
+                case events.CheckContact():
+                    if not self._checking or self._checking.done():
+                        self._checking = asyncio.ensure_future(self._check_contact())
+                case NodesLost():
+                    self._console.hand_over(effect)
                 case events.AboutToBeKilled(result):
                     self._before_kill(result)
 

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ddplaunch.protocol import AttemptNews, Lost, Order, Signalled
-from ddplaunch.runs.result import AttemptResult, RunResult
+from ddplaunch.plan.assign import Site
+from ddplaunch.plan.members import Member
+from ddplaunch.protocol import AttemptNews, Loaded, Lost, Order, Signalled
+from ddplaunch.runs.result import NodesLost, RunResult
 
 
 class Tick(NamedTuple):
@@ -26,8 +28,19 @@ class OutOfTime(NamedTuple):
     """The job's time is nearly over, and it is to be requeued then."""
 
 
-NodeEvent = AttemptNews | Signalled | Lost
-Event = NodeEvent | Tick | KillExpected | StacksWanted | OutOfTime
+class Contact(NamedTuple):
+    """The answer to CheckContact; None if there is no scheduler to ask."""
+
+    reached: bool | None
+
+
+class Admitted(NamedTuple):
+    member: Member
+    site: Site
+
+
+FromNode = AttemptNews | Signalled | Lost | Loaded
+Event = FromNode | Tick | KillExpected | StacksWanted | OutOfTime | Contact | Admitted
 
 
 class Send(NamedTuple):
@@ -44,8 +57,11 @@ class Answer(NamedTuple):
     lines: Sequence[str]
 
 
-class Restarting(NamedTuple):
-    after: AttemptResult
+class GoingOn(NamedTuple):
+    """Another attempt follows."""
+
+    so_far: RunResult
+    after_fault: bool  # which is worth a report
 
 
 class AboutToBeKilled(NamedTuple):
@@ -54,4 +70,8 @@ class AboutToBeKilled(NamedTuple):
     result: RunResult
 
 
-Effect = Send | Say | Answer | Restarting | AboutToBeKilled
+class CheckContact(NamedTuple):
+    """Nodes have fallen silent together. Does the scheduler still hear the lead?"""
+
+
+Effect = Send | Say | Answer | GoingOn | AboutToBeKilled | CheckContact | NodesLost

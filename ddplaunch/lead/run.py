@@ -7,13 +7,15 @@ from collections.abc import Mapping, Sequence
 from ddplaunch import protocol
 from ddplaunch.lead import events
 from ddplaunch.lead.attempt import Attempt, Limits, Node, Phase
+from ddplaunch.lead.changes import NodeChanges
 from ddplaunch.lead.events import Effect, Event, Say
-from ddplaunch.plan.assign import Site, assign
-from ddplaunch.plan.members import Member
+from ddplaunch.lead.roster import Lineup, Roster
+from ddplaunch.plan.assign import Site
 from ddplaunch.plan.next_step import Situation, next_step
+from ddplaunch.processes import WARNING_SIGNALS
 from ddplaunch.protocol import RankStack
 from ddplaunch.ranges import compress_hosts, ranks_named
-from ddplaunch.runs.result import AttemptResult, Failure, RunResult
+from ddplaunch.runs.result import AttemptResult, Failure, NodeEvent, RunResult
 
 SAME_SIGNAL_S = 2  # a scheduler signals every node at once; that is one signal, not many
 _QUERY_S = 5
@@ -25,17 +27,16 @@ class Run:
     """Give it each event, and a Tick at its `deadline`; carry out what `take_effects` returns."""
 
     def __init__(
-        self, members: Sequence[Member], site: Site, limits: Limits, now: float, epoch_s: float
+        self, roster: Roster, site: Site, limits: Limits, now: float, epoch_s: float
     ) -> None:
         """`now` is on a clock that never jumps; `epoch_s` added to it gives the time of day."""
         self.result: RunResult | None = None
-        self._members = {member.token: member for member in members}
-        self._lead = members[0]
+        self._roster, self._changes = roster, NodeChanges(roster, limits, self._emit, self._note)
         self._site, self._limits, self._now, self._epoch_s = site, limits, now, epoch_s
         self._effects: list[Effect] = []
         self._attempts: list[AttemptResult] = []
-        self._lost: dict[str, bool] = {}  # whether each fell silent
-        self._heard_since_loss: set[str] = set()
+        self._events: list[NodeEvent] = []
+        self._restarts = 0
         self._named_slow: set[int] = set()
         self._progressed = self._expects_kill = False
         self._passed_at: dict[int, float] = {}
@@ -52,7 +53,7 @@ class Run:
         return min(self.attempt.deadline, self._remind_at, self._report_at)
 
     def handle(self, event: Event, now: float, node: str = "") -> None:
-        if self.result is not None or node in self._lost:
+        if self.result is not None or node in self._roster.gone:
             return
         self._now = now
         self.attempt.set_time(now)
@@ -63,6 +64,7 @@ class Run:
         if now >= self._report_at:
             self._report_at = math.inf
             self.attempt.ask_for_stacks(_LAST_STACKS_S, self._report_before_kill)
+        self._changes.grow(self.attempt)
         self.attempt.advance()
         if self.attempt.phase is Phase.OVER:
             self._conclude_attempt()
@@ -73,11 +75,19 @@ class Run:
             case events.Tick():
                 pass
             case protocol.Signalled(number, again):
-                self._take_signal(number, again, self._members[node].host)
-            case protocol.Lost(silent):
-                self._lost[node] = silent
-                silence = f"no answer to {self._lead.host} for {self._limits.silence_s:g} s"
-                attempt.lose(node, silence if silent else "its agent died")
+                if number in WARNING_SIGNALS or not self._changes.takes_alone(node, number):
+                    self._take_signal(number, again, self._roster.members[node].host)
+            case protocol.Lost():
+                self._changes.lose(attempt, node, event, self._now)
+            case events.Contact(reached):
+                self._changes.judge_contact(attempt, reached)
+            case events.Admitted(member, site):
+                self._site = site
+                self._changes.admit(member)
+                part = self._roster.assignments(site)[member.token]
+                self._emit(events.Send(member.token, protocol.Wait(attempt.number, part)))
+            case protocol.Loaded():
+                self._roster.note_loaded(node)
             case events.KillExpected() if self._expects_kill:
                 pass  # Slurm may repeat its TERM, which does not put off its KILL
             case events.KillExpected(after_s):
@@ -90,15 +100,13 @@ class Run:
             case events.OutOfTime():
                 self._emit(Say("the job's time is nearly over; stopping the ranks for a requeue"))
                 attempt.wants_requeue = True
-                self._take_signal(signal.SIGTERM, False, self._lead.host)
+                self._take(protocol.Signalled(signal.SIGTERM), self._roster.lead.token)
             case events.StacksWanted(query, full):
                 attempt.ask_for_stacks(
                     _QUERY_S,
                     lambda stacks: self._emit(events.Answer(query, attempt.describe(stacks, full))),
                 )
             case _ if event.attempt == attempt.number:
-                if self._lost:
-                    self._heard_since_loss.add(node)
                 attempt.hear(node, event)
                 self._name_slow_ranks()
 
@@ -116,6 +124,10 @@ class Run:
     def _emit(self, effect: Effect) -> None:
         self._effects.append(effect)
 
+    def _note(self, text: str) -> None:
+        self._events.append(NodeEvent(self._time_of_day(self._now), text))
+        self._emit(Say(text))
+
     def _take_signal(self, number: int, again: bool, host: str) -> None:
         if again and number == signal.SIGINT:
             self.attempt.force()
@@ -132,70 +144,83 @@ class Run:
             self._emit(Say(f"still running {self._limits.shutdown_s:g} s after SIGTERM: {places}"))
 
     def _report_before_kill(self, stacks: Mapping[int, RankStack]) -> None:
-        if self.attempt.phase is not Phase.OVER and (failure := self._failure(stacks)):
+        if self.attempt.phase is not Phase.OVER and (failure := self.attempt.failure(stacks)):
             if stacks:
                 note = f"the job is about to be killed, with {ranks_named(stacks)} still running"
                 failure = failure._replace(notes=[note, *failure.notes])
             attempts = [*self._attempts, self._record(failure)]
-            result = RunResult(failure.status, False, self._site.run_id, attempts)
-            self._emit(events.AboutToBeKilled(result))
+            self._emit(events.AboutToBeKilled(self._result_of(attempts)))
 
     def _new_attempt(self) -> Attempt:
-        members = list(self._members.values())
-        nodes = {
-            member.token: Node(member.host, assignment)
-            for member, assignment in zip(members, assign(members, self._site), strict=True)
-        }
-        return Attempt(len(self._attempts), nodes, self._limits, self._emit, self._now)
+        number, nodes = len(self._attempts), {}
+        for token, part in self._roster.assignments(self._site).items():
+            if part.layout.ranks:
+                nodes[token] = Node(self._roster.members[token].host, part)
+            else:
+                self._emit(events.Send(token, protocol.Wait(number, part)))
+        limits = self._limits._replace(max_restarts=self._limits.max_restarts - self._restarts)
+        return Attempt(number, nodes, limits, self._emit, self._now)
 
     def _conclude_attempt(self) -> None:
-        attempt, failure = self.attempt, self._failure()
+        attempt, changes = self.attempt, self._changes
+        failure = changes.explain(attempt.failure())
         self._attempts.append(self._record(failure))
         self._progressed |= attempt.progressed
-        restarts_left = self._limits.max_restarts - attempt.number
+        lineup, helps = changes.propose(attempt, failure)
         situation = Situation(
             failure=failure.kind if failure else None,
             wants_requeue=attempt.wants_requeue,
-            signals=attempt.signal_numbers,
-            nodes_ready=not self._lost and not attempt.busy,
-            restarts_left=restarts_left,
+            signals=frozenset() if changes.leavers() else attempt.signal_numbers,
+            nodes_ready=bool(lineup) and not attempt.busy,
+            restarts_left=self._limits.max_restarts - self._restarts,
             requeue_on=self._limits.requeue_on,
+            other_nodes_help=helps,
         )
         step = next_step(situation)
-        if step == "restart":
-            self._emit(events.Restarting(self._attempts[-1]))
-            self._emit(Say(f"restart {len(self._attempts)} of {self._limits.max_restarts}"))
-            self.attempt = self._new_attempt()
+        if lineup and step in ("restart", "change nodes"):
+            self._go_on(lineup, is_restart=step == "restart")
             return
-        if next_step(situation._replace(nodes_ready=True)) == "restart":
+        if not lineup and not situation.signals and failure and (why := changes.why_no_lineup()):
+            self._emit(Say(f"the run cannot go on: {why}"))
+        elif next_step(situation._replace(nodes_ready=True, other_nodes_help=False)) == "restart":
             self._emit(Say("no restart: it needs every node, with the old ranks gone"))
-        self.result = RunResult(
-            status=failure.status if failure else 0,
+        is_loss = failure and failure.kind == "lost node"
+        self.result = self._result_of(self._attempts)._replace(
             requeue=step == "requeue",
-            run_id=self._site.run_id,
-            attempts=self._attempts,
             terminated=signal.SIGTERM in attempt.signal_numbers,
+            leave_out=changes.lost_hosts() if is_loss else (),
+        )
+
+    def _go_on(self, lineup: Lineup, is_restart: bool) -> None:
+        self._restarts += is_restart
+        is_fault = is_restart or self._changes.swaps  # else the event's own line says it all
+        self._emit(events.GoingOn(self._result_of(self._attempts), is_fault))
+        if is_restart:
+            self._emit(Say(f"restart {self._restarts} of {self._limits.max_restarts}"))
+        self._changes.adopt(lineup)
+        self._passed_at = {n: at for n, at in self._passed_at.items() if n in WARNING_SIGNALS}
+        self._remind_at = math.inf
+        self.attempt = self._new_attempt()
+
+    def _result_of(self, attempts: Sequence[AttemptResult]) -> RunResult:
+        failure, whole_s = attempts[-1].failure, attempts[-1].ended_at - attempts[0].started_at
+        was_disturbed = self._events or (self._restarts and self._limits.fences)
+        share = sum(each.training_s for each in attempts) / max(whole_s, 1e-3)
+        return RunResult(
+            status=failure.status if failure else 0,
+            run_id=self._site.run_id,
+            attempts=list(attempts),
             progressed=self._progressed,
-            restarts=attempt.number,
+            restarts=self._restarts,
+            events=list(self._events),
+            training_share=round(share, 4) if was_disturbed else None,
         )
 
     def _record(self, failure: Failure | None) -> AttemptResult:
         attempt = self.attempt
-        started_at, ended_at = (
-            round(t + self._epoch_s, 3) for t in (attempt.started_at, self._now)
-        )
+        times = self._time_of_day(attempt.started_at), self._time_of_day(self._now)
         hosts = [attempt.hosts[rank] for rank in sorted(attempt.hosts)]
-        return AttemptResult(started_at, ended_at, hosts, failure, attempt.cut_off)
+        return AttemptResult(*times, hosts, failure, attempt.cut_off, round(attempt.training_s, 3))
 
-    def _failure(self, stacks: Mapping[int, RankStack] | None = None) -> Failure | None:
-        """When every other node falls silent at once, it is the lead that was cut off."""
-        lead = self._lead
-        others = [member for member in self._members.values() if member.host != lead.host]
-        # Our order to stop sets a silent link's clock back, so its loss may not be known yet.
-        mute = self.attempt.busy - self._heard_since_loss
-        all_silent = all(self._lost.get(each.token, each.token in mute) for each in others)
-        if all_silent and len({member.host for member in others}) > 1:
-            self.attempt.blame_host(
-                lead.host, f"it reached no other node for {self._limits.silence_s:g} s"
-            )
-        return self.attempt.failure(stacks)
+    def _time_of_day(self, when: float) -> float:
+        return round(when + self._epoch_s, 3)

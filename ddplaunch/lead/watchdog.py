@@ -14,12 +14,17 @@ class Watchdog:
         self._limit_s = limit_s or math.inf
         self._longest_pause_s = 0.0
         self._warned = False
+        self._training_since = math.inf
+        self.training_s = 0.0
 
     def note_progress(self, trained: bool, now: float) -> None:
         """Writing alone does not end the start-up: downloads and caches write too."""
         if self.has_trained:
             self._longest_pause_s = max(self._longest_pause_s, now - self.last_progress_at)
         self.has_trained |= trained
+        if trained:
+            self._training_since = min(self._training_since, now)
+            self.training_s = now - self._training_since
         self.last_progress_at, self._warned = now, False
 
     def note_warned(self) -> None:

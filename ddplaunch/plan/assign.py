@@ -8,7 +8,7 @@ from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.plan.devices import needs_gpus
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
-from ddplaunch.ranges import compress_counts
+from ddplaunch.ranges import compress_counts, hosts_in_order
 from ddplaunch.wire import record
 
 
@@ -60,29 +60,32 @@ class Assignment(NamedTuple):
     networks: Sequence[NetworkVerdict] = ()
     lead_ranks: Sequence[int] = ()
     reports_lost_lead: bool = False  # where all share one log, one member speaks for the lead
+    hosts: str = ""  # by node rank, as in gpu[08-09]; empty if they are the scheduler's own list
 
     def summary(self, on_gpus: bool) -> str:
         layout = self.layout
         ranks = f"{layout.world_size} rank{'s' * (layout.world_size > 1)}"
         nodes = f"{layout.num_nodes} node{'s' * (layout.num_nodes > 1)}"
         why = f" ({layout.no_nccl})" if layout.no_nccl and on_gpus else ""
-        address = f"[{self.address}]" if ":" in self.address else self.address
         failed = "".join(
             f"; {each.interface} failed its test ({each.problem})"
             for each in self.networks
             if each.failed_test
         )
-        return (
-            f"{ranks} on {nodes}, backend {layout.backend}{why}, interface {self.interface}, "
-            f"store {address}:{self.port}{failed}"
-        )
+        network = f"backend {layout.backend}{why}, interface {self.interface}"
+        return f"{ranks} on {nodes}, {network}{failed}"
 
 
-def assign(members: Sequence[Member], site: Site) -> list[Assignment]:
-    """One assignment for each member, in their order. The first member is the lead."""
+def assign(
+    members: Sequence[Member], site: Site, waiting: Sequence[Member] = (), renumbered: bool = False
+) -> list[Assignment]:
+    """One for each member and then for each that waits, in their order. The first is the lead."""
     layouts = plan_ranks(members)
-    elsewhere = (member for member in members if member.network_id != members[0].network_id)
-    deputy = next(elsewhere, members[-1])
+    layouts += [layouts[0]._replace(ranks=(), node_ranks=())] * len(waiting)
+    everyone = [*members, *waiting]
+    elsewhere = (member for member in everyone if member.network_id != members[0].network_id)
+    deputy = next(elsewhere, everyone[-1])
+    hosts = hosts_in_order([each.host for each in in_node_order(members)]) if renumbered else ""
     return [
         Assignment(
             layout=layout,
@@ -95,9 +98,14 @@ def assign(members: Sequence[Member], site: Site) -> list[Assignment]:
             networks=site.networks,
             lead_ranks=layouts[0].ranks,
             reports_lost_lead=member is deputy,
+            hosts=hosts,
         )
-        for member, layout in zip(members, layouts, strict=True)
+        for member, layout in zip(everyone, layouts, strict=True)
     ]
+
+
+def in_node_order(members: Sequence[Member]) -> list[Member]:
+    return [member for node in _nodes(members) for member in node]
 
 
 def plan_ranks(members: Sequence[Member]) -> list[Layout]:
@@ -155,10 +163,14 @@ def _pick_from_pools(nodes: Sequence[Sequence[Member]]) -> dict[str, int]:
     return picks
 
 
+def pooled_gpu_id(pick: int, pool: str | None) -> str:
+    return f"{pick} of {pool}"
+
+
 def _with_pick(member: Member, picks: Mapping[str, int]) -> Member:
     if member.token not in picks:
         return member
-    return member._replace(gpus=[f"{picks[member.token]} of {member.gpus[0]}"])
+    return member._replace(gpus=[pooled_gpu_id(picks[member.token], member.gpus[0])])
 
 
 def _why_no_nccl(nodes: Sequence[Sequence[Member]]) -> str | None:

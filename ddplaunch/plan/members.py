@@ -92,12 +92,16 @@ class Membership:
                 f"Give each its own, from 0 to {lead.size - 1}."
             )
 
+    def remove(self, member: Member) -> None:
+        self.members = [each for each in self.members if each.token != member.token]
+        self._claims = {k: each for k, each in self._claims.items() if each.token != member.token}
+
     @staticmethod
     def _claim(member: Member) -> tuple[str, int | None]:
         by_node = member.whole_node and (member.node_rank is not None or member.rank is None)
         return ("node rank", member.node_rank) if by_node else ("rank", member.rank)
 
-    def missing(self) -> str:
+    def missing(self, needed: int) -> str:
         """Who has not come, by name where the scheduler gave names."""
         if (task := self._launch.task) and task.hosts:
             waiting = dict(task.hosts)
@@ -108,6 +112,6 @@ class Membership:
         here = compress_hosts(member.host for member in self.members)
         numbers = {number for _, number in claims}
         if None in numbers or not claims:
-            return f"{self._launch.size - len(claims)} more (here: {here})"
+            return f"{needed - len(claims)} more (here: {here})"
         absent = set(range(self._launch.size)) - numbers
         return f"{claims[0][0]} {compress_numbers(absent)} (here: {here})"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
-from ddplaunch.plan.assign import Assignment, Layout, NetworkVerdict
+from ddplaunch.plan.assign import Assignment, Layout, NetworkVerdict, pooled_gpu_id
 from ddplaunch.plan.environment import RUN_ID_VARIABLE
 from ddplaunch.plan.gpu_choice import RankDevice
 from ddplaunch.plan.prepare import Setup
@@ -91,7 +91,7 @@ def plan_configs(
             node_rank=layout.node_rank,
             num_nodes=layout.num_nodes,
             gpu=layout.gpu_pick if device.pool else device.gpu,
-            gpu_id=f"{layout.gpu_pick} of {device.gpu_id}" if device.pool else device.gpu_id,
+            gpu_id=pooled_gpu_id(layout.gpu_pick, device.gpu_id) if device.pool else device.gpu_id,
             backend=layout.backend,
             no_nccl=layout.no_nccl,
             master_addr=assignment.address,
@@ -152,9 +152,7 @@ def rank_variables(
     defaults = {"OMP_NUM_THREADS": setup.local.threads, "ACCELERATE_USE_CPU": "true"}
     added |= {name: value for name, value in defaults.items() if name not in env}
     variables[ADDED_VARIABLE] = "\n".join(f"{name}={value}" for name, value in added.items())
-    variables |= setup.launch.scheduler.rank_variables(
-        RankPlace(
-            config.rank, local_rank, config.world_size, layout.node_ranks, layout.ranks_per_node
-        )
-    )
+    tasks = (config.rank, local_rank, config.world_size, layout.node_ranks, layout.ranks_per_node)
+    place = RankPlace(*tasks, config.node_rank, config.num_nodes, assignment.hosts)
+    variables |= setup.launch.scheduler.rank_variables(place)
     return {name: str(value) for name, value in variables.items()}

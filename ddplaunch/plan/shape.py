@@ -8,6 +8,7 @@ from ddplaunch import parsing
 from ddplaunch.errors import UsageError
 from ddplaunch.options import Options
 from ddplaunch.schedulers.base import Scheduler, Shell, Task
+from ddplaunch.schedulers.node_count import NodeCount, plan_node_count
 from ddplaunch.schedulers.torchrun import GivenRank, is_stray, read_given_rank
 
 _OUR_PORTS = range(15000, 29000)  # below the kernel's ephemeral ports and torchrun's defaults
@@ -42,6 +43,7 @@ class Launch(NamedTuple):
     job_tasks: int = 0  # that the job asked for on this node, if they were not started
     world_size: int | None = None  # as the user's variables state it
     in_rank: bool = False  # the script is running already, and has called init()
+    node_count: NodeCount | None = None  # unless every member must train
 
     @property
     def task(self) -> Task | None:
@@ -51,6 +53,11 @@ class Launch(NamedTuple):
     def shares_log(self) -> bool:
         """Else each member has a terminal or a log of its own."""
         return self.shape != "hosts"
+
+    @property
+    def admits_late(self) -> bool:
+        """Plain hosts may come and go. A scheduler starts its tasks once."""
+        return self.shape == "hosts" and self.node_count is not None
 
 
 def port_sequence(identity: str, allowed: range | None) -> tuple[int, ...]:
@@ -64,7 +71,16 @@ def plan_launch(
     options: Options, env: Mapping[str, str], scheduler: Scheduler, as_rank: bool = False
 ) -> Launch:
     """`as_rank` is for init(), where this process is a rank and starts no others."""
-    return _shape(options, env, scheduler, as_rank)._replace(in_rank=as_rank)
+    launch = _shape(options, env, scheduler, as_rank)._replace(in_rank=as_rank)
+    if as_rank or launch.given or launch.shape == "shell":
+        return launch
+    if not launch.whole_node and (options.spare_nodes or options.min_nodes):
+        raise UsageError(
+            f"{options.sources['spare_nodes' if options.spare_nodes else 'nnodes']} needs one "
+            f"ddplaunch on each node, but this is {launch.reason}, which has several. Let "
+            "ddplaunch start them: write `exec ddplaunch`, with no srun."
+        )
+    return launch._replace(node_count=plan_node_count(options, launch.size))
 
 
 def _shape(options: Options, env: Mapping[str, str], scheduler: Scheduler, as_rank: bool) -> Launch:
@@ -141,7 +157,8 @@ def _chosen_port(options: Options) -> tuple[int | None, str | None]:
 def _as_task(
     scheduler: Scheduler, task: Task, options: Options, env: Mapping[str, str], as_rank: bool
 ) -> Launch:
-    if not as_rank and task.hosts and options.nnodes not in (None, len(task.hosts)):
+    is_fixed = task.hosts and not as_rank and not options.min_nodes
+    if is_fixed and options.nnodes not in (None, len(task.hosts)):
         raise UsageError(
             f"{options.sources['nnodes']}={options.nnodes}, but this step has "
             f"{len(task.hosts)} nodes. Drop it: the scheduler gives the count."

@@ -25,6 +25,7 @@ from ddplaunch.plan.rank_config import (
     rank_variables,
 )
 from ddplaunch.plan.shape import plan_launch
+from ddplaunch.plan.start_line import start_line
 from ddplaunch.rank.stores import connect_store, host_store
 from ddplaunch.rendezvous.facts import describe_member
 from ddplaunch.rendezvous.join import attend
@@ -80,8 +81,6 @@ def _meet(setup: Setup) -> Joined:
     assignment, listener, links = in_background(lambda: asyncio.run(_attend(setup))).result()
     (config,) = plan_configs(setup, assignment, launch.given.restart_count if launch.given else 0)
     _export(setup, config, assignment)
-    if listener and launch.size > 1 and not setup.options.quiet:
-        say(assignment.summary(on_gpus=config.gpu is not None))
     return Joined(config, host_store(listener) if listener else None, links)
 
 
@@ -96,9 +95,15 @@ async def _attend(setup: Setup) -> tuple[Assignment, socket.socket | None, list[
             await link.flush()
     start = await receive(own_link)
     assert isinstance(start, protocol.Start)
+    if gathered and setup.launch.size > 1 and not setup.options.quiet:
+        say(start_line(setup, start.assignment, gathered.members))
     for link in (own_link, *links):
         link.close()
-    return start.assignment, gathered.store_socket if gathered else None, kept
+    return (
+        start.assignment,
+        gathered.stores[gathered.site.store_address] if gathered else None,
+        kept,
+    )
 
 
 def _export(setup: Setup, config: RankConfig, assignment: Assignment) -> None:

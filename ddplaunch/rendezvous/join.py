@@ -13,7 +13,7 @@ from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_loopback
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.processes import allow_many_files
-from ddplaunch.protocol import GiveUp, Greeting
+from ddplaunch.protocol import GiveUp, Greeting, Met
 from ddplaunch.rendezvous import address_file, member, sockets
 from ddplaunch.rendezvous.find_lead import Search
 from ddplaunch.rendezvous.link import Link
@@ -26,7 +26,7 @@ _BRIEF_S = 8  # for a member that has nothing to wait for, and only brings or se
 
 class Meeting(NamedTuple):
     link: Link  # on which the lead's first order comes next
-    lead_host: str
+    met: Met
     gathered: Gathered | None  # in the lead alone
 
 
@@ -35,9 +35,16 @@ async def attend(setup: Setup, me: Member, say: Callable[[str], None]) -> Meetin
     return await _Attendee(setup, me, say).attend()
 
 
+async def rejoin(setup: Setup, me: Member, say: Callable[[str], None]) -> Meeting:
+    """For a member that has lost its lead, and must not become another."""
+    return await _Attendee(setup, me, say, may_lead=False).attend()
+
+
 class _Attendee:
-    def __init__(self, setup: Setup, me: Member, say: Callable[[str], None]) -> None:
-        launch, env = setup.launch, setup.env
+    def __init__(
+        self, setup: Setup, me: Member, say: Callable[[str], None], may_lead: bool = True
+    ) -> None:
+        launch, env, self._may_lead = setup.launch, setup.env, may_lead
         self._setup, self._me, self._say = setup, me, say
         self._launch, self._options, self._env = launch, setup.options, env
         self._search = Search(launch, env, me) if launch.size > 1 else None
@@ -81,6 +88,8 @@ class _Attendee:
         if (choice := self._me.address_choice) and not (task and task.on_one_host):
             resolved = await in_thread(lambda: resolve(choice.value))
             self._me = self._me._replace(address_resolved=resolved)
+        if not self._may_lead:
+            return await self._follow(await self._search.find(), "")
         if not task:
             return await self._meet_at_endpoint(self._search)
         address = "127.0.0.1" if task.on_one_host else ""
@@ -136,7 +145,7 @@ class _Attendee:
         leading = Server(self._setup, me, self._say).run(listener, theirs)
         waiting = member.await_meeting(ours, me.host, self._launch.identity)
         gathered, met = await asyncio.gather(leading, waiting)
-        return Meeting(ours, met.lead_host, gathered)
+        return Meeting(ours, met, gathered)
 
     async def _follow(self, found: tuple[Link, Greeting], address: str) -> Meeting:
         (link, greeting), me, identity = found, self._me, self._launch.identity
@@ -152,6 +161,9 @@ class _Attendee:
             else:
                 me = me._replace(port=listener.getsockname()[1])
                 self._cleanup.callback((await sockets.serve(listener, greet)).close)
-        await member.introduce(link, greeting, me, self._env.get(SECRET_VARIABLE, ""))
+        secret = self._env.get(SECRET_VARIABLE, "")
+        await member.introduce(link, greeting, me, secret)
         self._link = link
-        return Meeting(link, (await member.await_meeting(link, me.host, identity)).lead_host, None)
+        if not self._launch.in_rank and not me.problem:
+            await member.attach_lifeline(link, me, secret, identity)
+        return Meeting(link, await member.await_meeting(link, me.host, identity), None)

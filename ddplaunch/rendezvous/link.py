@@ -5,9 +5,10 @@ import contextlib
 import socket
 
 from ddplaunch import wire
+from ddplaunch.rendezvous.lifeline import Lifeline, keep_alive
 
 MAX_MESSAGE_BYTES = 4 << 20
-_ROLL_CALL_SILENCE_S = 40
+_ROLL_CALL_SILENCE_S, _PROBE_S = 40, 5
 
 
 class LinkLost(Exception):
@@ -20,23 +21,33 @@ class Link:
         self._reader, self._writer = reader, writer
         self.reader_task: object = None  # asyncio itself does not keep a task alive
         self.socket: socket.socket = writer.get_extra_info("socket")
-        self.allow_silence(_ROLL_CALL_SILENCE_S)
+        self.lifeline: Lifeline | None = None  # an agent's link over TCP has one
+        if self.socket.family != socket.AF_UNIX:
+            keep_alive(self.socket, _PROBE_S, _ROLL_CALL_SILENCE_S)
 
     def allow_silence(self, seconds: float) -> None:
-        """The heartbeats are the kernel's, which answers for a process however busy it is."""
-        settings = {
-            "TCP_KEEPIDLE": min(max(1, seconds / 4), 60),
-            "TCP_KEEPINTVL": min(max(1, seconds / 8), 5),
-            "TCP_USER_TIMEOUT": min(seconds * 1000, 2**31 - 1),  # it replaces the count of probes
-        }
-        if self.socket.family != socket.AF_UNIX:
-            with contextlib.suppress(OSError):  # a peer that has left already is found on reading
-                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                for name, value in settings.items():
-                    if hasattr(socket, name):
-                        self.socket.setsockopt(
-                            socket.IPPROTO_TCP, getattr(socket, name), int(value)
-                        )
+        """From now on the lifeline decides when the peer is lost."""
+
+        def on_end(closed_by_peer: "asyncio.Future[bool]") -> None:
+            # A peer that has left may have sent more, so then the link's own end counts.
+            if not closed_by_peer.cancelled() and not closed_by_peer.result():
+                self._reader.set_exception(TimeoutError())
+
+        if self.lifeline:
+            # After an outage, the next retransmission may take as long again.
+            keep_alive(self.socket, _PROBE_S, 2 * (seconds + _PROBE_S))
+            self.lifeline.watch(seconds).add_done_callback(on_end)
+
+    async def give_up(self) -> float:
+        """Returns the seconds after which the peer is sure to run no rank."""
+        fence_s = await self.lifeline.cut() if self.lifeline else 0
+        self.close()
+        return fence_s
+
+    def into_lifeline(self) -> Lifeline:
+        lifeline = Lifeline(self.socket.dup())
+        self.close()
+        return lifeline
 
     @classmethod
     async def over(cls, connected: socket.socket) -> "Link":

@@ -29,6 +29,17 @@ async def introduce(link: Link, greeting: Greeting, me: Member, secret: str) -> 
         )
 
 
+async def attach_lifeline(link: Link, me: Member, secret: str, identity: str) -> None:
+    try:
+        address, port = link.socket.getpeername()[:2]
+        second = await sockets.connect(address, port, sockets.ANSWER_S)
+        greeting = await sockets.await_greeting(second, identity)
+    except (OSError, sockets.NoAnswer):
+        return  # the lead is leaving, and the link says why
+    second.send(protocol.LifelineOf(me.token, sockets.proof(secret, greeting.nonce)))
+    link.lifeline = second.into_lifeline()
+
+
 async def await_meeting(link: Link, host: str, identity: str) -> Met:
     async def test(probe: Probe) -> None:
         link.send(await run_probe(probe, host, identity))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from ddplaunch.protocol import (
     GiveUp,
     Greeting,
     Hello,
+    Joined,
+    LifelineOf,
     Lost,
     Met,
     Probed,
@@ -28,6 +31,8 @@ from ddplaunch.protocol import (
 )
 from ddplaunch.ranges import compress_hosts
 from ddplaunch.rendezvous import address_file, probe, sockets
+from ddplaunch.rendezvous.latecomers import Latecomers
+from ddplaunch.rendezvous.lifeline import Lifeline
 from ddplaunch.rendezvous.link import Link, LinkLost
 from ddplaunch.threads import in_thread
 
@@ -43,12 +48,16 @@ class Gathered(NamedTuple):
     links: dict[str, Link]  # by member's token
     inbox: "asyncio.Queue[tuple[Member, object]]"  # all that they send from now on
     site: Site
-    store_socket: socket.socket
+    stores: dict[str, socket.socket]  # by address; a late member may need another
     warning: str | None
 
 
 class _Arrived(NamedTuple):
     link: Link
+
+
+class _LastCall(NamedTuple):
+    """Enough members have come, and the others have had their time."""
 
 
 class _NobodyComes(LaunchError):
@@ -58,7 +67,7 @@ class _NobodyComes(LaunchError):
 class Server:
     def __init__(self, setup: Setup, me: Member, say: Callable[[str], None]) -> None:
         self._launch, self._options, self._env = setup.launch, setup.options, setup.env
-        self._me, self._say = me, say
+        self._setup, self._me, self._say = setup, me, say
         self._secret = setup.env.get(SECRET_VARIABLE, "")
         self._addresses = [i.address for i in me.interfaces if network.is_routable(i.address)]
         self._membership = Membership(setup.launch)
@@ -66,19 +75,27 @@ class Server:
         self._inbox: asyncio.Queue[tuple[Member, object]] = asyncio.Queue()
         self._testing: dict[str, str] = {}  # hosts that owe their verdicts, by member's token
         self._refusal: Refusal | None = None
+        self._lifelines: defaultdict[str, asyncio.Future[Lifeline]] = defaultdict(asyncio.Future)
+        count, options = setup.launch.node_count, setup.options
+        self._admits_late = setup.launch.admits_late
+        self._needed = count.least if count and options.min_nodes and self._admits_late else 0
+        self._seats = setup.launch.size - 1  # whoever finds none has to wait for the meeting
+        self._last_call: asyncio.TimerHandle | None = None
+        self._latecomers: asyncio.Future[Latecomers] = asyncio.Future()
+        self._met = Met(me.host, options.node_timeout, options.outlives_nodes, self._admits_late)
 
     async def run(self, listener: socket.socket | None, own_link: Link) -> Gathered | None:
         """Tells every member that they have met, or why not. `own_link` leads to the lead's own."""
         own_link.reader_task = asyncio.ensure_future(self._listen(self._me, own_link))
         with contextlib.ExitStack() as cleanup:
             if listener:
-                cleanup.callback((await sockets.serve(listener, self._admit)).close)
+                door = await sockets.serve(listener, self._admit)
+                cleanup.callback(lambda: None if self._latecomers.done() else door.close())
                 cleanup.callback(asyncio.ensure_future(self._give_notice()).cancel)
                 if self._launch.task and not self._launch.task.on_one_host:
                     cleanup.callback(asyncio.ensure_future(self._publish_address(listener)).cancel)
             try:
-                while len(self._links) < self._launch.size:
-                    await self._next()
+                await self._gather()
                 return await self._settle()
             except LaunchError as error:
                 self._refusal = Refusal(str(error), error.status)
@@ -91,6 +108,22 @@ class Server:
                         await asyncio.wait_for(self._tell_latecomers(self._refusal), linger_s)
         own_link.send(self._refusal)
         return None
+
+    async def _gather(self) -> None:
+        while len(self._links) < self._launch.size:
+            message = await self._next(gathering=True)
+            if not self._needed or len(self._links) < self._needed:
+                if isinstance(message, _LastCall):  # somebody has left since
+                    self._seats, self._last_call = self._launch.size - len(self._links), None
+            elif isinstance(message, _LastCall):
+                return
+            elif not self._last_call:
+                loop = asyncio.get_running_loop()
+                self._last_call = loop.call_later(self._options.last_call, self._call_last)
+
+    def _call_last(self) -> None:
+        self._seats = 0
+        self._inbox.put_nowait((self._me, _LastCall()))
 
     async def _tell_latecomers(self, refusal: Refusal) -> None:
         while len(self._links) < self._launch.size:
@@ -105,11 +138,32 @@ class Server:
         nonce = os.urandom(16).hex()
         link.send(Greeting(self._launch.identity, self._me.token, self._addresses, nonce))
         hello = await asyncio.wait_for(link.receive(), sockets.ANSWER_S)
-        if not isinstance(hello, Hello) or not sockets.is_proved(hello.proof, self._secret, nonce):
+        proof = hello.proof if isinstance(hello, Hello | LifelineOf) else None
+        if not sockets.is_proved(proof, self._secret, nonce):
             link.send(Welcome(proof=""))
-        elif member := self._read_member(hello):
+        elif isinstance(hello, LifelineOf) and not self._lifelines[hello.token].done():
+            self._lifelines[hello.token].set_result(link.into_lifeline())
+        elif isinstance(hello, Hello) and (member := self._read_member(hello)):
             link.send(Welcome(sockets.proof(self._secret, hello.nonce)))
-            await self._listen(member, link)
+            if not self._launch.in_rank and not member.problem:
+                awaited = self._lifelines[member.token]
+                link.lifeline = await asyncio.wait_for(awaited, sockets.ANSWER_S)
+            if self._seats <= 0 and self._admits_late:
+                await self._admit_late(member, link)
+            else:
+                self._seats -= 1
+                await self._listen(member, link)
+
+    async def _admit_late(self, member: Member, link: Link) -> None:
+        try:
+            site = await (await asyncio.shield(self._latecomers)).admit(member, link)
+        except LaunchError as error:
+            link.send(Refusal(str(error), error.status))
+            self._say(f"warning: {member.host} cannot join: {error}")
+        else:
+            self._links[member.token] = link
+            link.send(self._met)
+            await self._listen(member, link, Joined(site))
 
     def _read_member(self, hello: Hello) -> Member | None:
         ours, theirs = __version__, hello.version
@@ -124,15 +178,15 @@ class Server:
                 return member
         return None
 
-    async def _listen(self, member: Member, link: Link) -> None:
-        self._inbox.put_nowait((member, _Arrived(link)))
+    async def _listen(self, member: Member, link: Link, arrival: Joined | None = None) -> None:
+        self._inbox.put_nowait((member, arrival or _Arrived(link)))
         try:
             while True:
                 self._inbox.put_nowait((member, await link.receive()))
         except LinkLost as lost:
-            self._inbox.put_nowait((member, Lost(lost.silent)))
+            self._inbox.put_nowait((member, Lost(lost.silent, await link.give_up())))
 
-    async def _next(self) -> object:
+    async def _next(self, gathering: bool = False) -> object:
         member, message = await self._inbox.get()
         match message:
             case _Arrived(link):
@@ -143,6 +197,12 @@ class Server:
                         f"{member.host} came to a launch that already has its {size} members. "
                         "Check --nnodes, and give each launch its own --rdzv-id."
                     )
+            case Lost() if gathering and self._needed:
+                del self._links[member.token]
+                self._membership.remove(member)
+                self._seats += 1
+            case GiveUp() if gathering and 0 < self._needed <= len(self._links):
+                self._call_last()
             case Lost():
                 raise LaunchError(
                     f"{member.host} left during the roll call. See its log, then start again."
@@ -160,8 +220,8 @@ class Server:
         return message
 
     def _awaited(self) -> str:
-        if len(self._links) < self._launch.size:
-            return self._membership.missing()
+        if len(self._links) < (self._needed or self._launch.size):
+            return self._membership.missing(self._needed or self._launch.size)
         return f"{compress_hosts(self._testing.values()) or self._me.host} to test the networks"
 
     async def _give_notice(self) -> None:
@@ -184,7 +244,7 @@ class Server:
         self._inbox.put_nowait((self._me, _NobodyComes(content["error"])))
 
     async def _settle(self) -> Gathered:
-        members, options = self._membership.members, self._options
+        members, options, self._seats = self._membership.members, self._options, 0
         plan_ranks(members)  # for its errors, which all members must hear
         networks: list[network.Network] = []
         if network.on_one_machine(members):
@@ -208,8 +268,11 @@ class Server:
             ],
         )
         for link in self._links.values():
-            link.send(Met(self._me.host))
-        return Gathered(members, self._links, self._inbox, site, store_socket, choice.warning)
+            link.send(self._met)
+        stores = {choice.address: store_socket}
+        if self._admits_late:
+            self._latecomers.set_result(Latecomers(self._setup, members, site, stores))
+        return Gathered(members, self._links, self._inbox, site, stores, choice.warning)
 
     async def _choose_network(
         self, members: Sequence[Member]

@@ -24,6 +24,9 @@ def write_report(path: Path, result: RunResult, requeues: int) -> None:
         "ended_at": result.attempts[-1].ended_at,
         "hosts": result.attempts[-1].hosts,
         "attempts": list(map(_attempt, result.attempts)),
+        "restarts": result.restarts,
+        "events": [each._asdict() for each in result.events],
+        "training_share": result.training_share,
         "earlier": _before_requeues(path, result.run_id, requeues),
     }
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,6 +53,8 @@ def _attempt(attempt: AttemptResult) -> dict[str, object]:
     return {
         "started_at": attempt.started_at,
         "ended_at": attempt.ended_at,
+        "training_s": attempt.training_s,
+        "hosts": attempt.hosts,
         "failure": attempt.failure and _failure(attempt.failure),
         "cut_off": describe_cut_offs(attempt.cut_off),
     }

@@ -28,6 +28,7 @@ Hint = Literal[
     "killed",
     "missing module",
     "lost node",
+    "bad node",
     "terminated",
 ]
 
@@ -68,6 +69,22 @@ class AttemptResult(NamedTuple):
     hosts: Sequence[str]  # by rank
     failure: Failure | None  # None exactly if every rank returned
     cut_off: Sequence[CutOff] = ()
+    training_s: float = 0  # from its first progress to its last
+
+
+@record
+class NodeEvent(NamedTuple):
+    at: float  # as AttemptResult's times
+    text: str
+
+
+@record
+class NodesLost(NamedTuple):
+    """From the lead to its shell, which must not wait for these or believe what they say."""
+
+    hosts: Sequence[str]
+    tasks: Sequence[int]
+    run_goes_on: bool  # so the job must outlive all that have been named
 
 
 @record
@@ -82,6 +99,8 @@ class RunResult(NamedTuple):
     progressed: bool = False  # some attempt brought the training further
     leave_out: Sequence[str] = ()  # hosts that a requeued job should not get again
     restarts: int = 0  # those that count towards --max-restarts, as a change of nodes does not
+    events: Sequence[NodeEvent] = ()
+    training_share: float | None = None  # of the run's time; set if its nodes have changed
 
     @classmethod
     def of_error(cls, error: LaunchError) -> "RunResult":
@@ -98,4 +117,5 @@ class RunResult(NamedTuple):
 
     def brief(self) -> "RunResult":
         """All that the text needs, in a size that does not grow with ranks or restarts."""
-        return self._replace(attempts=[each._replace(hosts=()) for each in self.attempts[-1:]])
+        last = [each._replace(hosts=()) for each in self.attempts[-1:]]
+        return self._replace(attempts=last, events=())

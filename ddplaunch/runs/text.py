@@ -9,13 +9,17 @@ from ddplaunch.schedulers.base import Advice
 MAX_LINES = 25
 _MAX_LINE_LENGTH = 400
 _MAX_NOTES, _MAX_CUT_OFFS = 14, 8
+_REQUEUED_FAULTS = ("hang", "lost node")
 
 
 def describe_run(result: RunResult, advice: Advice) -> str:
     # A script that leaves for a requeue may well upset its peers on the way.
-    excused = result.requeue and not (result.failure and result.failure.kind == "hang")
+    excused = result.requeue and not (result.failure and result.failure.kind in _REQUEUED_FAULTS)
     attempts = [each._replace(failure=None) if excused else each for each in result.attempts[-1:]]
     parts = [describe_attempt(attempt, advice) for attempt in attempts]
+    if result.training_share is not None:  # a failure's verdict stays the last line
+        share = f"ddplaunch: {result.training_share:.0%} of the run's time was spent training"
+        parts.insert(0 if attempts[-1].failure else len(parts), share)
     parts += [f"ddplaunch: error: {result.error}"] if result.error else []
     return "\n".join(filter(None, parts))
 
@@ -65,7 +69,11 @@ def _hint(hint: Hint, advice: Advice) -> str:
         ),
         "killed": f"something outside killed it; {advice.who_kills}.",
         "missing module": "check that this node sees the same environment and files as the rest.",
-        "lost node": f"check that node's system log. If it recurs, {advice.leave_out}.",
+        "lost node": (
+            f"check that node's system log. If it recurs, {advice.leave_out}. A run can outlive "
+            "it with --spare-nodes, --nnodes MIN:MAX or --requeue-on lost-node."
+        ),
+        "bad node": f"check that node's system log. If it recurs, {advice.leave_out}.",
         "terminated": f"{advice.who_terminates}. ctx.should_stop() lets you save.",
     }
     return hints[hint]

@@ -54,6 +54,9 @@ class RankPlace(NamedTuple):
     world_size: int
     node_ranks: Sequence[int]
     ranks_per_node: str
+    node_rank: int
+    nodes: int
+    hosts: str  # by node rank; empty if they are those that the scheduler started
 
 
 class Advice(NamedTuple):
@@ -65,12 +68,14 @@ class Advice(NamedTuple):
     who_kills: str = "a container's memory limit does so"
     who_terminates: str = "`kill`, `timeout` and container runtimes send it"
     find_lead: str = ""
+    without_shell: str = ""  # for a run that may lose nodes, in tasks that we did not start
 
 
 # The members of Scheduler that are about the allocation, whoever has started the tasks in it.
 JOB_MEMBERS = (
     *("job_id", "requeues", "run_id", "log_folder", "shares_folder", "rank_variables"),
     *("grace_s", "kill_wait_s", "requeue", "is_preempted", "seconds_left", "is_requeue_due"),
+    *("holds", "has_lost", "log_of_lost_shell", "cancel"),
 )
 
 
@@ -146,6 +151,26 @@ class Scheduler:
         """
         return False
 
+    # When a node is lost. Each of these may block.
+
+    def holds(self, host: str, without: str = "") -> bool | None:
+        """Whether the scheduler answers, and says that the job runs on `host` but not `without`.
+
+        None if there is no way to ask.
+        """
+        return None
+
+    def has_lost(self, host: str) -> bool:
+        """Whether the scheduler too gets no answer from it."""
+        return False
+
+    def log_of_lost_shell(self, host: str) -> str | None:
+        """The job's log file, if the job's own script ran on `host`."""
+        return None
+
+    def cancel(self) -> None:
+        pass
+
     # For a shell. A scheduler that returns none needs none of the methods after this one.
 
     def shell(self) -> Shell | None:
@@ -164,6 +189,9 @@ class Scheduler:
     def signal_agents(self, starter_pid: int, number: int) -> Delivery:
         """It may block."""
         raise NotImplementedError
+
+    def drop_nodes(self, hosts: Sequence[str], say: Callable[[str], None]) -> None:
+        """Take lost nodes out of the job, which is to go on. It may block."""
 
     def sift(self, stderr: bytes) -> tuple[bytes, bytes]:
         """Split the starter's lines into those to show, and those that blame nodes at random."""

@@ -34,10 +34,8 @@ def open_to_user(folder, base):
             each.chmod(0o755)
 
 
-class ConfinedCluster(Cluster):
-    settings = {"ProctrackType": "proctrack/cgroup", "TaskPlugin": "task/cgroup,task/affinity"}  # noqa: RUF012
-    cgroup_settings = ("ConstrainCores=yes", "ConstrainDevices=yes")
-    gpu_numbers = tuple((195, index) for index in range(4))
+class UserCluster(Cluster):
+    """Its jobs belong to `nobody`."""
 
     def up(self):
         self.folder.chmod(0o755)
@@ -64,6 +62,28 @@ class ConfinedCluster(Cluster):
 
     def as_user(self, *command):
         return [*AS_USER, *command]
+
+
+class FragileCluster(UserCluster):
+    """It marks a silent node DOWN soon."""
+
+    settings = {"SlurmdTimeout": 25, "MessageTimeout": 5}  # noqa: RUF012
+
+    def await_down(self, node):
+        wait_until(lambda: "DOWN" in self.slurm("scontrol", "show", "node", node), f"{node} DOWN")
+
+
+class UnshrinkableCluster(FragileCluster):
+    def _configure(self):
+        super()._configure()
+        conf = self.folder / "slurm.conf"
+        conf.write_text(conf.read_text().replace("=batch_sched", "=disable_job_shrink,batch_sched"))
+
+
+class ConfinedCluster(UserCluster):
+    settings = {"ProctrackType": "proctrack/cgroup", "TaskPlugin": "task/cgroup,task/affinity"}  # noqa: RUF012
+    cgroup_settings = ("ConstrainCores=yes", "ConstrainDevices=yes")
+    gpu_numbers = tuple((195, index) for index in range(4))
 
     def start_node(self, node, *slurmd):
         """Entering a network namespace hides the cgroups, so the node mounts its own again."""

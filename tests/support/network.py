@@ -72,13 +72,29 @@ class Network:
 
     def down(self):
         for host in self.number:
-            namespace = self.namespace(host)
-            pids = subprocess.run(["ip", "netns", "pids", namespace], capture_output=True).stdout
-            for pid in pids.split():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(int(pid), signal.SIGKILL)
-            subprocess.run(["ip", "netns", "delete", namespace], capture_output=True)
+            self._kill_processes(host)
+            subprocess.run(["ip", "netns", "delete", self.namespace(host)], capture_output=True)
             shutil.rmtree(self._etc(host), ignore_errors=True)
+
+    def _kill_processes(self, host):
+        listing = subprocess.run(["ip", "netns", "pids", self.namespace(host)], capture_output=True)
+        for pid in listing.stdout.split():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+
+    def cut(self, *nodes, state="down"):
+        """At the switches. Their processes run on."""
+        self.ip(
+            "head", *(f"link set {n}-{card} {state}" for n in nodes for card in ("eth0", "ib0"))
+        )
+
+    def heal(self, *nodes):
+        self.cut(*nodes, state="up")
+
+    def crash(self, *nodes):
+        self.cut(*nodes)
+        for node in nodes:
+            self._kill_processes(node)
 
     def _etc(self, host):
         return Path("/etc/netns", self.namespace(host))

@@ -35,12 +35,15 @@ class _Interrupted(ControllerAway):
     pass
 
 
-def call(command: Sequence[str], env: Mapping[str, str], text: str = "") -> str:
+def call(
+    command: Sequence[str], env: Mapping[str, str], text: str = "", folder: str | None = None
+) -> str:
     """Run a Slurm command on `text` and return its output. Refusals are raised in its words."""
     try:
         done = subprocess.run(
             command,
             env=env,
+            cwd=folder,
             input=text,
             capture_output=True,
             errors="surrogateescape",
@@ -66,13 +69,17 @@ def call(command: Sequence[str], env: Mapping[str, str], text: str = "") -> str:
     return done.stdout
 
 
-def show(kind: str, name: str, env: Mapping[str, str]) -> str:
-    command = ["scontrol", "--details", "show", kind, *filter(None, [name])]
-    env = {**env, "SLURM_TIME_FORMAT": "%s"}
+def insist(command: Sequence[str], env: Mapping[str, str]) -> str:
+    """For a call that may be repeated, if Slurm's signal for the job has killed it."""
     for _ in range(_RETRIES):
         with contextlib.suppress(_Interrupted):
             return call(command, env)
     return call(command, env)
+
+
+def show(kind: str, name: str, env: Mapping[str, str]) -> str:
+    command = ["scontrol", "--details", "show", kind, *filter(None, [name])]
+    return insist(command, {**env, "SLURM_TIME_FORMAT": "%s"})
 
 
 def show_job(job_id: str, env: Mapping[str, str]) -> list[Record]:

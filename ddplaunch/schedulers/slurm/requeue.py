@@ -4,12 +4,13 @@ import contextlib
 import re
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from ddplaunch.errors import LaunchError
 from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.commands import ControllerAway, Record
+from ddplaunch.schedulers.slurm.exclusion import Exclusion
 
 _AWAY_S, _RETRY_S = 600, 2
 
@@ -20,13 +21,14 @@ def requeue(
     max_requeues: int,
     env: Mapping[str, str],
     say: Callable[[str], None],
+    leave_out: Sequence[str],
 ) -> int:
     """Returns the exit status, which is 0 only if the job will run again."""
-    give_up_at = None
+    give_up_at, exclusion = None, Exclusion(job_id, leave_out, env, say)
     while True:
         try:
             # From the start each time: the job may have been cancelled or requeued meanwhile.
-            return _try_once(job_id, requeues, max_requeues, env, say)
+            return _try_once(job_id, requeues, max_requeues, env, say, exclusion)
         except ControllerAway:
             if give_up_at is None:
                 give_up_at = time.monotonic() + _AWAY_S
@@ -49,6 +51,7 @@ def _try_once(
     max_requeues: int,
     env: Mapping[str, str],
     say: Callable[[str], None],
+    exclusion: Exclusion,
 ) -> int:
     # Without an answer, a cancelled job could be brought back.
     if not (records := commands.show_job(job_id, env)):
@@ -56,6 +59,7 @@ def _try_once(
     job = records[0]
     if int(job["Restarts"]) > requeues:
         say(f"Slurm has requeued job {job_id} already")
+        exclusion.after_requeue()  # if that was our own call, which its TERM then killed
         return 0
     if _was_cancelled(job, env):
         say(f"not requeued: job {job_id} was cancelled")
@@ -67,8 +71,10 @@ def _try_once(
         raise LaunchError("only batch jobs can be. Run the same command again to resume.")
     if job.get("Requeue") == "0":
         raise LaunchError("it may not be. Submit it again, with sbatch --requeue.")
-    say(f"requeueing job {job_id} ({requeues + 1} of at most {max_requeues})")
+    exclusion.before_requeue(job)
+    say(f"requeueing job {job_id} ({requeues + 1} of at most {max_requeues}){exclusion.words}")
     commands.call(["scontrol", "requeue", job_id], env)
+    exclusion.after_requeue()
     return 0
 
 

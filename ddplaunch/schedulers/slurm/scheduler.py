@@ -33,6 +33,10 @@ class Slurm(Scheduler):
         more_cpus="Ask Slurm for more, as with --cpus-per-gpu=4",
         who_kills="Slurm does so when a job exceeds --mem",
         who_terminates="a cancel, the time limit or pre-emption",
+        without_shell=(
+            "a lost node stays in this job, which Slurm requeues or ends once that node is DOWN. "
+            "To keep it, write `exec ddplaunch`, with no srun and no --output in --srun-args."
+        ),
     )
 
     def __init__(self, env: Mapping[str, str]) -> None:
@@ -88,7 +92,14 @@ class Slurm(Scheduler):
         return "SLURM_ARRAY_TASK_ID" in self._env and not re.search("%[0-9]*[ajJ]", pattern)
 
     def rank_variables(self, place: RankPlace) -> Mapping[str, object]:
+        nodes = {
+            "SLURM_NODEID": place.node_rank,
+            "SLURM_TASKS_PER_NODE": place.ranks_per_node,
+            **{f"SLURM_{n}": place.nodes for n in ("NNODES", "JOB_NUM_NODES", "STEP_NUM_NODES")},
+            **{f"SLURM_{n}NODELIST": place.hosts for n in ("", "JOB_", "STEP_")},
+        }
         return {
+            **(nodes if place.hosts else {}),
             inherited.ORIGIN_VARIABLE: inherited.origin(self._env),
             "SLURM_PROCID": place.rank,
             "SLURM_LOCALID": place.local_rank,
@@ -140,7 +151,7 @@ class Slurm(Scheduler):
     ) -> int:
         from ddplaunch.schedulers.slurm.requeue import requeue
 
-        return requeue(self.job_id, self.requeues, max_requeues, self._env, say)
+        return requeue(self.job_id, self.requeues, max_requeues, self._env, say, leave_out)
 
     def is_preempted(self) -> bool:
         from ddplaunch.schedulers.slurm.requeue import preemption
@@ -163,6 +174,39 @@ class Slurm(Scheduler):
         out_of_time = job.get("Reason") == "TimeLimit" or job.get("PreemptTime", "").isdecimal()
         # Before 24.05, Slurm forgets to requeue a job that ends within its grace time.
         return (at_time_limit and out_of_time) or preemption(job, self._env) == "requeue"
+
+    def holds(self, host: str, without: str = "") -> bool | None:
+        from shutil import which
+
+        from ddplaunch.schedulers.slurm import commands, lost_nodes
+
+        if not which("scontrol", path=self._env.get("PATH")):  # as in a container
+            return None
+        parts = commands.show_job_if_possible(self.job_id, self._env)
+        held = lost_nodes.held_hosts(parts, self.requeues)
+        return host in held and without not in held
+
+    def has_lost(self, host: str) -> bool:
+        from ddplaunch.schedulers.slurm.lost_nodes import has_stopped_answering
+
+        return has_stopped_answering(host, self._env)
+
+    def log_of_lost_shell(self, host: str) -> str | None:
+        from ddplaunch.schedulers.slurm.lost_nodes import log_of_lost_shell
+
+        pattern = log_of_lost_shell(self.job_id, host, self._env)
+        return pattern and fill_in(self.log_folder(pattern), {"N": host})
+
+    def cancel(self) -> None:
+        from ddplaunch.schedulers.slurm.commands import call
+
+        with contextlib.suppress(LaunchError):
+            call(["scancel", self.job_id], self._env)
+
+    def drop_nodes(self, hosts: Sequence[str], say: Callable[[str], None]) -> None:
+        from ddplaunch.schedulers.slurm.lost_nodes import drop
+
+        drop(self.job_id, hosts, self._env, say)
 
     def shell_warning(self) -> str | None:
         is_batch = self._env.get("ENVIRONMENT") == "BATCH" and "SLURM_TASK_PID" in self._env

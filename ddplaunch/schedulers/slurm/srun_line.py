@@ -8,6 +8,7 @@ from ddplaunch.options import Options
 from ddplaunch.processes import escape_colons
 from ddplaunch.ranges import compress_counts
 from ddplaunch.schedulers.base import Starter
+from ddplaunch.schedulers.node_count import plan_node_count
 from ddplaunch.schedulers.slurm.env import SAVED_TASKS, Component
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
@@ -75,7 +76,8 @@ def plan_step(
     other_gres: Sequence[str] = (),
 ) -> Starter:
     nodes = sum(component.nodes for component in components)
-    if options.nnodes not in (None, nodes):
+    plan_node_count(options, nodes)  # for its errors
+    if options.nnodes not in (None, nodes) and not options.min_nodes:
         raise UsageError(
             f"{options.sources['nnodes']}={options.nnodes}, but the job has {nodes} nodes. Drop "
             f"it, or use a part of the job with `srun -N{options.nnodes} --ntasks-per-node=1 "
@@ -88,6 +90,8 @@ def plan_step(
         srun += [f"--nodes={component.nodes}", f"--ntasks={component.nodes}", "--ntasks-per-node=1"]
         # A site's --kill-on-bad-exit would kill the lead before it has reported.
         srun += ["--cpu-bind=none", "--export=ALL", "--kill-on-bad-exit=0"]
+        # Nor may the step end with a node, or some time after a lost node's agent has.
+        srun += ["--no-kill", "--wait=0"] if options.outlives_nodes else []
         srun += [f"--gpus={total}"] if total else []
         # A step that asks for any GRES gets none that it does not name.
         srun += [f"--gres={gres}" for gres in other_gres[group : group + 1] if gres and total]

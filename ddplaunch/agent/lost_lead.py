@@ -1,0 +1,87 @@
+"""What an agent does when it loses the lead. It may be this node that was cut off."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+
+from ddplaunch.agent.attempt import NodeAttempt
+from ddplaunch.agent.supervisor import Supervisor
+from ddplaunch.lead.attempt import REAP_S
+from ddplaunch.plan.prepare import Setup
+from ddplaunch.signals import Signals
+from ddplaunch.threads import in_thread
+
+_LEAD_TIME_S = 10
+_TICK_S, _POLL_S = 0.1, 5
+
+
+async def fence(attempt: NodeAttempt, supervisor: Supervisor) -> None:
+    """With no grace at all: the lead is about to start these ranks on another node."""
+    attempt.stop(False, 0)
+    await in_thread(lambda: supervisor.end_leftovers(lambda pid: False))
+
+
+async def stop_ranks(attempt: NodeAttempt, signals: Signals, shutdown_s: float) -> None:
+    attempt.stop(signal.SIGTERM not in signals.seen, shutdown_s)
+    stops, give_up_at = len(signals.stops), time.monotonic() + shutdown_s + REAP_S
+    while not attempt.done.done() and time.monotonic() < give_up_at:
+        await asyncio.wait([attempt.done], timeout=_TICK_S)
+        if signal.SIGINT in signals.stops[stops:]:
+            attempt.stop(False, 0)
+
+
+class Deputy:
+    """The node that speaks for a lead that has fallen silent, where all share one log."""
+
+    def __init__(self, setup: Setup, signals: Signals, lead_host: str) -> None:
+        self._host, self._scheduler = setup.host, setup.launch.scheduler
+        self._options, self._signals, self._lead_host = setup.options, signals, lead_host
+        self._log: str | None = None
+
+    async def leave_lead_time(self) -> None:
+        """If only this node is deaf, the lead knows better."""
+        await self._pause(_LEAD_TIME_S)
+
+    async def is_sure(self) -> bool:
+        """A run that has gone on without this node has taken it out of the job."""
+        scheduler = self._scheduler
+        return await in_thread(
+            lambda: scheduler.holds(self._host) or scheduler.has_lost(self._lead_host)
+        )
+
+    async def take_over(self, report: str) -> None:
+        """If the job's script and its srun went with the lead, nobody else writes to the log."""
+        scheduler = self._scheduler
+        self._log = await in_thread(lambda: scheduler.log_of_lost_shell(self._lead_host))
+        if not self._log:
+            return
+        await in_thread(lambda: self._append(report))
+        # At DOWN, Slurm requeues the job and sends us TERM; but under --no-kill it would run on.
+        while not self._signals.stops:
+            if await in_thread(self._is_left_running):
+                await in_thread(self._end_job)
+                return
+            await self._pause(_POLL_S)
+
+    def _is_left_running(self) -> bool:
+        return bool(self._scheduler.holds(self._host, without=self._lead_host))
+
+    def _end_job(self) -> None:
+        def say(text: str) -> None:
+            self._append(f"ddplaunch: {text}")
+
+        if self._scheduler.requeue(self._options.max_requeues, say):
+            self._scheduler.cancel()
+
+    def _append(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self._log or "", os.O_WRONLY | os.O_APPEND)
+            with open(descriptor, "w", errors="backslashreplace") as log:
+                print(text, file=log)
+
+    async def _pause(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while time.monotonic() < until and not self._signals.stops:
+            await asyncio.sleep(_TICK_S)

@@ -1,0 +1,22 @@
+"""The start-up line: what runs, where and since when. --dry-run has the reasons."""
+
+import time
+from collections.abc import Sequence
+
+from ddplaunch.plan.assign import Assignment
+from ddplaunch.plan.members import Member
+from ddplaunch.plan.prepare import Setup
+from ddplaunch.ranges import compress_hosts
+
+
+def start_line(
+    setup: Setup, assignment: Assignment, members: Sequence[Member], spares: Sequence[Member] = ()
+) -> str:
+    scheduler, on_gpus = setup.launch.scheduler, any(d.gpu_id for d in setup.local.devices)
+    where = f"on {compress_hosts(member.host for member in members)}"
+    if spares:
+        where += f", with {compress_hosts(spare.host for spare in spares)} to spare"
+    job = [f"job {scheduler.job_id}"] if scheduler.job_id else []
+    job += [f"requeue {scheduler.requeues}"] if scheduler.requeues else []
+    started = ", ".join([*job, f"started {time.strftime('%Y-%m-%d %H:%M:%S')} {where}"])
+    return f"{assignment.summary(on_gpus)}; {started}"

@@ -1,0 +1,115 @@
+"""Keep a requeued job off the nodes that it has lost, if it can still be scheduled without them."""
+
+import contextlib
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ddplaunch.errors import LaunchError
+from ddplaunch.ranges import compress_hosts, expand_hosts
+from ddplaunch.schedulers.slurm import commands
+from ddplaunch.schedulers.slurm.commands import Record
+from ddplaunch.schedulers.slurm.lost_nodes import hosts_in, shrink
+
+_IN_SERVICE = re.compile(r"(idle|alloc\w*|mix\w*|comp\w*|reserved|planned)[-+~#%]?")
+_EXCLUDES_AFTER_SHRINKING = 24  # 22.05 refuses that
+
+
+class Node(NamedTuple):
+    name: str
+    gres: str
+    features: str
+    cpus: int
+    memory: int
+    in_service: bool
+
+
+def parse_nodes(output: str) -> list[Node]:
+    rows = (line.split("|") for line in output.splitlines() if line.count("|") == 5)
+    return [
+        Node(
+            *(name, re.sub(r"\(S:[^)]*\)", "", gres), features, int(cpus), int(memory)),
+            in_service=bool(_IN_SERVICE.fullmatch(state)),
+        )
+        for name, gres, features, cpus, memory, state in rows
+    ]
+
+
+def why_needed(
+    job: Record, size: int, had: Collection[str], lost: Collection[str], nodes: Sequence[Node]
+) -> str | None:
+    """None if the job can do without `lost`. Only nodes that are like those it `had` count."""
+    if "HetJobId" in job:
+        return "the job is heterogeneous"
+    if set(lost) & set(hosts_in(job, "ReqNodeList")):
+        return "the job asks for it by name"
+    own, barred = [n for n in nodes if n.name in had], {*lost, *hosts_in(job, "ExcNodeList")}
+    any_features = job.get("Features", "(null)") == "(null)"
+
+    def will_do(node: Node) -> bool:
+        return any(
+            (node.gres == each.gres and (any_features or node.features == each.features))
+            and (node.cpus >= each.cpus and node.memory >= each.memory)
+            for each in kinds
+        )
+
+    kinds = {each._replace(name="") for each in own}
+    left = sum(n.in_service and n.name not in barred and will_do(n) for n in nodes)
+    return f"the job needs {size} nodes, and only {left} others would do" if left < size else None
+
+
+class Exclusion:
+    """Slurm takes a new ExcNodeList only right after the requeue, so this has a step on each side.
+
+    A job that keeps its dead node stays COMPLETING until that is DOWN, and cannot land on it.
+    """
+
+    def __init__(
+        self, job_id: str, lost: Sequence[str], env: Mapping[str, str], say: Callable[[str], None]
+    ) -> None:
+        self._job_id, self._lost, self._env, self._say = job_id, lost, env, say
+        self._excluded: list[str] = []
+
+    def before_requeue(self, job: Record) -> None:
+        if not self._lost:
+            return
+        # As it started, for that is the size at which it comes back.
+        had = hosts_in(self._env, "SLURM_JOB_NODELIST") or hosts_in(job)
+        try:
+            reason = why_needed(job, len(had), had, self._lost, self._nodes(job))
+        except LaunchError as error:
+            reason = str(error).rstrip(".")
+        if reason:
+            self._say(f"{compress_hosts(self._lost)} is not excluded: {reason}")
+            return
+        self._excluded = [*hosts_in(job, "ExcNodeList"), *self._lost]
+        with contextlib.suppress(LaunchError):
+            found = re.search(r"\d+", commands.call(["scontrol", "--version"], self._env))
+            if found and int(found[0]) >= _EXCLUDES_AFTER_SHRINKING:
+                shrink(self._job_id, self._lost, self._env)
+
+    @property
+    def words(self) -> str:
+        return f", without {compress_hosts(self._lost)}" if self._excluded else ""
+
+    def after_requeue(self) -> None:
+        if not self._excluded:
+            return
+        update = [f"JobId={self._job_id}", f"ExcNodeList={compress_hosts(self._excluded)}"]
+        try:
+            commands.insist(["scontrol", "update", *update], self._env)
+        except LaunchError as error:
+            self._say(
+                f"warning: Slurm did not exclude {compress_hosts(self._lost)} "
+                f"({str(error).rstrip('.')}). Run `scontrol update {' '.join(update)}`."
+            )
+
+    def _nodes(self, job: Record) -> list[Node]:
+        listing = ["sinfo", "-hN", f"--partition={job['Partition']}", "-o", "%N|%G|%f|%c|%m|%T"]
+        env = {name: value for name, value in self._env.items() if not name.startswith("SINFO_")}
+        nodes = parse_nodes(commands.call(listing, env))
+        if reservation := job.get("Reservation"):
+            found = re.search(r"\bNodes=([^\s(]+)", commands.show("reservation", reservation, env))
+            reserved = set(expand_hosts(found[1]) if found else ())
+            return [node for node in nodes if node.name in reserved]
+        return nodes
