@@ -3,9 +3,10 @@
 import asyncio
 import functools
 import os
+import stat
 import threading
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,17 @@ class Console:
     @property
     def is_read_by_us(self) -> bool:
         return self._frame_tag is not None
+
+    def when_reader_leaves(self, callback: Callable[[], None]) -> None:
+        """A pipe's writing end counts as readable once it is broken."""
+        loop = asyncio.get_running_loop()
+
+        def once() -> None:
+            loop.remove_reader(2)
+            callback()
+
+        if stat.S_ISFIFO(os.fstat(2).st_mode):
+            loop.add_reader(2, once)
 
     def announce(self) -> None:
         """An empty frame tells the shell that signals no longer kill the agents."""

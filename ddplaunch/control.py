@@ -13,7 +13,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from ddplaunch import wire
+from ddplaunch import protocol, wire
 
 
 def worker_socket(pid: int) -> str:
@@ -55,6 +55,11 @@ def find_agents(job_id: str | None, mark: str = "") -> list[str]:
         rows = Path("/proc/net/unix").read_text(errors="replace").splitlines()
         return sorted({r.rpartition(" @")[2] for r in rows if f" @{start}" in r})
     return []
+
+
+def signal_agent(job_id: str, mark: str, number: int) -> bool:
+    """Whether one of a shell's agents runs on this node, and has taken the signal for all."""
+    return any(ask(name, protocol.Signalled(number)) for name in find_agents(job_id, mark))
 
 
 def ask(name: str, request: object, patience_s: float = 20) -> object:

@@ -15,7 +15,13 @@ from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import Options, variable_name
 from ddplaunch.plan.environment import RUN_ID_VARIABLE, SECRET_VARIABLE, node_environment
 from ddplaunch.plan.prepare import Setup, prepare
-from ddplaunch.plan.shape import Launch, as_only_task, as_shell, may_be_only_task, plan_launch
+from ddplaunch.plan.shape import (
+    Launch,
+    as_only_task,
+    may_be_only_task,
+    plan_launch,
+    where_starter_is_missing,
+)
 from ddplaunch.processes import (
     RELAYED_SIGNALS,
     SHELL_VARIABLE,
@@ -51,12 +57,10 @@ def launch(
 
         return RunResult()
     signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)  # until there are handlers
-    if plan.shape == "shell":
-        if not options.srun_args:  # else the script may exist only in the step's container
+    if (plan := where_starter_is_missing(plan, options)).shape == "shell":
+        if not (options.srun_args or options.run_in):  # else it may exist only in the container
             check_exists(entry, env)
-        if not (in_place := scheduler.without_starter()):
-            return _start_agents(plan, options, arguments, env)
-        plan = as_shell(in_place, scheduler)
+        return _start_agents(plan, options, arguments, env)
     if may_be_only_task(plan, options):
         from ddplaunch import siblings
 
@@ -84,12 +88,13 @@ def _start_agents(
     import subprocess
 
     from ddplaunch.long_lines import FRAMES_VARIABLE
+    from ddplaunch.remote.starters import plan_starter
 
     def in_child() -> None:
         die_with_parent(signal.SIGTERM)  # on which srun kills its tasks
         signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
 
-    starter = plan.scheduler.starter(options, agent_command(arguments))
+    starter = plan_starter(plan, options, arguments, env)
     mark = os.urandom(4).hex()
     their_env = {SECRET_VARIABLE: os.urandom(32).hex(), **starter.env, SHELL_VARIABLE: mark}
     their_env |= {TERMINAL_VARIABLE: "1"} if os.isatty(1) else {}
@@ -103,7 +108,7 @@ def _start_agents(
     )
     from ddplaunch.shell import watch_starter
 
-    return watch_starter(process, mark, starter, plan.scheduler, options, env)
+    return watch_starter(process, mark, starter, plan, options, env)
 
 
 def _become_agent(setup: Setup, entry: Entry) -> "RunResult":

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ddplaunch import parsing
 from ddplaunch.errors import UsageError
+from ddplaunch.processes import SHELL_VARIABLE
 
 
 class Options(NamedTuple):
@@ -23,6 +24,8 @@ class Options(NamedTuple):
     numa_binding: str | None = None
     placeholders: bool = False
     srun_args: tuple[str, ...] = ()
+    run_in: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
     interface: tuple[str, ...] = ()
     port_range: range | None = None
     join_timeout: float = 600
@@ -112,6 +115,8 @@ GROUPS: dict[str, dict[str, Option]] = {
             "what else to import once on each node (auto: the script's installed packages)"),
         "placeholders": Option(_switch, "",
             "fill in {job}, {task}, {name} and swept keys in the script's arguments"),
+        "run-in": Option(parsing.words, "COMMAND",
+            "run each node's agent inside this, such as 'apptainer exec --nv image.sif'"),
         "srun-args": Option(parsing.words, "ARGS",
             "more arguments for the srun that we start, such as a container image"),
     },
@@ -153,7 +158,8 @@ GROUPS: dict[str, dict[str, Option]] = {
         "dry-run": Option(_switch, "", "print the plan and its reasons, and start nothing"),
         "json": Option(_switch, "", "print the dry run, or the doctor's findings, as JSON"),
     },
-    "hosts without Slurm (torchrun's flags)": {
+    "hosts without Slurm": {
+        "hosts": Option(parsing.ssh_hosts, "A,B", "start on these hosts over ssh; the first leads"),
         "nnodes": Option(parsing.node_count, "N|MIN:MAX",
             "number of nodes; with a range, the run goes on with fewer", True),
         "node-rank": Option(parsing.index, "K", "this node's rank (default: assigned)", True),
@@ -255,6 +261,8 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
         idle.append(f"{sources.pop('node_rank')}={fields.pop('node_rank')} has no effect. Drop it.")
     if "last_call" in fields and not fields.get("min_nodes"):
         idle.append(f"last_call_timeout in {sources['last_call']} has no effect. Drop it.")
+    if SHELL_VARIABLE in env:  # this is one of the agents that they have started
+        fields |= {"hosts": (), "run_in": ()}
     options = Options(sources, tuple(idle), **fields)
     _check_together(options)
     return options
@@ -279,6 +287,12 @@ def _check_together(options: Options) -> None:
         )
     if options.standalone and options.spare_nodes:
         raise refuse("standalone", "spare_nodes")
+    if options.hosts and (options.standalone or options.rdzv_endpoint):
+        raise refuse("hosts", "standalone" if options.standalone else "rdzv_endpoint")
+    if options.hosts and options.node_rank is not None:
+        raise refuse("hosts", "node_rank")
+    if options.hosts and nnodes not in (None, len(options.hosts)):
+        raise refuse("hosts", "nnodes")
     if devices and nproc not in (None, len(devices)):
         raise refuse("devices", "nproc_per_node")
     if nproc == "cpu" and options.device == "cuda":

@@ -70,6 +70,19 @@ def host(text: str) -> str:
     return text.strip("[]")
 
 
+def ssh_hosts(text: str) -> tuple[str, ...]:
+    from ddplaunch.ranges import expand_hosts
+
+    hosts = []
+    for item in re.findall(r"(?:\[[^]]*\]|[^,\s])+", text):
+        user, at, names = item.rpartition("@")
+        hosts += [user + at + name for name in (expand_hosts(names) if "[" in names else [names])]
+    are_names = all(re.fullmatch(r"(\w[\w.@-]*@)?[\w:][\w.:%-]*", host) for host in hosts)
+    if not hosts or not are_names or len(set(hosts)) < len(hosts):
+        raise ValueError("hosts as ssh takes them, each once, such as a,me@b,gpu[08-11]")
+    return tuple(hosts)
+
+
 def seconds(text: str) -> float:
     match = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]*)?|\.[0-9]+) ?([smh]?)", text)
     if not match or float(match[1]) == 0:

@@ -16,6 +16,7 @@ HEADER_BYTES = 4  # an order to the preloader is its length, with any descriptor
 KILL_GRACE_S = 2  # after TERM, for a rank that is not at work
 SHELL_VARIABLE = "DDPLAUNCH_INTERNAL_SHELL"  # a mark, by which a shell knows its own agents
 TERMINAL_VARIABLE = "DDPLAUNCH_INTERNAL_TERMINAL"  # set if the shell writes to one
+LEAD_VARIABLE = "DDPLAUNCH_INTERNAL_LEAD"  # more addresses of the endpoint's host
 WORKER_MODULE = "ddplaunch.worker"
 OUR_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep  # its frames stay out of reports
 

@@ -1,4 +1,4 @@
-"""In a batch script or an salloc shell: start the agents, pass signals in, and report last."""
+"""Outside the agents, as in a batch script: pass signals in, join their lines, and report last."""
 
 import asyncio
 import contextlib
@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO
 
-from ddplaunch import control, long_lines, protocol
+from ddplaunch import control, long_lines
 from ddplaunch.console import Console
 from ddplaunch.finish import Finish
 from ddplaunch.options import Options
+from ddplaunch.plan.shape import Launch
 from ddplaunch.processes import WARNING_SIGNALS, signal_name
 from ddplaunch.runs.result import Failure, NodesLost, RunResult
-from ddplaunch.schedulers.base import Scheduler, Starter
+from ddplaunch.schedulers.base import Starter
 from ddplaunch.signals import Signals
 from ddplaunch.threads import in_thread
 
@@ -28,11 +29,11 @@ def watch_starter(
     process: "subprocess.Popen[bytes]",
     mark: str,
     starter: Starter,
-    scheduler: Scheduler,
+    launch: Launch,
     options: Options,
     env: Mapping[str, str],
 ) -> RunResult:
-    return asyncio.run(_Shell(process, mark, starter, scheduler, env).run(options))
+    return asyncio.run(_Shell(process, mark, starter, launch, env).run(options))
 
 
 class _Losses:
@@ -76,11 +77,13 @@ class _Shell:
         process: "subprocess.Popen[bytes]",
         mark: str,
         starter: Starter,
-        scheduler: Scheduler,
+        launch: Launch,
         env: Mapping[str, str],
     ) -> None:
+        scheduler = launch.scheduler
         self._process, self._mark, self._scheduler = process, mark, scheduler
-        self._hears_agents = starter.carries_output
+        self._hears_agents, self._passes_signals = starter.carries_output, starter.passes_signals
+        self._is_schedulers = launch.agents == "by scheduler"
         self._console = Console(env)
         self._console.make_room()  # a blocked log should not keep the result from us
         self._signals = Signals(self._on_signal)
@@ -94,12 +97,12 @@ class _Shell:
 
     async def run(self, options: Options) -> RunResult:
         self._warning = None if options.quiet else self._warning
+        finish = Finish(self._console, self._signals, self._scheduler, options)  # records the start
         with self._signals:
             result = await self._await_result()
             for relay in self._relays:
                 relay.cancel()
             await self._losses.settle()
-            finish = Finish(self._console, self._signals, self._scheduler, options)
             return await finish.drain(await finish.conclude(result))
 
     async def _await_result(self) -> RunResult:
@@ -129,7 +132,7 @@ class _Shell:
             return RunResult(status)
         self._console.write(2, self._blame, None, precious=False)
         how = f"by {signal_name(status - 128)}" if status > 128 else f"with status {status}"
-        summary = f"the step ended {how}; see above."
+        summary = f"the {'step' if self._is_schedulers else 'launch'} ended {how}; see above."
         return RunResult.of_failure(Failure("stopped", status, [], [], summary))
 
     async def _copy(self, pipe: IO[bytes], stream: int) -> None:
@@ -153,6 +156,7 @@ class _Shell:
     def _take(self, stream: int, node: int | None, piece: bytes | RunResult | NodesLost) -> None:
         if isinstance(piece, NodesLost):
             self._losses.take(piece)
+            self._results = {n: each for n, each in self._results.items() if n not in piece.tasks}
         elif isinstance(piece, RunResult):
             if node not in self._losses.tasks:  # one that is cut off takes the lead for lost
                 self._results[node or 0] = piece
@@ -174,6 +178,9 @@ class _Shell:
         while number in WARNING_SIGNALS and not self._agents_listen:  # it would kill them
             await asyncio.sleep(_TICK_S)
         while process.poll() is None and not await in_thread(lambda: self._tell_agent(number)):
+            if not self._is_schedulers:
+                process.send_signal(number)
+                return
             delivery = await in_thread(lambda: scheduler.signal_agents(process.pid, number))
             if delivery != "sent" and not self._agents_listen:
                 process.terminate()  # no rank has started
@@ -186,5 +193,5 @@ class _Shell:
 
     def _tell_agent(self, number: int) -> bool:
         """One on this node passes it on to all, with no need for the scheduler's controller."""
-        names = control.find_agents(self._scheduler.job_id, self._mark)
-        return any(control.ask(name, protocol.Signalled(number)) for name in names)
+        job_id = self._scheduler.job_id
+        return not self._passes_signals and control.signal_agent(job_id, self._mark, number)

@@ -53,8 +53,7 @@ class _Member:
     """The part of an agent that takes signals, meets the others and has a last word."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, task = setup, setup.launch.task
-        self._console = Console(setup.env, task.rank if task else 0)
+        self._setup, self._console = setup, Console(setup.env, setup.launch.writer)
         self._signals = Signals(self._on_signal)
         self._finish = Finish(self._console, self._signals, setup.launch.scheduler, setup.options)
         self._attending: asyncio.Future[Meeting] | None = None
@@ -125,6 +124,8 @@ class _Agent(_Member):
     async def _take_part(self) -> RunResult:
         job_id, mark = self._setup.launch.scheduler.job_id, self._setup.env.get(SHELL_VARIABLE, "")
         self._supervisor.control_socket = await control.serve(job_id, mark, self._answer)
+        if mark and not self._setup.launch.task:  # a container's runtime may outlive our shell
+            self._console.when_reader_leaves(lambda: self._signals.take(signal.SIGHUP))
         meeting = await self._meet()
         if isinstance(meeting, RunResult):
             return await self._finish.conclude(meeting)
@@ -141,7 +142,9 @@ class _Agent(_Member):
 
         console.announce()
         self._stores = gathered.stores
-        self._driver = driver = Driver(setup, gathered, console, before_kill)
+        self._driver = driver = Driver(
+            setup, gathered, console, before_kill, self._finish.observer.restarted
+        )
         obeying, deciding = self._start(self._obey(own_link)), self._start(driver.run())
         await asyncio.wait([obeying, deciding], return_when=asyncio.FIRST_COMPLETED)
         result: RunResult = (deciding if deciding.done() else obeying).result()

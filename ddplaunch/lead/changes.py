@@ -173,12 +173,13 @@ class NodeChanges:
     def _dismiss(self, node: str, number: int) -> str:
         host = self._roster.members[node].host
         self._roster.gone.add(node)
+        self._tell_shell([self._roster.members[node]], run_goes_on=True)
         error = f"{signal_name(number)} took {host} out of the run. Start it again to rejoin."
         self._emit(Send(node, protocol.End(RunResult(128 + number, error=error))))
         return host
 
     def _tell_shell(self, members: Sequence[Member], run_goes_on: bool) -> None:
-        tasks = [member.rank for member in members if member.rank is not None]
+        tasks = [member.writer for member in members]
         self._emit(NodesLost([member.host for member in members], tasks, run_goes_on))
 
     def _spares_left(self) -> str:

@@ -32,10 +32,11 @@ class Driver:
         gathered: Gathered,
         console: Console,
         before_kill: Callable[[RunResult], None],
+        on_restart: Callable[[int], None],
     ) -> None:
         self._gathered, self._console, self._before_kill = gathered, console, before_kill
         self._scheduler, options = setup.launch.scheduler, setup.options
-        self._debug = options.debug
+        self._debug, self._on_restart = options.debug, on_restart
         self._watches_clock, self._warned = "time-limit" in options.requeue_on, asyncio.Event()
         self._began = now = time.monotonic()
         grace_s = self._scheduler.grace_s(options)
@@ -152,6 +153,7 @@ class Driver:
                 case events.Answer(query, lines):
                     self._queries.pop(query).set_result(list(lines))
                 case events.GoingOn(so_far, after_fault):
+                    self._on_restart(so_far.restarts)
                     last = so_far.attempts[-1]
                     shown = last if after_fault else last._replace(failure=None, cut_off=())
                     self._console.print(describe_attempt(shown, self._scheduler.advice))

@@ -38,6 +38,7 @@ class Member(NamedTuple):
     nccl_choice: Setting | None = None
     address_choice: Setting | None = None
     address_resolved: Sequence[str] = ()
+    writer: int = 0  # its number in the output that a shell reads
 
 
 def disagreement(what: str, lead: str, ours: object, host: str, theirs: object) -> str:

@@ -20,7 +20,7 @@ class Launch(NamedTuple):
     """`shape` is one of:
 
     local  this machine alone
-    shell  a batch script or an salloc shell, which must start a step
+    shell  it starts the agents: in a batch script or an salloc shell, or for --hosts or --run-in
     task   one of the processes that srun or mpirun started
     hosts  one of several processes that meet at an endpoint
     given  a rank whose launcher hosts the store
@@ -44,6 +44,7 @@ class Launch(NamedTuple):
     world_size: int | None = None  # as the user's variables state it
     in_rank: bool = False  # the script is running already, and has called init()
     node_count: NodeCount | None = None  # unless every member must train
+    agents: Literal["by scheduler", "here", "over ssh"] = "by scheduler"  # how a shell starts them
 
     @property
     def task(self) -> Task | None:
@@ -53,6 +54,11 @@ class Launch(NamedTuple):
     def shares_log(self) -> bool:
         """Else each member has a terminal or a log of its own."""
         return self.shape != "hosts"
+
+    @property
+    def writer(self) -> int:
+        """Tells this agent's output from the others', for a shell."""
+        return self.task.rank if self.task else self.node_rank or 0
 
     @property
     def admits_late(self) -> bool:
@@ -71,8 +77,14 @@ def plan_launch(
     options: Options, env: Mapping[str, str], scheduler: Scheduler, as_rank: bool = False
 ) -> Launch:
     """`as_rank` is for init(), where this process is a rank and starts no others."""
+    if options.hosts and not as_rank:
+        return _over_ssh(options, scheduler)
     launch = _shape(options, env, scheduler, as_rank)._replace(in_rank=as_rank)
-    if as_rank or launch.given or launch.shape == "shell":
+    if as_rank or launch.shape == "shell":
+        return launch
+    if options.run_in:
+        return _around_container(launch, options)
+    if launch.given:
         return launch
     if not launch.whole_node and (options.spare_nodes or options.min_nodes):
         raise UsageError(
@@ -81,6 +93,25 @@ def plan_launch(
             "ddplaunch start them: write `exec ddplaunch`, with no srun."
         )
     return launch._replace(node_count=plan_node_count(options, launch.size))
+
+
+def _over_ssh(options: Options, scheduler: Scheduler) -> Launch:
+    if scheduler.job_id or scheduler.task:
+        raise UsageError(
+            f"{options.sources['hosts']} is for hosts with no scheduler, but one has started this "
+            "process and gives it its nodes. Drop it."
+        )
+    plan_node_count(options, len(options.hosts))  # for its errors
+    return Launch("shell", options.sources["hosts"], scheduler, agents="over ssh")
+
+
+def _around_container(launch: Launch, options: Options) -> Launch:
+    if launch.task or launch.given:
+        raise UsageError(
+            f"{options.sources['run_in']} needs ddplaunch to start the agents, but another "
+            f"launcher has ({launch.reason}). Write `exec ddplaunch --run-in ...` alone."
+        )
+    return Launch("shell", options.sources["run_in"], launch.scheduler, agents="here")
 
 
 def _shape(options: Options, env: Mapping[str, str], scheduler: Scheduler, as_rank: bool) -> Launch:
@@ -114,6 +145,16 @@ def _shape(options: Options, env: Mapping[str, str], scheduler: Scheduler, as_ra
     if options.node_rank:
         raise UsageError(f"{options.sources['node_rank']} needs the node count. Add --nnodes.")
     return Launch("local", "no Slurm job, and no other node was named", scheduler)
+
+
+def where_starter_is_missing(launch: Launch, options: Options) -> Launch:
+    """A shell that lacks its scheduler's command, as in a container, runs its one node in place."""
+    if launch.shape != "shell" or launch.agents != "by scheduler":
+        return launch
+    if not (in_place := launch.scheduler.without_starter()):
+        return launch
+    launch = as_shell(in_place, launch.scheduler)
+    return _around_container(launch, options) if options.run_in else launch
 
 
 def as_shell(shell: Shell, scheduler: Scheduler) -> Launch:

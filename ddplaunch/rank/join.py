@@ -26,6 +26,7 @@ from ddplaunch.plan.rank_config import (
 )
 from ddplaunch.plan.shape import plan_launch
 from ddplaunch.plan.start_line import start_line
+from ddplaunch.rank.devices import bind_to_cpus
 from ddplaunch.rank.stores import connect_store, host_store
 from ddplaunch.rendezvous.facts import describe_member
 from ddplaunch.rendezvous.join import attend
@@ -52,6 +53,7 @@ def join(env: Mapping[str, str], flags: Mapping[str, str]) -> Joined:
     launch = plan_launch(options, env, schedulers.detect(env), as_rank=True)
     setup = prepare(launch, options, env)
     joined = _as_given(setup.checked()) if launch.shape == "given" else _meet(setup)
+    bind_to_cpus(setup.local.devices[0].cpus)
     if options.debug:
         os.environ.update({name: env.get(name, value) for name, value in DEBUG_VARIABLES.items()})
         torch.distributed.set_debug_level_from_env()

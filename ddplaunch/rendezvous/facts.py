@@ -31,6 +31,7 @@ def describe_member(setup: Setup) -> Member:
         token=os.urandom(16).hex(),
         size=launch.size,
         gpus=[device.gpu_id for device in setup.local.devices],
+        writer=launch.writer,
         whole_node=launch.whole_node,
         node_rank=launch.node_rank,
         rank=launch.rank,

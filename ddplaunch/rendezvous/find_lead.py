@@ -10,6 +10,7 @@ from ddplaunch.errors import LaunchError
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_routable
 from ddplaunch.plan.shape import Launch
+from ddplaunch.processes import LEAD_VARIABLE
 from ddplaunch.protocol import Greeting
 from ddplaunch.rendezvous import address_file
 from ddplaunch.rendezvous.link import Link
@@ -42,6 +43,7 @@ class Search:
             self._add([] if task.hosts else ["127.0.0.1"])  # it may be on this host
             sources = [self._by_scheduler(), self._by_address_file()]
         else:
+            self._add(set(self._env.get(LEAD_VARIABLE, "").split()) - self._own)
             sources = [self._by_endpoint()]
         self._tasks += map(asyncio.ensure_future, sources)
         try:

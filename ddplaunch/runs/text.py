@@ -68,7 +68,10 @@ def _hint(hint: Hint, advice: Advice) -> str:
             "every rank must make the same collective calls; check for an early return."
         ),
         "killed": f"something outside killed it; {advice.who_kills}.",
-        "missing module": "check that this node sees the same environment and files as the rest.",
+        "missing module": (
+            "the ranks run the Python that runs ddplaunch (in a job file: --python). Check that "
+            "it has this module, and that every node sees the same files."
+        ),
         "lost node": (
             f"check that node's system log. If it recurs, {advice.leave_out}. A run can outlive "
             "it with --spare-nodes, --nnodes MIN:MAX or --requeue-on lost-node."

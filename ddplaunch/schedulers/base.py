@@ -46,6 +46,7 @@ class Starter(NamedTuple):
     tasks_per_node: list[int]  # zeros where each node's GPUs decide
     gpus: int
     carries_output: bool  # the agents' output comes back through it
+    passes_signals: bool = False  # to every agent
 
 
 class RankPlace(NamedTuple):
@@ -54,9 +55,9 @@ class RankPlace(NamedTuple):
     world_size: int
     node_ranks: Sequence[int]
     ranks_per_node: str
-    node_rank: int
-    nodes: int
-    hosts: str  # by node rank; empty if they are those that the scheduler started
+    node_rank: int = 0
+    nodes: int = 1
+    hosts: str = "localhost"  # by node rank; empty if they are those that the scheduler started
 
 
 class Advice(NamedTuple):

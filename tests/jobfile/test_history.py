@@ -135,11 +135,13 @@ def test_running_task_is_followed_alone_across_a_requeue_and_its_restarts_are_co
     follower.wait_for("pending")
     history.cluster.slurm("scontrol", "release", job)
     follower.wait_for("start 0 try 1")
+    running = [("running", 1)]
+    wait_until(lambda: facts(history.tasks(f"{job}_1"), "state", "restarts") == running, running)
     history.cluster.slurm("scontrol", "requeue", f"{job}_1")
     result = follower.wait()
     assert result.status == 6 and "forgotten" not in result.err and "of 0" not in result.out
-    assert re.findall("(?m)^start (.) try (.)", result.out) == [
-        *map(tuple, ["00", "01", "10", "11"])
+    assert re.findall("(?m)^start (. try .)", result.out) == [
+        f"{start} try {attempt}" for start in "01" for attempt in "01"
     ]
     assert facts(history.tasks(), "state", "restarts", "requeues") == [
         ("running", 0, 0),
@@ -161,7 +163,7 @@ def test_job_that_a_cancel_ends_with_status_0_is_not_called_completed(history):
 def test_log_warns_of_edits_and_of_another_python_only_where_there_are_some(history):
     for name in ("lib/model.py", "lib/touched.py", "conf.yaml", "notes.md"):
         write(name, "before")
-    task = program("task.sh", "echo ran; exit 1")
+    task = program("task.sh", f"echo ran; {UNTIL_GO}; rm go; exit 1")
     commit = commit_all()
     program("other/python", "")
     setup = ["--setup", "source env.sh", "--hold", "--no-python"]
@@ -169,14 +171,21 @@ def test_log_warns_of_edits_and_of_another_python_only_where_there_are_some(hist
     quiet = history.submit(*setup, task)
     for name, text in {"lib/touched.py": "before", "notes.md": "after", "out/a.yaml": ""}.items():
         write(name, text)
-    history.release(quiet)
+    history.cluster.slurm("scontrol", "release", quiet)
+    wait_until(lambda: "ran" in history.run("logs", quiet).out, "its start")
+    write("lib/touched.py", "edited while it runs")
+    write("go", "")
+    history.wait(quiet)
     assert "warning" not in history.out("logs", quiet)
 
     write("env.sh", "PATH=$PWD/other:$PATH")
     job = history.submit(*setup, task)
     write("lib/model.py", "afterr")
     Path("conf.yaml").unlink()
-    history.release(job)
+    history.cluster.slurm("scontrol", "release", job)
+    wait_until(lambda: "has changed" in history.run("logs", job).out, "a warning while it runs")
+    write("go", "")
+    history.wait(job)
     log = history.out("logs", job)
     assert re.search(f"warning: .* at commit {commit[:10]}.*: conf.yaml, lib/model.py\\. ", log)
     assert "other/python first on PATH, but the job runs" in log
