@@ -16,7 +16,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
 EXAMPLES = ROOT / "examples"
-DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 180))
+DEADLINE_S = 180
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"  # a shell waits for the test to write this file
 MARK = "TEST_PROCESS_MARK"
 
