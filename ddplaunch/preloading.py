@@ -1,12 +1,14 @@
 """The messages between an agent and its preloader, which are always of one version."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ddplaunch.detect.entry import Entry
-from ddplaunch.detect.top_imports import Import, Left
-from ddplaunch.plan.start import GroupOwner, StartMethod, StartPlan
+from ddplaunch.detect.imports import Import, Left
 from ddplaunch.wire import record
+
+if TYPE_CHECKING:  # a preloader has no use for the planning code
+    from ddplaunch.plan.start import GroupOwner, StartMethod, StartPlan
 
 # From an agent to its preloader
 
@@ -16,13 +18,13 @@ class RunScript(NamedTuple):
     """What a rank does once it exists."""
 
     entry: Entry
-    group: GroupOwner
+    group: "GroupOwner"
     group_expected: str | None  # why the script is expected to start one
     calls_init: bool
     polls_stop: bool
 
     @classmethod
-    def of(cls, entry: Entry, start: StartPlan) -> "RunScript":
+    def of(cls, entry: Entry, start: "StartPlan") -> "RunScript":
         return cls(entry, start.group, start.group_expected, start.calls_init, start.polls_stop)
 
 
@@ -47,7 +49,7 @@ class ForkStore(NamedTuple):
 class ForkRank(NamedTuple):
     rank: int
     variables: Mapping[str, str]
-    method: StartMethod
+    method: "StartMethod"
     script: RunScript
     cpus: Sequence[int] = ()  # to bind it to
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ddplaunch.detect import syntax
 from ddplaunch.detect.entry import Entry, find_module
-from ddplaunch.wire import record
+from ddplaunch.detect.imports import Import, Left
 
 _MAX_DEPTH = 20
 # Calls and decorators whose result is all that they do.
@@ -21,7 +21,8 @@ _PURE = {
     *("set", "sorted", "str", "tuple", "classmethod", "property", "staticmethod"),
     *("logging.getLogger", "os.environ.get", "os.getcwd", "os.getenv", "pathlib.Path"),
     *("contextlib.contextmanager", "re.compile", "torch.device", "torch.inference_mode"),
-    *("torch.no_grad", "torch.enable_grad"),
+    *("torch.no_grad", "torch.enable_grad", "time.time", "time.monotonic", "time.perf_counter"),
+    *("datetime.datetime.now", "?.resolve", "?.absolute"),  # as in Path(__file__).resolve()
 }
 _PURE_MODULES = (
     *("abc.", "collections.", "dataclasses.", "enum.", "functools.", "math.", "os.path."),
@@ -29,28 +30,6 @@ _PURE_MODULES = (
 )
 _SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Assert, ast.Pass)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-
-
-@record
-class Import(NamedTuple):
-    """`import module`, or `from module import members`."""
-
-    module: str
-    members: Sequence[str] = ()
-    path: str = "<preload>"
-    line: int = 1
-    importer: str = "__main__"
-    after_variables: Sequence[str] = ()  # those that the script sets before it
-    after_reading: Sequence[str] = ()  # and those that it may have read
-    certain: bool = True  # the script will reach it
-
-
-@record
-class Left(NamedTuple):
-    """A module that each rank imports for itself."""
-
-    module: str
-    why: str
 
 
 class TopImports(NamedTuple):

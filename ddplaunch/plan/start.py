@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from ddplaunch.detect.entry import Entry, find_module
+from ddplaunch.detect.imports import Import, Left
 from ddplaunch.detect.script import Script
-from ddplaunch.detect.top_imports import Import, Left, find_top_imports
 from ddplaunch.errors import UsageError
 from ddplaunch.options import Options
 
@@ -77,6 +77,8 @@ def _method(
 def _imports(options: Options, entry: Entry) -> tuple[Sequence[Import], Sequence[Left]]:
     if sys.platform != "linux":  # imports are observed through /proc
         return (), ()
+    from ddplaunch.detect.top_imports import find_top_imports
+
     top = find_top_imports(entry)
     if options.preload == ("auto",):
         return top.imports, top.left

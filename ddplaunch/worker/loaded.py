@@ -5,7 +5,7 @@ import ctypes
 import os
 import sys
 
-from ddplaunch.detect.top_imports import Import
+from ddplaunch.detect.imports import Import
 
 
 def is_loaded(wanted: Import) -> bool:
@@ -14,7 +14,7 @@ def is_loaded(wanted: Import) -> bool:
     return names is not None and all(member in names for member in wanted.members)
 
 
-def native_driver() -> ctypes.CDLL | None:
+def _native_driver() -> ctypes.CDLL | None:
     with contextlib.suppress(OSError):
         return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
     return None
@@ -25,5 +25,5 @@ def cuda_has_started() -> bool:
     if sys.modules["torch"].cuda.is_initialized():
         return True
     # Whoever has called cuInit, this fails until then, and starts nothing.
-    count_devices = getattr(native_driver(), "cuDeviceGetCount", None)
+    count_devices = getattr(_native_driver(), "cuDeviceGetCount", None)
     return count_devices is not None and count_devices(ctypes.byref(ctypes.c_int())) == 0

@@ -11,8 +11,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from ddplaunch.detect import syntax
+from ddplaunch.detect.imports import Import
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
-from ddplaunch.detect.top_imports import Import
 from ddplaunch.detect.torch_facts import is_set_too_late
 from ddplaunch.preloading import Preload
 from ddplaunch.rank import torch_private

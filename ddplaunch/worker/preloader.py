@@ -20,7 +20,6 @@ from ddplaunch import preloading, processes, wire
 from ddplaunch.worker.loaded import cuda_has_started, is_loaded
 from ddplaunch.worker.order import Order
 from ddplaunch.worker.quick_exit import QuickExit
-from ddplaunch.worker.run_script import set_scene
 
 if TYPE_CHECKING:
     from ddplaunch.worker.trials import Trials
@@ -83,6 +82,8 @@ class _Preloader:
             self._cannot_fork = "importing torch starts CUDA"
         if self._cannot_fork or not order.modules:
             return preloading.Preloaded([os.getpid()], [], [], self._cannot_fork)
+        from ddplaunch.worker.run_script import set_scene
+
         self._quick_exit.note_torch()
         set_scene(order.entry)
         if all(map(is_loaded, order.imports)):

@@ -14,7 +14,6 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from types import FunctionType, ModuleType
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -22,8 +21,8 @@ _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 def _native_libraries() -> set[str]:
     """Those that Python and libc load for themselves have nothing to do at exit."""
-    maps = Path("/proc/self/maps").read_text(errors="replace")
-    paths = set(re.findall(r"(?m) r-xp \S+ \S+ \S+ +(/.*)$", maps))
+    with open("/proc/self/maps", errors="replace") as maps:
+        paths = set(re.findall(r"(?m) r-xp \S+ \S+ \S+ +(/.*)$", maps.read()))
     return {path for path in paths if "/lib-dynload/" not in path and "/libnss_" not in path}
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, NoReturn
 
 from ddplaunch import processes, wire
-from ddplaunch.detect.top_imports import Import, Left
+from ddplaunch.detect.imports import Import, Left
 from ddplaunch.preloading import Preload, Preloaded
 from ddplaunch.worker.loaded import is_loaded
 from ddplaunch.worker.observer import Observer, Verdict
