@@ -8,14 +8,23 @@ from typing import Any
 
 from timing import CORES
 
-PARTS = ("startup", "running", "on_slurm", "roll_call", "messages")
+PARTS = (
+    "startup",
+    "frameworks",
+    "running",
+    "recovery",
+    "status",
+    "on_slurm",
+    "roll_call",
+    "messages",
+)
 CHART = Path(__file__).parents[1] / "docs/speed.svg"
 BARS = {
-    "8 ranks, first all-reduce": "all-reduce, 8 ranks (s)",
-    "8 ranks, one DDP step": "DDP step, 8 ranks (s)",
-    f"{CORES} ranks, first all-reduce": "all-reduce, a rank a core (s)",
-    "8 ranks, restart": "restart, 8 ranks (s)",
-    "4 Slurm nodes, 16 ranks": "4 Slurm nodes, 16 ranks (s)",
+    "Trainer, 8 ranks": "Trainer, 8 ranks (s)",
+    "Lightning, 8 ranks": "Lightning, 8 ranks (s)",
+    f"Trainer, {CORES} ranks": "Trainer, a rank a core (s)",
+    f"Trainer, restart of {CORES} ranks": "Trainer, restart, a rank a core (s)",
+    f"Lightning, restart of {CORES} ranks": "Lightning, restart, a rank a core (s)",
 }
 
 

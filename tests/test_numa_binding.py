@@ -160,6 +160,7 @@ SHOW = """
     print(os.environ["RANK"], *(",".join(map(str, mask)) for mask in masks))
 """
 TWO_CPUS = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))[:2]]
+TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 EXCLUSIVE = ["--nproc-per-node=2", "--numa-binding=exclusive"]
 
 
@@ -169,8 +170,9 @@ EXCLUSIVE = ["--nproc-per-node=2", "--numa-binding=exclusive"]
     [
         (["ddplaunch", *EXCLUSIVE, "t.py"], fake_gpus("0,1")),
         (["ddplaunch", *EXCLUSIVE, "--no-python", "sh", "show.sh"], {}),
+        ([*TORCHRUN, "-m", "ddplaunch", EXCLUSIVE[1], "t.py"], {}),
     ],
-    ids=["forked-on-gpus", "program"],
+    ids=["forked-on-gpus", "program", "under-torchrun"],
 )
 def test_real_ranks_and_all_their_threads_are_pinned(launch, env):
     if env and len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) > 1:

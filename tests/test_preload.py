@@ -81,6 +81,8 @@ HABITS = {
     "reads_mode": ("seen = os.environ.get('MODE')", "reads MODE, which is set before"),
     "configures": ("import settings\nsettings.level = os.environ['RANK']", "reads RANK"),
     "configured": ("import settings\nseen = settings.level", "an import before it changes"),
+    "patches": ("import math\nmath.tau = os.environ['RANK']", "reads RANK"),
+    "patched": ("from math import tau as seen", "uses tau, which an import before it changes"),
     "reads_scripts": ("seen = os.environ.get('OF_SCRIPT')", "reads OF_SCRIPT, which is set"),
     "crashes_early": ("if not torch.distributed.group.WORLD: os._exit(3)", "ends the process"),
 }
@@ -310,9 +312,25 @@ def test_named_modules_replace_the_scan_but_not_the_observation():
     assert "warning: ranked is not preloaded: ranked reads RANK at ranked.py:2." in result.err
     table = succeeded(ddplaunch("--dry-run", "--preload=none", "t.py", env=SITE)).out
     assert ["not_preloaded", "second", "--preload=none"] in map(str.split, table.splitlines())
+    idle = ddplaunch("--preload=first", "--no-python", "true", env=SITE)
+    assert "--preload has no effect on spawned ranks (--no-python)" in idle.err
     misspelt = ddplaunch("--preload=frist", "t.py", env=SITE)
     assert (misspelt.status, misspelt.err.count("\n")) == (2, 1)
     assert "--preload names 'frist'" in misspelt.err
+
+
+def test_library_that_is_left_may_decide_which_one_the_next_import_finds():
+    install(chooser="sys.path.insert(0, 'for-' + os.environ['RANK'])", chosen="print('installed')")
+    write("for-0/chosen.py", "print('chosen')")
+    write("app/__main__.py", "import chooser, chosen")
+    assert succeeded(ddplaunch("-m", "app", env=SITE)).out == "chosen\n"
+
+
+def test_ranks_are_spawned_if_torch_itself_starts_cuda_on_import():
+    env = {**fake_gpus("0"), "FAKE_CUDA_STARTS_ON_IMPORT": 1, "FAKE_CUDA_RUINED": 1}
+    script = "import torch\ntorch.cuda.set_device(0)\ntorch.distributed.init_process_group()"
+    result = succeeded(ddplaunch(write("t.py", script), env=env))
+    assert "ranks are spawned, not forked: importing torch starts CUDA" in result.err
 
 
 def test_library_sees_the_terminal_and_a_broken_one_fails_in_its_rank():

@@ -108,6 +108,7 @@ def test_dry_run_marks_what_only_the_roll_call_can_know():
         ("import os\nos.environ[NAME] = '1'", False),
         ("import os\nos.environ.update(settings)", False),
         ("import torch\ntorch.nn.Linear = None", False),
+        pytest.param("x = " + "+".join("1" * 2000), False, id="deep"),
         ("import random\nrandom.seed(0)", False),
         ("@register\ndef f(): pass", False),
         ("def f(x=setup()): pass", False),

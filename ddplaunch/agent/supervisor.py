@@ -100,13 +100,22 @@ class Supervisor:
         os.kill(self._preloader.pid, signal.SIGCONT)
 
     def _warn_of(self, answer: preloading.Preloaded) -> None:
-        """Only of what the user has asked for, and from one task of a step."""
-        setup = self.plan.setup
-        if setup.options.quiet or (setup.launch.task and setup.launch.task.rank):
-            return
-        for module, why in dict(answer.left).items():
-            if {module, module.partition(".")[0]} & set(setup.options.preload):
-                self.console.say(f"warning: {module} is not preloaded: {why}.")
+        """Only of what goes against the plan or a flag, and from one task of a step."""
+        setup, _, start = self.plan
+        named = set(setup.options.preload) - {"auto", "none"}
+        warnings = [
+            f"{module} is not preloaded: {why}"
+            for module, why in dict(answer.left).items()
+            if {module, module.partition(".")[0]} & named
+        ]
+        if answer.cannot_fork:
+            warnings.append(f"ranks are spawned, not forked: {answer.cannot_fork}")
+        elif named and start.method == "spawn":
+            source = setup.options.sources["preload"]
+            warnings.append(f"{source} has no effect on spawned ranks ({start.method_reason})")
+        if not setup.options.quiet and not (setup.launch.task and setup.launch.task.rank):
+            for warning in warnings:
+                self.console.say(f"warning: {warning}.")
 
     def _read_answers(self) -> None:
         data = b""

@@ -9,10 +9,6 @@ from ddplaunch.detect import syntax
 from ddplaunch.detect.entry import Entry, find_module
 from ddplaunch.detect.torch_facts import FRAMEWORKS, read_at_import
 
-# In bytes and not in seconds, so that every node reaches the same answer.
-_BUDGET_BYTES = 1_500_000
-_MAX_IMPORT_DEPTH = 20
-
 _STARTS_GROUP = {"init_process_group", "init_device_mesh", "ddplaunch.init"}
 _STARTS_GROUP |= {f"transformers.{name}" for name in ("Trainer", "Seq2SeqTrainer")}
 _STARTS_GROUP |= {f"transformers.{name}TrainingArguments" for name in ("", "Seq2Seq")}
@@ -55,12 +51,16 @@ class _Scanner:
         self.found: dict[str, str] = {}
         self._search_path = search_path
         self._seen: set[str] = set()
-        self._budget_bytes = _BUDGET_BYTES
+        self._budget_bytes = syntax.BUDGET_BYTES
         self._torch_imported = False
 
     def follow(self, module: str, depth: int, even_installed: bool = False) -> None:
         root = module.partition(".")[0]
-        if module in self._seen or root in ("torch", "", "__main__") or depth > _MAX_IMPORT_DEPTH:
+        if (
+            module in self._seen
+            or root in ("torch", "", "__main__")
+            or depth > syntax.MAX_IMPORT_DEPTH
+        ):
             return
         self._seen.add(module)
         if root == "ddplaunch" and not even_installed:

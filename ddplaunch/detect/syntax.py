@@ -8,6 +8,10 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
+# In bytes and not in seconds, so that every node reaches the same answer.
+BUDGET_BYTES = 1_500_000
+MAX_IMPORT_DEPTH = 20
+
 Aliases = dict[str, str]  # a name that an import has bound, and the dotted name that it stands for
 
 

@@ -14,7 +14,6 @@ from ddplaunch.detect import syntax
 from ddplaunch.detect.entry import Entry, find_module
 from ddplaunch.detect.imports import Import, Left
 
-_MAX_DEPTH = 20
 # Calls and decorators whose result is all that they do.
 _PURE = {
     *("bool", "dict", "float", "frozenset", "int", "len", "list", "max", "min", "object", "range"),
@@ -72,7 +71,7 @@ class _Walk:
         self._variables: list[str] = []
         self._read: list[str] = []
         self._ended_by: str | None = None
-        self._depth = 0
+        self._depth, self._budget_bytes = 0, syntax.BUDGET_BYTES
 
     def follow(self, module: str, main: str | None = None) -> None:
         specs = find_module(module, self._search_path)
@@ -91,13 +90,18 @@ class _Walk:
         path = os.path.join(os.getcwd(), path)
         if path in self._files:
             return
-        tree = syntax.parse(path) if self._depth < _MAX_DEPTH else None
-        if tree is None:
-            self._end(f"{os.path.basename(path)}, which cannot be read")
+        self._budget_bytes -= os.path.getsize(path) if os.path.isfile(path) else 0
+        may_read = self._depth < syntax.MAX_IMPORT_DEPTH and self._budget_bytes >= 0
+        if not (tree := syntax.parse(path) if may_read else None):
+            self._end(f"{os.path.basename(path)}, which the scan could not read")
             return
         self._files[path] = file = _File(path, name, package, tree, {})
         self._depth += 1
-        self._run(tree.body, file)
+        for statement in tree.body:
+            try:
+                self._run([statement], file)
+            except RecursionError:
+                self._end(file.at(statement))
         self._depth -= 1
 
     def _end(self, by: str) -> None:
@@ -212,7 +216,7 @@ class _Walk:
 
 def _is_taken(test: ast.expr, file: _File) -> bool | None:
     """None unless the condition's value is known."""
-    if syntax.dotted(test, file.aliases).endswith(".TYPE_CHECKING"):
+    if syntax.dotted(test, file.aliases).endswith("TYPE_CHECKING"):
         return False
     return file.name == "__main__" if ast.unparse(test) == "__name__ == '__main__'" else None
 

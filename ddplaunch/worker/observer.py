@@ -1,14 +1,13 @@
 """Observe an import for habits: whatever would let a forked rank tell that it was preloaded."""
 
-import ast
 import functools
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from ddplaunch.detect import syntax
 from ddplaunch.detect.imports import Import
@@ -16,43 +15,24 @@ from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.detect.torch_facts import is_set_too_late
 from ddplaunch.preloading import Preload
 from ddplaunch.rank import torch_private
-from ddplaunch.wire import record
 from ddplaunch.worker import habits, known_habits
 from ddplaunch.worker.habits import Habit
 from ddplaunch.worker.loaded import cuda_has_started
 from ddplaunch.worker.process_state import State, shared_mappings, threads_that_a_fork_loses
 from ddplaunch.worker.renewals import Renewals
 from ddplaunch.worker.spies import Spies, WatchedVariables
+from ddplaunch.worker.verdict import EVERYTHING, Verdict, effects, is_trusted, root
 
 _IMPORTLIB: Any = sys.modules["_frozen_importlib"]  # no hook tells when a module is finished
+_AUDITED = {"exec", *habits.AUDITED}
 _OF_DATETIME = {"now", "utcnow", "today"}
-
-
-@record
-class Verdict(NamedTuple):
-    """Why an import is left to the ranks, and what that means for the imports after it."""
-
-    why: str
-    culprits: Sequence[str] = ()  # the modules that were being imported at a habit
-    innocent: Sequence[str] = ()  # those that they imported, which may yet be preloaded
-    reads: Sequence[str] = ()  # variables
-    sets: Sequence[str] = ()
-    changes: Sequence[str] = ()  # other packages
-
-
-def _root(module: str) -> str:
-    return module.partition(".")[0]
-
-
-def _is_trusted(module: str) -> bool:
-    return _root(module) in sys.stdlib_module_names or _root(module) in known_habits.TRUSTED
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
     """Each frame's package, from the innermost that is not ours to the first of a library."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        if (package := _root(str(frame.f_globals.get("__name__")))) != "ddplaunch":
+        if (package := root(str(frame.f_globals.get("__name__")))) != "ddplaunch":
             yield package, frame
             if package not in sys.stdlib_module_names:
                 return
@@ -100,6 +80,8 @@ class Observer:
 
     def observe(self, wanted: Import, work: Callable[[], None]) -> Verdict | None:
         """None if it was safe. At an outward habit it gives up, and does not return."""
+        if EVERYTHING in self._ranks_change:
+            return Verdict("an import before it changes the path or the working directory")
         self._wanted, self._why = wanted, ""
         self._stack: list[ModuleSpec] = []
         self._guilty: dict[str, ModuleSpec] = {}
@@ -142,7 +124,7 @@ class Observer:
     def _load(self, spec: ModuleSpec) -> Any:
         name, importer = spec.name, self._stack[-1].name if self._stack else None
         # Looking at the process for every module would cost a tenth of the import.
-        crosses = _root(name) != _root(importer or "") or name in known_habits.RENEWED
+        crosses = root(name) != root(importer or "") or name in known_habits.RENEWED
         if crosses:
             self._check_state()
         self._stack.append(spec)
@@ -169,12 +151,12 @@ class Observer:
     _load.__code__ = _load.__code__.replace(co_filename="<frozen importlib._bootstrap>")
 
     def _judges(self) -> bool:
-        if self._stack and _is_trusted(self._stack[-1].name):
+        if self._stack and is_trusted(self._stack[-1].name):
             return False
         return all(spec.name != known_habits.TRUSTED_THROUGHOUT for spec in self._stack)
 
     def _is_projects_own(self, spec: ModuleSpec) -> bool:
-        exempt = _is_trusted(spec.name) or _root(spec.name) in map(_root, self._order.named)
+        exempt = is_trusted(spec.name) or root(spec.name) in map(root, self._order.named)
         return spec.has_location and not exempt and self._judges() and not syntax.is_installed(spec)
 
     def _importing(self) -> str:
@@ -210,18 +192,17 @@ class Observer:
         self._guilty |= {spec.name: spec for spec in self._stack}
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if not self._active:
+        if event not in _AUDITED or not self._active:
             return
         if event == "exec":
             self._on_code(arguments[0])
-        elif event in habits.AUDITED:
-            if habit := habits.habit_of_event(event, arguments):
-                self._found(habit)
-            elif event == "open" and not isinstance(arguments[0], int):
-                path = os.path.abspath(os.fsdecode(arguments[0]))
-                fixed = "-packages/" in path or path.startswith(("/proc/", "/sys/", "/dev/"))
-                if not fixed and not path.endswith(".pyc"):
-                    self.files_read.add(path)
+        elif habit := habits.habit_of_event(event, arguments):
+            self._found(habit)
+        elif event == "open" and not isinstance(arguments[0], int):
+            path = os.fsdecode(arguments[0])
+            fixed = "-packages/" in path or path.startswith(("/proc/", "/sys/", "/dev/"))
+            if not fixed and not path.endswith(".pyc"):
+                self.files_read.add(os.path.abspath(path))
 
     def _on_code(self, code: object) -> None:
         """What no spy can see shows in the names that a module uses at its top level."""
@@ -231,10 +212,10 @@ class Observer:
             return
         if "datetime" in code.co_names and _OF_DATETIME.intersection(code.co_names):
             self._note(f"{self._importing()} {known_habits.READS_CLOCK}")
-        own = _root(self._importing())
-        for package in self._ranks_change:
-            if package in (self._in_use if package == own else map(_root, code.co_names)):
-                self._note(f"{self._importing()} uses {package}, which an import before it changes")
+        own = root(self._importing())
+        for name in self._ranks_change:
+            if name in (self._in_use if name == own else map(root, code.co_names)):
+                self._note(f"{self._importing()} uses {name}, which an import before it changes")
 
     def _on_read(self, name: str) -> None:
         self._reads.add(name)
@@ -269,11 +250,12 @@ class Observer:
         """Whatever has changed since the last look is the doing of the innermost module."""
         self._active = False
         before, state, counts = self._state, State.now(), self._count_references()
-        found = [habits.STARTS_CUDA] * cuda_has_started()
+        asks_driver = self._order.has_gpus or not self._stack  # it is slow to look for
+        found = [habits.STARTS_CUDA] * (asks_driver and cuda_has_started())
         if self._judges():
             self._files |= {file: [*self._stack] for file in state.files - before.files}
             harmless = known_habits.HARMLESS[known_habits.USES_GENERATOR]
-            if state.generators != before.generators and _root(self._importing()) not in harmless:
+            if state.generators != before.generators and root(self._importing()) not in harmless:
                 found.append(known_habits.USES_GENERATOR)
             found += [what for what, count in self._counts.items() if counts[what] != count]
             self._threads |= {thread: [*self._stack] for thread in state.threads - before.threads}
@@ -300,7 +282,7 @@ class Observer:
         def register_gated(**handlers: Any) -> None:
             package = next(_callers())[0]
             needs_them = package in known_habits.HARMLESS[known_habits.READS_PID]
-            if not needs_them and not _is_trusted(package):
+            if not needs_them and not is_trusted(package):
                 handlers = {when: gated(handler) for when, handler in handlers.items()}
             register(**handlers)
 
@@ -311,33 +293,16 @@ class Observer:
     def _verdict(self) -> Verdict:
         self._active = False
         guilty = self._guilty
-        packages = set(map(_root, guilty or [self._wanted.module]))
+        packages = set(map(root, guilty or [self._wanted.module]))
         innocent = [
             name
             for name, importer, in_time in self._finished
             if (importer is None or importer in guilty)
-            and ((in_time and guilty) or _root(name) not in packages)
+            and ((in_time and guilty) or root(name) not in packages)
             and not any(f"{name}.".startswith(f"{each}.") for each in guilty)
-            and _root(name) not in sys.stdlib_module_names
+            and root(name) not in sys.stdlib_module_names
             and name != self._wanted.module
         ]
-        sets, changes = set(self._sets), set()
-        # Their source too, since another rank may take another branch.
-        for spec in guilty.values():
-            aliases: syntax.Aliases = {}
-            for node in _run_on_import(syntax.parse(spec.origin or "")):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    syntax.imported(node, spec.parent or "", aliases)
-                sets.update(syntax.variables_set(node, aliases) or ())
-                package = syntax.package_changed(node, aliases)
-                if package and not (_is_trusted(package) and isinstance(node, ast.Expr)):
-                    changes.add(package)
-        changes -= {*packages, *sys.stdlib_module_names}
-        return Verdict(self._why, [*guilty], innocent, [*self._reads], [*sets], [*changes])
-
-
-def _run_on_import(node: ast.AST | None) -> Iterator[ast.AST]:
-    if node and not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-        yield node
-        for child in ast.iter_child_nodes(node):
-            yield from _run_on_import(child)
+        sets, changes = effects(guilty.values())
+        variables = [*self._reads], [*self._sets, *sets]
+        return Verdict(self._why, [*guilty], innocent, *variables, [*changes - packages])

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import gc
 import io
+import itertools
 import os
 import re
 import sys
@@ -34,8 +35,9 @@ def _with_finalisers(objects: list[object]) -> list[object]:
         is_wrapper = io.IOBase.__base__ in kind.__mro__ and kind.__module__ != "_io"
         return isinstance(found, FunctionType) or is_wrapper
 
-    kinds = {id(kind) for kind in set(map(type, objects)) if has_one(kind)}
-    return [each for each in objects if id(type(each)) in kinds] if kinds else []
+    kinds = list(map(type, objects))  # there may be a million, so no loop is in Python
+    wanted = set(filter(has_one, set(kinds)))
+    return list(itertools.compress(objects, map(wanted.__contains__, kinds))) if wanted else []
 
 
 def _flush(objects: Iterable[object]) -> None:

@@ -17,7 +17,8 @@ from ddplaunch import processes, wire
 from ddplaunch.detect.imports import Import, Left
 from ddplaunch.preloading import Preload, Preloaded
 from ddplaunch.worker.loaded import is_loaded
-from ddplaunch.worker.observer import Observer, Verdict
+from ddplaunch.worker.observer import Observer
+from ddplaunch.worker.verdict import Verdict
 
 
 def _execute(wanted: Import) -> None:

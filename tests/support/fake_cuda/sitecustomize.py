@@ -2,6 +2,7 @@
 
 Each call is appended to cuda-RANK.log. With FAKE_CUDA_RUINED set, a forked child cannot start it.
 FAKE_CUDA_GPUS is how many the machine has, however many are listed as visible.
+With FAKE_CUDA_STARTS_ON_IMPORT set, importing torch starts it, as a plug-in may.
 With FAKE_NCCL_END_WAITS set, a group's end waits for every rank, as NCCL's may.
 """
 
@@ -20,7 +21,7 @@ def note(call):
 
 
 def fake(torch):
-    current = []
+    current = [0] if os.environ.get("FAKE_CUDA_STARTS_ON_IMPORT") else []
 
     def device_count():
         listed = list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
