@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from support.ledger import LEDGER, assert_no_two_copies, await_hosts, our_lines
-from support.meetings import ENDPOINT, errors
+from support.meetings import ENDPOINT, errors, run_on_hosts
 from support.processes import succeeded, write
 
 
@@ -95,3 +95,17 @@ def test_group_of_a_real_script_grows_from_one_machine_to_two(hosts):
     late = hosts.run("gpu09", *line, "t.py")
     assert succeeded(late).out == succeeded(lead.finish()).out == "total 2\n"
     assert not re.search("Traceback|failed", lead.err + late.err)
+
+
+def test_host_that_hangs_twice_is_swapped_out(hosts):
+    script = """
+        import os, time, torch.distributed as dist
+        dist.barrier()
+        time.sleep(1000 if os.uname().nodename == "gpu09" else 0)
+        dist.barrier()
+        print("done on", os.uname().nodename)
+    """
+    flags = ["--spare-nodes=1", "--max-restarts=1", "--timeout=5", write("t.py", script)]
+    lead, swapped, spare = map(succeeded, run_on_hosts(hosts, 3, *ENDPOINT, *flags))
+    assert (lead.out, swapped.out, spare.out) == ("done on gpu08\n", "", "done on gpu10\n")
+    assert lead.err.count("failed: rank 1 on gpu09 held up the others") == 2

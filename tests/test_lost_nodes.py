@@ -10,7 +10,7 @@ import torch
 from support.cluster import shell
 from support.confined import UnshrinkableCluster
 from support.ledger import LEDGER, assert_no_two_copies, await_hosts, our_lines
-from support.processes import EXAMPLES, ddplaunch, succeeded, wait_until, write
+from support.processes import EXAMPLES, ddplaunch, marked, succeeded, wait_until, write
 
 SILENT = "no answer to gpu08 for 4 s"
 SHARE = r"\d+% of the run's time was spent training"
@@ -175,3 +175,18 @@ def test_example_that_loses_a_node_during_a_save_ends_with_the_same_weights(site
     ours, theirs = (torch.load(max(Path(each).glob("*.pt"))) for each in ("disturbed", "calm"))
     assert ours["step"] == theirs["step"] == 10
     torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=0)
+
+
+def test_under_the_users_own_srun_a_spare_takes_over_from_a_dead_agent(cluster):
+    launch = shell("ddplaunch", "--spare-nodes=1", *LEDGER)
+    several = succeeded(cluster.submit("-N2 -n4", f"srun {launch}; true", ".").finish())
+    assert "--spare-nodes needs one ddplaunch on each node" in several.out
+    job = cluster.submit("-w gpu[08-10]", f"exec srun {launch}", ".")
+    runs_on(job, 8, 9)
+    agents = (p for p in marked(job.mark) if p.name() == "ddplaunch")
+    next(p for p in agents if p.environ().get("SLURMD_NODENAME") == "gpu09").kill()
+    runs_on(job, 8, 10)
+    write("go", "")
+    log = job.finish().out
+    assert "warning: a lost node stays in this job" in log
+    assert "gpu09 was lost: its agent died; gpu10 takes over" in log

@@ -1,10 +1,13 @@
 """Under mpirun, of Open MPI and of MPICH; and under launchers that cannot be joined."""
 
 import os
+import re
 import shutil
 
+import psutil
 import pytest
-from support.processes import SCRIPTS, run, succeeded, write
+from support.cluster import shell
+from support.processes import SCRIPTS, run, succeeded, wait_until, write
 from support.ranks import WHERE, column, ranks_seen
 
 MPIRUNS = {
@@ -73,3 +76,16 @@ def test_launcher_that_cannot_be_joined_is_refused(runner, variable):
 def test_standalone_lets_each_process_run_alone():
     words = ["ddplaunch", "--standalone", "--no-python", "printenv", "WORLD_SIZE"]
     assert succeeded(run("env", "PMI_SIZE=8", *words)).out == "1\n"
+
+
+@pytest.mark.parametrize("mpirun", ["openmpi"], indirect=True)
+def test_preempted_job_that_ends_in_its_grace_time_is_requeued(cluster, mpirun):
+    rank = '[ "$SLURM_RESTART_COUNT" ] && exec echo again; echo "up $PPID"; exec sleep 300'
+    launch = shell(*mpirun, "-np", 2, "ddplaunch", "--no-python", "sh", "-c", rank)
+    job = cluster.submit("-N1 -n2 -p low", f"trap '' TERM; {launch}", ".")
+    job.wait_for("up ", 2)
+    cluster.submit(f"-w {job.field('BatchHost')} --exclusive", "true", ".")
+    wait_until(lambda: job.field("PreemptTime") != "None", "its pre-emption")
+    # To one agent alone, since mpirun would answer TERM by killing them.
+    psutil.Process(int(re.search(r"up (\d+)", job.log)[1])).parent().terminate()
+    assert "again" in succeeded(job.finish()).out
