@@ -17,7 +17,7 @@ LAYERS = [
     "cli spawning doctor __main__",
     "history",
     "launch jobfile",
-    "agent shell",
+    "agent shell remote",
     "worker lead finish",
     "frameworks",
     "rank",
