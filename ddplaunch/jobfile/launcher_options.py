@@ -86,7 +86,8 @@ def entry(script: Node, options: Options, working_folder: str) -> Entry:
         return read_entry([target], options.module, options.no_python)
     found = read_entry([os.path.join(working_folder, target)])
     try:
-        check_exists(found, {})
+        if not options.run_in:  # else it may be in the image
+            check_exists(found, {})
     except UsageError as error:
         raise script.error(str(error)) from None
     script_kind.require_python(found.target, script)
