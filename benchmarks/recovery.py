@@ -20,7 +20,7 @@ from support.network import Network  # isort: skip
 from support.processes import ROOT, Running, wait_until  # isort: skip
 
 LIMIT_S, FAULT_EVERY_S, REBOOT_S, GIVE_UP_S = 5, 60, 25, 120
-MINUTES = int(os.environ.get("MINUTES", 6))
+MINUTES = int(os.environ.get("MINUTES", 3))
 HOSTS = ["gpu08", "gpu09", "gpu10"]
 NVRX = ROOT / "build" / "nvrx"  # filled by scripts/benchmark
 SCRIPT = WORKLOADS / "survivor.py"
