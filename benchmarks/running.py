@@ -5,7 +5,7 @@ import re
 import time
 
 import psutil
-from timing import CORES, WORKLOADS, Command, ours, side_by_side, torchrun
+from timing import CORES, WORKLOADS, Command, both, ours, side_by_side
 
 from support.processes import Running, succeeded  # isort: skip
 
@@ -45,9 +45,6 @@ def idle_share_of_core() -> float:
 
 
 def measure() -> dict[str, object]:
-    def both(ranks: int, *words: object) -> dict[str, Command]:
-        return {"ddplaunch": ours(ranks, *words), "torchrun": torchrun(ranks, *words)}
-
     restarting = both(8, "--max-restarts=1", WORKLOADS / "dies_once.py")
     failing = {"ddplaunch": ours(8, WORKLOADS / "deaf_peers.py")}
     stepping = both(CORES, WORKLOADS / "ddp_step.py", 300)

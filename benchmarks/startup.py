@@ -5,7 +5,18 @@ import subprocess
 import tempfile
 import time
 
-from timing import CORES, ROUNDS, WORKLOADS, Command, ours, seconds, side_by_side, spread, torchrun
+from timing import (
+    CORES,
+    ROUNDS,
+    WORKLOADS,
+    Command,
+    both,
+    ours,
+    seconds,
+    side_by_side,
+    spread,
+    torchrun,
+)
 
 from support.processes import Running, marked, succeeded  # isort: skip
 
@@ -45,9 +56,6 @@ def forking_torchrun() -> dict[str, object]:
 
 
 def measure() -> dict[str, object]:
-    def both(ranks: int, script: object) -> dict[str, Command]:
-        return {"ddplaunch": ours(ranks, script), "torchrun": torchrun(ranks, script)}
-
     seconds(ours(1, DDP_STEP))  # warms the page cache and the bytecode
     many = {"ddplaunch, 32 ranks": ours(32, ALL_REDUCE)}
     commands = {

@@ -28,6 +28,10 @@ def torchrun(ranks: int, *words: object) -> Command:
     return ["torchrun", *flags, *words]
 
 
+def both(ranks: int, *words: object) -> dict[str, Command]:
+    return {"ddplaunch": ours(ranks, *words), "torchrun": torchrun(ranks, *words)}
+
+
 def seconds(command: Command) -> float:
     began = time.perf_counter()
     launch = Running(command)

@@ -38,7 +38,8 @@ HABITS = {
     "has_uuid": ("import uuid\nown = uuid.uuid4().hex", "draws a random number"),
     "keeps_pid": ("pid = os.getpid()\nseen = lambda: pid == os.getpid()", "its process id"),
     "keeps_time": ("import time\nown = time.time_ns()", "reads the clock"),
-    "keeps_date": ("import datetime\nown = str(datetime.datetime.now())", "reads the clock"),
+    "keeps_date": ("import datetime\nown = (lambda: str(datetime.datetime.now()))()", "clock"),
+    "seeds_own": ("own = torch.Generator().seed()", "draws a random number"),
     "has_thread": (
         "import threading\nt = threading.Thread(target=threading.Event().wait, daemon=True)\n"
         "t.start()\nseen = t.is_alive",
@@ -281,7 +282,7 @@ def test_native_destructors_of_a_preloaded_library_run_in_each_rank():
 def test_restarts_see_their_own_attempt_and_files_and_survive_the_preloader():
     install(
         attempt="number = os.environ['TORCHELASTIC_RESTART_COUNT']",
-        configured="text = open('config').read()",
+        configured="text = open('config').read() + '!' * os.path.exists('saved')",
     )
     write("config", "old")
     script = """
@@ -293,10 +294,12 @@ def test_restarts_see_their_own_attempt_and_files_and_survive_the_preloader():
             open("config", "w").write("newer")
         if attempt.number == "2":
             os.kill(os.getppid(), 9)
-        sys.exit(attempt.number != "3")
+        if attempt.number == "3":
+            open("saved", "w").close()
+        sys.exit(attempt.number != "4")
     """
-    result = succeeded(ddplaunch("--max-restarts=3", write("t.py", script), env=SITE))
-    assert result.out == "0 old True\n1 old True\n2 newer False\n3 newer True\n"
+    result = succeeded(ddplaunch("--max-restarts=4", write("t.py", script), env=SITE))
+    assert result.out == "0 old True\n1 old True\n2 newer False\n3 newer True\n4 newer! False\n"
 
 
 def test_named_modules_replace_the_scan_but_not_the_observation():

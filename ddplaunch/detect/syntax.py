@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 # In bytes and not in seconds, so that every node reaches the same answer.
 BUDGET_BYTES = 1_500_000
 MAX_IMPORT_DEPTH = 20
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 Aliases = dict[str, str]  # a name that an import has bound, and the dotted name that it stands for
 
@@ -29,7 +31,8 @@ def parse(path: str) -> ast.Module | None:
 def is_installed(spec: ModuleSpec) -> bool:
     """An editable install is not: it is somebody's project."""
     place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-    return "-packages/" in place or spec.name in sys.stdlib_module_names
+    is_standard = spec.name in sys.stdlib_module_names or place.startswith(_STANDARD_LIBRARY)
+    return is_standard or "-packages/" in place
 
 
 def in_source_order(tree: ast.AST) -> Iterator[ast.AST]:

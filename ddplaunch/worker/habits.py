@@ -10,7 +10,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from ddplaunch.preloading import Preload
@@ -48,6 +49,12 @@ _SYMBOLS = {
     **_each("reads variables in C", "getenv secure_getenv environ"),
     **_each(READS_PID, "getpid"),
 }
+# No spy can stand in for these, so a module that names their owners is profiled.
+NATIVE_CALLS = {
+    "datetime.now": Habit(READS_CLOCK),
+    "datetime.utcnow": Habit(READS_CLOCK),
+    "Generator.seed": Habit(DRAWS),
+}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _OWN_PROCESS = re.compile(r"/proc/(self|thread-self|\d+)/(?!mount|cgroup|exe|auxv|maps)")
 
@@ -73,6 +80,10 @@ def habit_of_event(event: str, arguments: tuple[Any, ...]) -> Habit | None:
     return Habit("reads its own process in /proc") if _OWN_PROCESS.match(path) else None
 
 
+def may_call_natively(names: Collection[str]) -> bool:
+    return "datetime" in names or ("Generator" in names and "seed" in names)
+
+
 def post_spies(spies: Spies, order: Preload, found: Callable[[Habit], None]) -> None:
     """For the calls that Python does not audit."""
     torch = sys.modules["torch"]
@@ -84,11 +95,13 @@ def post_spies(spies: Spies, order: Preload, found: Callable[[Habit], None]) -> 
 
         spies.listen(owner, names, listener)
 
-    post(threading.Thread, "start", Habit(STARTS_THREAD, outward=True))
+    # A fork marks even a thread that is yet to start as ended.
+    post(threading.Thread, "__init__ start", Habit(STARTS_THREAD, outward=True))
     post(_thread, "start_new_thread", Habit(STARTS_THREAD, outward=True))
     post(os, "getpid getppid getpgid getpgrp getsid", Habit(READS_PID))
     post(threading, "get_native_id", Habit(READS_PID))
     post(os, "urandom getrandom", Habit(DRAWS))
+    post(uuid, "uuid1 uuid6 uuid7", Habit(DRAWS))
     post(random, "_urandom", Habit(DRAWS))
     for owner in (torch, torch.random):
         post(owner, "initial_seed get_rng_state", Habit("reads torch's seed"))

@@ -16,6 +16,7 @@ from ddplaunch.detect.torch_facts import is_set_too_late
 from ddplaunch.preloading import Preload
 from ddplaunch.rank import torch_private
 from ddplaunch.worker import habits, known_habits
+from ddplaunch.worker.files_seen import FilesSeen
 from ddplaunch.worker.habits import Habit
 from ddplaunch.worker.loaded import cuda_has_started
 from ddplaunch.worker.process_state import State, shared_mappings, threads_that_a_fork_loses
@@ -24,8 +25,7 @@ from ddplaunch.worker.spies import Spies, WatchedVariables
 from ddplaunch.worker.verdict import EVERYTHING, Verdict, effects, is_trusted, root
 
 _IMPORTLIB: Any = sys.modules["_frozen_importlib"]  # no hook tells when a module is finished
-_AUDITED = {"exec", *habits.AUDITED}
-_OF_DATETIME = {"now", "utcnow", "today"}
+_AUDITED = {"exec", "os.listdir", "os.scandir", *habits.AUDITED}
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
@@ -43,7 +43,7 @@ class Observer:
     def __init__(self, order: Preload, give_up: Callable[[Verdict], NoReturn]) -> None:
         self.renewals = Renewals()
         self.variables_read: set[str] = set()
-        self.files_read: set[str] = set()  # those that are not installed with a package
+        self.files = FilesSeen()
         self._order, self._give_up = order, give_up
         self._before = set(sys.modules)
         self._active = self._forking = False
@@ -56,6 +56,7 @@ class Observer:
         habits.post_spies(self._spies, order, self._found)
         self._spies.replace(os, "register_at_fork", self._gate_fork_handlers)
         self._spies.replace(random.Random, "seed", self._renew_if_unseeded)
+        self._spies.listen(os, "stat lstat access", self.files.note_sought)
         self._audit_hook = functools.partial(self._audit)
         sys.addaudithook(self._audit_hook)
 
@@ -135,11 +136,14 @@ class Observer:
         if self._is_projects_own(spec):
             self._note(f"it imports {name}, which is not an installed package")
             self._give_up(self._verdict())
+        importers_profiler = sys.getprofile()
+        self._profile(None)
         try:
             module = self._load_plainly(spec)
             self._finished.append((name, importer, not self._why))
             return module
         finally:
+            self._profile(importers_profiler)
             if crosses:
                 self._check_state()
                 self.renewals.set_tripwire(name, lambda what: self._found(Habit(what)))
@@ -196,13 +200,10 @@ class Observer:
             return
         if event == "exec":
             self._on_code(arguments[0])
-        elif habit := habits.habit_of_event(event, arguments):
+        elif event in habits.AUDITED and (habit := habits.habit_of_event(event, arguments)):
             self._found(habit)
-        elif event == "open" and not isinstance(arguments[0], int):
-            path = os.fsdecode(arguments[0])
-            fixed = "-packages/" in path or path.startswith(("/proc/", "/sys/", "/dev/"))
-            if not fixed and not path.endswith(".pyc"):
-                self.files_read.add(os.path.abspath(path))
+        elif event in ("open", "os.listdir", "os.scandir") and self._judges():
+            self.files.note_read(arguments[0])
 
     def _on_code(self, code: object) -> None:
         """What no spy can see shows in the names that a module uses at its top level."""
@@ -210,12 +211,22 @@ class Observer:
             return
         if code.co_filename != self._stack[-1].origin:
             return
-        if "datetime" in code.co_names and _OF_DATETIME.intersection(code.co_names):
-            self._note(f"{self._importing()} {known_habits.READS_CLOCK}")
+        if habits.may_call_natively(code.co_names):
+            self._profile(self._on_call)
         own = root(self._importing())
         for name in self._ranks_change:
             if name in (self._in_use if name == own else map(root, code.co_names)):
                 self._note(f"{self._importing()} uses {name}, which an import before it changes")
+
+    def _profile(self, profiler: Any) -> None:
+        if sys.getprofile() != profiler:
+            self._active = False
+            sys.setprofile(profiler)
+            self._active = True
+
+    def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call" and (habit := habits.NATIVE_CALLS.get(function.__qualname__)):
+            self._found(habit)
 
     def _on_read(self, name: str) -> None:
         self._reads.add(name)

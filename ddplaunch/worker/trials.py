@@ -29,13 +29,6 @@ def _execute(wanted: Import) -> None:
     exec(code, {"__name__": wanted.importer, "__file__": wanted.path})
 
 
-def _version(path: str) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
-        status = os.stat(path)
-        return status.st_mtime_ns, status.st_size
-    return None
-
-
 @contextlib.contextmanager
 def _captured_streams() -> Iterator[list[IO[bytes]]]:
     """Files in place of the three streams. Input has a line, so that reading it shows."""
@@ -59,7 +52,6 @@ class Trials:
         self.fork = self._observer.fork
         self._pids = [os.getpid()]
         self._printed: list[tuple[int, bytes]] = []
-        self._versions: dict[str, tuple[int, int] | None] = {}
         self._copies: list[int] = []
         self._to_copy = -1
 
@@ -83,15 +75,13 @@ class Trials:
         self._observer.close()
         for copy in self._copies:
             os.waitpid(copy, 0)
-        self._versions = {path: _version(path) for path in self._observer.files_read}
         return Preloaded(self._pids, loaded, left, None)
 
     def is_outdated(self, variables: Mapping[str, str]) -> bool:
         """Whether a rank with these variables would now import something else."""
         read = self._observer.variables_read & variables.keys()
-        return any(os.environ.get(name) != variables[name] for name in read) or any(
-            _version(path) != version for path, version in self._versions.items()
-        )
+        differ = any(os.environ.get(name) != variables[name] for name in read)
+        return differ or self._observer.files.have_changed()
 
     def hand_to_rank(self) -> None:
         """In a forked rank, once it has its variables and its streams."""
