@@ -30,6 +30,7 @@ def each_block(language, wanted=lambda text: True):
     found = {
         f"{page.name}-{number}": text
         for page in PAGES
+        if page.name != "recipes.md"  # test_recipes.py runs its blocks
         for number, text in enumerate(blocks(page, language))
         if wanted(text)
     }
