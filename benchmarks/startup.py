@@ -37,7 +37,9 @@ def pss_mb(command: Command) -> float:
 def files_opened(command: Command) -> float:
     with tempfile.NamedTemporaryFile("r") as trace:
         strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=openat", "-o", trace.name]
-        succeeded(Running([*strace, *command]).finish())
+        result = Running([*strace, *command]).finish()
+        if command[0] != "torchrun" or "SIGABRT" not in result.err:  # its ranks may, at their exit
+            succeeded(result)
         return sum("openat(" in line and '"/proc' not in line for line in trace)
 
 

@@ -1,4 +1,4 @@
-"""What the frameworks' workloads do after their step, if the command line asks for it."""
+"""What workloads do after their step, in order to be measured."""
 
 import os
 import signal
@@ -13,9 +13,13 @@ def after_step():
     if "hold" in sys.argv:
         print("holding", flush=True)
         time.sleep(600)
-    if "die" not in sys.argv:
-        return
-    dist.barrier()
+    if "die" in sys.argv:
+        dist.barrier()
+        die_once()
+
+
+def die_once():
+    """Rank 1 is killed in the first attempt. Prints when, and when the next has come this far."""
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         if dist.get_rank() == 1:
             print(f"died {time.time()}", flush=True)
