@@ -21,6 +21,12 @@ LONG = (
     "test_example_resumes_after_a_requeue",
     "test_same_as_under_torchrun[positional",
     "test_term_in_the_middle_of_a_lightning_step",
+    "test_example_that_loses_a_node_during_a_save_ends_with_the_same_weights[22.05",
+    "test_lost_lead_is_recorded_by_another_node_and_the_job_is_requeued[22.05-]",
+    "test_lost_lead_is_recorded_by_another_node_and_the_job_is_requeued[24.11---no-kill",
+    "test_lead_that_is_cut_off_does_not_go_on_alone[22.05",
+    "test_site_that_forbids_shrinking_is_named_and_its_requeue_takes_over[24.11",
+    "test_warning_signal_requeue_and_report_cross_the_container[bwrap",
 )
 
 

@@ -50,7 +50,9 @@ def test_shell_block_runs(text):
     assert "sample:" in succeeded(run("sh", "-ec", command.replace("\n --", " --"))).out
 
 
-@each_block("bash", lambda text: "\nexec ddplaunch examples/" in text and "--requeue" not in text)
+@each_block(
+    "bash", lambda text: re.search(r"\nexec ddplaunch .*examples/", text) and "--signal" not in text
+)
 def test_job_file_runs(cluster, text):
     options = text.replace("#SBATCH hetjob", "#SBATCH :")
     options = " ".join(re.findall(r"(?m)^#SBATCH (.*)", options))
@@ -129,6 +131,7 @@ def test_readmes_failure_report_is_a_real_one(cluster):
     def steady(log):
         lines = log.replace(f"{Path.cwd()}/", "").splitlines()
         varying = ("as a result", "^^", "~~")
-        return [re.sub(r":\d{4,}", "", x) for x in lines if not any(v in x for v in varying)]
+        lines = [re.sub(r"job \d+, started [\d-]+ [\d:]+", "job, started", x) for x in lines]
+        return [x for x in lines if not any(v in x for v in varying)]
 
     assert steady(job.finish().out) == steady(shown)

@@ -48,6 +48,7 @@ def test_job_outlives_a_cut_and_a_lost_spare_at_once_and_their_going_down(site):
     site.await_down("gpu10")
     site.heal("gpu09")
     log = finish(job)
+    assert "on gpu[08-09], with gpu[10-11] to spare" in log
     assert "rank 3 of 4 on gpu11 slurm 1 2 4 gpu[08,11]" in log
     assert (job.field("Restarts"), job.field("NodeList")) == ("0", "gpu[08,11]")
     *events, last = our_lines(log)
@@ -90,6 +91,7 @@ def test_job_is_requeued_without_the_lost_node_and_keeps_its_exclusions(site):
     runs_on(job, 8, 11, requeues=1)
     assert job.field("ExcNodeList") == "gpu[09-10]"
     log = finish(job)
+    assert re.search(rf"; job {job.id}, requeue 1, started [\d :-]+ on gpu\[08,11\]; logs in", log)
     assert f"failed: rank 1 on gpu09 was lost: {SILENT}" in our_lines(log)
     assert f"requeueing job {job.id} (1 of at most 100), without gpu09" in our_lines(log)
     assert not list(Path().glob("slurm_job*"))

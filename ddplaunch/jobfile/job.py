@@ -13,6 +13,7 @@ from ddplaunch.jobfile import (
     launcher_options,
     log_paths,
     placeholders,
+    script_kind,
     setup_python,
     sweep,
     units,
@@ -69,6 +70,10 @@ def build(settings: Settings) -> Job:
         _check_placeholders(arguments, tasks, whole.get("args", settings.launch["placeholders"]))
     if "python" not in whole:
         setup_python.warn_if_activated(setup)
+        setup_python.warn_if_temporary()
+    if entry.kind == "script":
+        script = os.path.join(str(sbatch.get("chdir", "")), entry.target)
+        script_kind.warn_if_hydra_gets_flags(script, [key for task in tasks for key in task])
     return Job(
         directives=sbatch,
         setup=setup.rstrip(),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Sequence
 
 from ddplaunch.errors import say
 from ddplaunch.jobfile.source import Node
@@ -43,6 +44,15 @@ def require_python(path: str, script: Node) -> None:
 def check_program(path: str, script: Node) -> None:
     if _has_directives(_head(path)):
         _warn_of_directives(script.text("script"))
+
+
+def warn_if_hydra_gets_flags(path: str, swept: Sequence[str]) -> None:
+    keys = [key for key in swept if not key.endswith("=") and not key.startswith("-")]
+    if keys and re.search(rb"(?m)^@hydra\.main", _head(path)):
+        say(
+            f"warning: the sweep passes `--{keys[0]} VALUE`, which Hydra refuses. Write "
+            f"`--sweep {keys[0]}==A,B`, or the key `{keys[0]}=` in a file."
+        )
 
 
 def _warn_of_directives(name: str) -> None:

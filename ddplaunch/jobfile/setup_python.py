@@ -1,4 +1,4 @@
-"""Notice a `setup` that activates an environment whose Python the job would not use."""
+"""Notice a job whose Python will not be the one that is meant, or will be gone."""
 
 import os
 import re
@@ -11,7 +11,7 @@ _ACTIVATES = re.compile(
         (?:\bsource|(?<!\S)\.) \s+ ["']? (?P<folder> [^\n;&|]*?) bin/activate\b
       | (?:\b(?:conda|mamba|micromamba|pyenv|source|env) \s+ activate | \bworkon)\b
         [ \t]* ["']? (?P<name> [^\s"';&|]*)
-      | \b(?:pixi \s+ shell-hook | pyenv \s+ shell)\b
+      | \b(?:pixi \s+ shell-hook | pyenv \s+ shell | uv \s+ (?:sync|venv))\b
       | \b(?:module \s+ (?:load|add) | ml | spack \s+ load) \s
         [^\#\n;&|]*? (?i: python | conda | torch | forge )
     ) .*"""
@@ -25,6 +25,14 @@ def warn_if_activated(setup: str) -> None:
         say(
             f"warning: setup runs `{found[-1][0].strip()}`, but the job's Python stays "
             f"{sys.executable}. {FIX.format(sys.executable)}"
+        )
+
+
+def warn_if_temporary() -> None:
+    if re.search(r"/builds-v\d+/\.tmp", sys.executable):
+        say(
+            f"warning: uv deletes {sys.executable} when this command ends, so the job will not "
+            "find it. Drop --with and --isolated, or name a lasting one with --python."
         )
 
 

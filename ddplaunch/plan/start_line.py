@@ -16,7 +16,7 @@ def start_line(
     where = f"on {compress_hosts(member.host for member in members)}"
     if spares:
         where += f", with {compress_hosts(spare.host for spare in spares)} to spare"
-    job = [f"job {scheduler.job_id}"] if scheduler.job_id else []
-    job += [f"requeue {scheduler.requeues}"] if scheduler.requeues else []
-    started = ", ".join([*job, f"started {time.strftime('%Y-%m-%d %H:%M:%S')} {where}"])
+    started = ", ".join(
+        [*scheduler.job_words(), f"started {time.strftime('%Y-%m-%d %H:%M:%S')} {where}"]
+    )
     return f"{assignment.summary(on_gpus)}; {started}"

@@ -76,7 +76,7 @@ class Advice(NamedTuple):
 JOB_MEMBERS = (
     *("job_id", "requeues", "run_id", "log_folder", "shares_folder", "rank_variables"),
     *("grace_s", "kill_wait_s", "requeue", "is_preempted", "seconds_left", "is_requeue_due"),
-    *("holds", "has_lost", "log_of_lost_shell", "cancel"),
+    *("holds", "has_lost", "log_of_lost_shell", "cancel", "job_words"),
 )
 
 
@@ -94,6 +94,10 @@ class Scheduler:
 
     def grant(self) -> Grant:
         return Grant()
+
+    def job_words(self) -> list[str]:
+        """For the start-up line."""
+        return []
 
     def run_id(self) -> str | None:
         """An id that outlasts requeues."""

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from job_support import CASES, directives, printed, recorded, recorder, sbatch, write
+from support.processes import ddplaunch, run, succeeded
 
 from ddplaunch.cli.sbatch import main
 from ddplaunch.errors import UsageError
@@ -343,3 +344,24 @@ def test_any_file_gives_a_job_or_one_line_with_its_place(entries):
         assert str(error).startswith("job.yaml, line ") and "\n" not in str(error)
     else:
         assert "\nexec " in Path("job").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flag", "warning"),
+    [
+        ("--sweep=lr=1,2", "Write `--sweep lr==A,B`"),
+        ("--sweep=lr==1,2", None),
+        ("--setup=uv sync", "the job's Python stays"),
+    ],
+)
+def test_job_that_would_fail_after_the_queue_gets_a_warning_now(flag, warning):
+    result = succeeded(ddplaunch("sbatch", flag, write("t.py", "@hydra.main()\ndef f(c): ...")))
+    assert warning in result.err if warning else not result.err
+
+
+def test_python_that_uv_is_about_to_delete_gets_a_warning():
+    Path("builds-v0").mkdir()
+    Path("builds-v0/.tmp1").symlink_to(sys.prefix)
+    python = Path("builds-v0/.tmp1/bin/python").absolute()
+    result = succeeded(run(python, "-m", "ddplaunch", "sbatch", write("t.py", "")))
+    assert f"uv deletes {python}" in result.err

@@ -72,6 +72,11 @@ class Slurm(Scheduler):
             tuple(re.findall(r"\d+", numbers)) if unbound else (),
         )
 
+    def job_words(self) -> list[str]:
+        task = self.log_folder("%A_%a") if "SLURM_ARRAY_TASK_ID" in self._env else self.job_id
+        own = f"job {self.job_id}" if task == self.job_id else f"job {self.job_id} ({task})"
+        return [own, f"requeue {self.requeues}"] if self.requeues else [own]
+
     def run_id(self) -> str:
         cluster = re.sub(r"[^\w.-]", "_", self._env.get("SLURM_CLUSTER_NAME") or "slurm")
         return f"{cluster}-{self._env['SLURM_JOB_ID']}"
@@ -214,7 +219,8 @@ class Slurm(Scheduler):
             return None
         return (
             "the batch script does not exec ddplaunch, so a cancel, the time limit or pre-emption "
-            "would lose the ranks' last output, the report and any requeue. Write `exec ddplaunch`."
+            "would lose the ranks' last output, the report and any requeue. Write `exec ddplaunch`"
+            ", with no wrapper such as `conda run`."
         )
 
     def shell(self) -> Shell:
