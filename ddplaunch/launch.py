@@ -68,10 +68,6 @@ def launch(
     return _become_agent(prepare(plan, options, env), entry)
 
 
-def agent_command(arguments: Sequence[str]) -> list[str]:
-    return [sys.executable, "-m", "ddplaunch", *arguments]
-
-
 def through_python_exec(entry: Entry, options: Options, env: Mapping[str, str]) -> Entry:
     """torchrun's PYTHON_EXEC replaces python. That one may lack ddplaunch, so it is a program."""
     python = env.get("PYTHON_EXEC", sys.executable)

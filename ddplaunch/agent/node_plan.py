@@ -23,18 +23,3 @@ class NodePlan(NamedTuple):
             name = f"ddplaunch-{os.getuid()}-{assignment.launch_id.replace('/', '_')}"
             return Path(self.setup.env.get("TMPDIR", "/tmp"), name)
         return None
-
-    def summary(self, assignment: Assignment) -> str:
-        """The start-up line."""
-        start = self.start
-        method = "forked" if start.method == "fork" else f"spawned ({start.method_reason})"
-        owner = "started for the script" if start.group == "ours" else "left to the script"
-        parts = [
-            assignment.summary(on_gpus=any(device.gpu_id for device in self.setup.local.devices)),
-            method
-            + (f" with torch._dynamo ({start.preload_reason})" if start.preload_reason else ""),
-            f"group {owner}" + (f" ({start.group_reason})" if start.group != "ours" else ""),
-        ]
-        if folder := self.log_folder(assignment):
-            parts.append(f"logs in {folder}")
-        return "; ".join(parts)

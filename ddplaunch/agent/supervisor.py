@@ -97,7 +97,8 @@ class Supervisor:
 
     def _resume_preloader(self) -> None:
         """If it were left stopped, no rank's end would be heard of."""
-        os.kill(self._preloader.pid, signal.SIGCONT)
+        with contextlib.suppress(ProcessLookupError):  # this call may have waited until after close
+            os.kill(self._preloader.pid, signal.SIGCONT)
 
     def _warn_of(self, answer: preloading.Preloaded) -> None:
         """Only of what goes against the plan or a flag, and from one task of a step."""

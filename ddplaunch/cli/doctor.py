@@ -14,10 +14,10 @@ from ddplaunch.cli.parser import launcher_parser, parse
 from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Problem, Record, diagnose, nodes_of
 from ddplaunch.doctor.table import render
 from ddplaunch.errors import UsageError, cause_and_fix
-from ddplaunch.launch import agent_command
 from ddplaunch.options import OPTIONS, read_options, variable_name
 from ddplaunch.plan.shape import Launch, plan_launch
 from ddplaunch.processes import RELAYED_SIGNALS, die_with_parent
+from ddplaunch.remote.container import agent_command
 from ddplaunch.runs.result import RunResult
 
 FORMAT_VERSION = 1
@@ -78,7 +78,7 @@ def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Recor
     """Run the launch. Its result gives problems; its other output goes to standard error."""
     mark = os.urandom(4).hex()
     child = subprocess.Popen(
-        agent_command(command),
+        agent_command((), command),
         env={**env, long_lines.FRAMES_VARIABLE: mark},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -9,38 +9,39 @@ from ddplaunch.agent.preload_order import preload_order, rehearse
 from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.script import scan
 from ddplaunch.errors import say
-from ddplaunch.launch import agent_command, through_python_exec
+from ddplaunch.launch import through_python_exec
 from ddplaunch.options import Options
 from ddplaunch.plan.assign import plan_ranks
 from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.network import choose_on_one_machine
 from ddplaunch.plan.prepare import Setup, prepare
-from ddplaunch.plan.shape import as_shell, plan_launch
+from ddplaunch.plan.shape import Launch, plan_launch, where_starter_is_missing
 from ddplaunch.plan.start import StartPlan, plan_start
 from ddplaunch.preloading import Preloaded
 from ddplaunch.ranges import compress_counts, compress_numbers
+from ddplaunch.remote.starters import plan_starter
 from ddplaunch.rendezvous.facts import describe_member
 from ddplaunch.schedulers.base import Starter
+from ddplaunch.schedulers.node_count import NodeCount, plan_node_count
 
 Row = tuple[str, object, str]  # name, value and reason; None is what only the roll call can know
-_LATER = "the roll call decides"
+_LATER = "the rendezvous decides"
 _NOT_PRELOADED = "not_preloaded"  # its reason has a line for each module
 
 
 def print_plan(
     options: Options, entry: Entry, arguments: Sequence[str], env: Mapping[str, str]
 ) -> None:
-    check_exists(entry, env)
+    if not options.run_in:  # else it may exist only in the container
+        check_exists(entry, env)
     entry = through_python_exec(entry, options, env)
     for warning in options.idle:
         say(f"warning: {warning}")
     scheduler = schedulers.detect(env)
-    launch = plan_launch(options, env, scheduler)
-    if launch.shape == "shell" and (in_place := scheduler.without_starter()):
-        launch = as_shell(in_place, scheduler)
+    launch = where_starter_is_missing(plan_launch(options, env, scheduler), options)
     start = plan_start(options, entry, scan(entry), env)
     if launch.shape == "shell":
-        local, own = None, _step(scheduler.starter(options, agent_command(arguments)), options)
+        local, own = None, _step(launch, plan_starter(launch, options, arguments, env), options)
     else:
         setup = prepare(launch, options, env).checked()
         local, own = setup.local, _node(setup)
@@ -91,10 +92,24 @@ def _is_torch(module: str) -> bool:
     return module.partition(".")[0] == "torch"
 
 
-def _step(step: Starter, options: Options) -> Iterator[Row]:
-    yield step.command[0], step.command, ""
-    yield "nodes", len(step.tasks_per_node), "the job's"
-    yield "gpus", step.gpus, "the job's, on all nodes"
+def _node_count(count: NodeCount | None, nodes: int) -> Iterator[Row]:
+    if count:
+        yield "training_nodes", count.most, f"the run needs {count.least}"
+        yield "spare_nodes", nodes - count.most, "the last ones"
+
+
+def _step(launch: Launch, step: Starter, options: Options) -> Iterator[Row]:
+    nodes = len(step.tasks_per_node)
+    if launch.agents == "by scheduler":
+        yield step.command[0], step.command, ""
+        yield "nodes", nodes, "the job's"
+        yield "gpus", step.gpus, "the job's, on all nodes"
+    elif launch.agents == "over ssh":
+        yield "hosts", list(options.hosts), "over ssh; the first leads"
+    if launch.agents != "here":
+        yield from _node_count(plan_node_count(options, nodes), nodes)
+    if options.run_in:
+        yield "run_in", list(options.run_in), "the rows below are for this Python, outside it"
     if options.devices or options.nproc_per_node:
         field = "devices" if options.devices else "nproc_per_node"
         count = len(options.devices) if options.devices else options.nproc_per_node
@@ -111,6 +126,7 @@ def _node(setup: Setup) -> Iterator[Row]:
     launch, options, env, local = setup.launch, setup.options, setup.env, setup.local
     devices = ["cpu" if device.gpu is None else f"cuda:{device.gpu}" for device in local.devices]
     threads = node_environment(env, local, options)["OMP_NUM_THREADS"]
+    yield from _node_count(launch.node_count, launch.size)
     yield "ranks_here", len(local.devices), local.count_reason
     yield "devices", devices, local.device_reason
     own_threads = "1 for GPU ranks, an equal share for CPU ranks"

@@ -1,7 +1,6 @@
 """Find ranks that are steadily slow: they wait for a smaller share of their time. Pure."""
 
 import math
-import statistics
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -52,7 +51,7 @@ class Stragglers:
     def _judge(self) -> dict[int, float]:
         totals = {rank: _total(window[rank] for window in self._windows) for rank in self._open}
         usual = sorted(totals.values(), key=lambda count: count.share)[len(totals) // 2]
-        medians = [statistics.median_high(c.share for c in each.values()) for each in self._windows]
+        medians = [sorted(c.share for c in each.values())[len(each) // 2] for each in self._windows]
         slow = {}
         for rank, own in totals.items():
             lost = usual.share - own.share

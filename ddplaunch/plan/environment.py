@@ -29,7 +29,7 @@ _OF_EACH_RANK = (
 def set_after_fork(scheduler: Scheduler, local: LocalRanks | None) -> list[str]:
     """The names of the variables that a rank may be given, in any attempt."""
     narrowed = local is None or any(device.narrowed for device in local.devices)
-    theirs = scheduler.rank_variables(RankPlace(0, 0, 1, [0], "1"))
+    theirs = scheduler.rank_variables(RankPlace(0, 0, 1, [0], "1", 0, 1, "any"))
     return [*_OF_EACH_RANK, *theirs, *(VISIBILITY_VARIABLES if narrowed else ())]
 
 

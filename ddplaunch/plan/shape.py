@@ -141,7 +141,7 @@ def _shape(options: Options, env: Mapping[str, str], scheduler: Scheduler, as_ra
     if as_rank:
         return Launch("local", "no launcher started this process", scheduler, whole_node=False)
     if shell := scheduler.shell():
-        return as_shell(shell, scheduler)
+        return _as_shell(shell, scheduler)
     if options.node_rank:
         raise UsageError(f"{options.sources['node_rank']} needs the node count. Add --nnodes.")
     return Launch("local", "no Slurm job, and no other node was named", scheduler)
@@ -153,11 +153,11 @@ def where_starter_is_missing(launch: Launch, options: Options) -> Launch:
         return launch
     if not (in_place := launch.scheduler.without_starter()):
         return launch
-    launch = as_shell(in_place, launch.scheduler)
+    launch = _as_shell(in_place, launch.scheduler)
     return _around_container(launch, options) if options.run_in else launch
 
 
-def as_shell(shell: Shell, scheduler: Scheduler) -> Launch:
+def _as_shell(shell: Shell, scheduler: Scheduler) -> Launch:
     if shell.in_place:
         return Launch("local", shell.reason, scheduler, job_tasks=shell.tasks)
     return Launch("shell", shell.reason, scheduler)

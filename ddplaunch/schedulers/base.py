@@ -55,9 +55,9 @@ class RankPlace(NamedTuple):
     world_size: int
     node_ranks: Sequence[int]
     ranks_per_node: str
-    node_rank: int = 0
-    nodes: int = 1
-    hosts: str = "localhost"  # by node rank; empty if they are those that the scheduler started
+    node_rank: int
+    nodes: int
+    hosts: str  # by node rank; empty if they are those that the scheduler started
 
 
 class Advice(NamedTuple):
