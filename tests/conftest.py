@@ -27,6 +27,15 @@ LONG = (
     "test_lead_that_is_cut_off_does_not_go_on_alone[22.05",
     "test_site_that_forbids_shrinking_is_named_and_its_requeue_takes_over[24.11",
     "test_warning_signal_requeue_and_report_cross_the_container[bwrap",
+    "test_only_the_warned_array_task_is_requeued[exec srun python",
+    "test_ranks_agree_on_an_id_that_is_new_for_each_run[torchrun",
+    "test_job_submitted_from_a_pty_shell_is_not_taken_for_that_shell[newer_cluster",
+    "test_ranks_land_where_slurm_put_them[cluster-init-heterogeneous",
+    "test_function_written_for_mp_spawn_runs_on_its_devices_with_no_main_guard[spawn",
+    "test_processes_on_one_host_form_one_world[openmpi-python",
+    "test_accelerates_own_scripts_pass_on_two_nodes[test_sync",
+    "test_installed_wheels_job_trains_on_slurm[one node",
+    "test_installed_wheels_job_trains_on_slurm[many nodes",
 )
 
 

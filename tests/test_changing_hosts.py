@@ -99,13 +99,15 @@ def test_group_of_a_real_script_grows_from_one_machine_to_two(hosts):
 
 def test_host_that_hangs_twice_is_swapped_out(hosts):
     script = """
-        import os, time, torch.distributed as dist
+        import sys
+        preloaded = "omegaconf" in sys.modules
+        import os, time, omegaconf, torch.distributed as dist
         dist.barrier()
         time.sleep(1000 if os.uname().nodename == "gpu09" else 0)
         dist.barrier()
-        print("done on", os.uname().nodename)
+        print(preloaded, os.uname().nodename)
     """
     flags = ["--spare-nodes=1", "--max-restarts=1", "--timeout=5", write("t.py", script)]
     lead, swapped, spare = map(succeeded, run_on_hosts(hosts, 3, *ENDPOINT, *flags))
-    assert (lead.out, swapped.out, spare.out) == ("done on gpu08\n", "", "done on gpu10\n")
+    assert (lead.out, swapped.out, spare.out) == ("True gpu08\n", "", "True gpu10\n")
     assert lead.err.count("failed: rank 1 on gpu09 held up the others") == 2

@@ -203,7 +203,7 @@ def test_variables_set_before_importing_torch_are_honoured():
     )
     result = succeeded(ddplaunch(write("t.py", script), env={"OMP_NUM_THREADS": 2}))
     assert result.out == "1 True\n"
-    assert "spawned (sets OMP_NUM_THREADS at settings.py:1)" in result.err
+    assert "sets OMP_NUM_THREADS at settings.py:1" in ddplaunch("--dry-run", "t.py").out
 
 
 def test_variable_that_the_scan_cannot_see_gets_one_warning():

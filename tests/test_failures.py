@@ -240,6 +240,7 @@ def test_node_that_drops_off_the_network_is_named(cluster, lost, rank):
     wait_until(lambda: not any(map(psutil.pid_exists, pids)), "every rank's death")
     job.wait_for("ddplaunch: failed")
     assert verdict_of(job.log).startswith(f"rank {rank} on {lost} was lost: ")
+    assert "--spare-nodes, --nnodes MIN:MAX or --requeue-on lost-node" in job.log
     cluster.filter(lost)
     assert job.finish().status == 1
 

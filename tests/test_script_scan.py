@@ -81,15 +81,13 @@ def test_profiler_makes_ranks_spawn():
     assert plan["start"]["value"] == "spawn"
 
 
-def test_dry_run_marks_what_only_the_roll_call_can_know():
+def test_dry_run_marks_what_only_the_rendezvous_can_know():
     write("t.py", "open('ran', 'w')")
     alone = plan_of("--nproc_per_node", "2", "t.py", env={"CUDA_VISIBLE_DEVICES": "4,5,6"})
     assert alone["devices"] == {"value": ["cuda:0", "cuda:1"], "reason": "3 GPUs are visible"}
     assert (alone["world_size"]["value"], alone["backend"]["value"]) == (2, "nccl")
     table = succeeded(ddplaunch("--dry-run", "--nnodes=2", "--master-addr=localhost", "t.py")).out
-    assert ["interface", "?", "the", "roll", "call", "decides"] in map(
-        str.split, table.splitlines()
-    )
+    assert ["interface", "?", "the", "rendezvous", "decides"] in map(str.split, table.splitlines())
 
 
 @pytest.mark.parametrize(

@@ -52,10 +52,11 @@ def test_ranks_get_the_folder_python_and_words_and_one_report_names_the_failure(
 
 def test_hosts_that_cannot_be_used_are_named_and_nothing_starts(hosts, start):
     hosts.filter("gpu10", "tcp dport 22 reject with tcp reset")
-    (error,) = errors(start("--hosts=gpu[08-11]", *LEDGER).finish())
-    assert re.search(
-        r"gpu10 \(.*refused.*gpu11 \(.*Permission denied.*ssh-copy-id gpu11`\.$", error
-    )
+    for names, cause in (
+        ("gpu[08-10]", r"gpu10 \(.*refused"),
+        ("gpu08,gpu11", r"gpu11 \(.*Permission denied.*ssh-copy-id gpu11`\.$"),
+    ):
+        assert re.search(cause, *errors(start(f"--hosts={names}", *LEDGER).finish()))
     assert not Path("ledger").exists()
 
 

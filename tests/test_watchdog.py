@@ -7,6 +7,7 @@ import pytest
 from ddplaunch import protocol
 from ddplaunch.lead import events
 from ddplaunch.lead.attempt import Limits
+from ddplaunch.lead.roster import Roster
 from ddplaunch.lead.run import Run
 from ddplaunch.lead.stragglers import Stragglers
 from ddplaunch.plan.assign import Site
@@ -22,7 +23,13 @@ STACKS = [
 def story(progress_at, until, stall_s=None):
     """When the lead says something, or orders a stop."""
     site = Site("run", "launch", "", 0, {"n": InterfaceSettings("lo", {})})
-    run = Run([Member("gpu08", "", "n", 1, [None] * 2)], site, Limits(30, 30, 0, 40, stall_s), 0, 0)
+    run = Run(
+        Roster([Member("gpu08", "", "n", 1, [None] * 2)], None),
+        site,
+        Limits(30, 30, 0, 40, stall_s),
+        0,
+        0,
+    )
     agenda, found = list(progress_at), []
     while (now := min([run.deadline, *agenda[:1]])) < until:
         due = agenda[:1] == [now] and agenda.pop(0) is not None

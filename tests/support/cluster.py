@@ -1,6 +1,7 @@
 """A real Slurm on a test network. Each node claims 8 CPUs and 4 placeholder GPUs."""
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -58,9 +59,12 @@ class Job:
         return any(state in ACTIVE_STATES for state in states)
 
     def wait_for(self, text, count=1):
+        polls = itertools.count(1)
+
         def seen():
             found = self.log.count(text) >= count
-            assert found or self.active() or self.log.count(text) >= count, self.log
+            if not found and next(polls) % 40 == 0:  # asking Slurm costs more than reading
+                assert self.active() or self.log.count(text) >= count, self.log
             return found
 
         wait_until(seen, lambda: f"{text!r} in:\n{self.log}")

@@ -42,10 +42,13 @@ def clean_env(**extra):
 def wait_until(condition, what, deadline_s=DEADLINE_S):
     """Return the first true value of `condition()`. `what` may be a function, for late detail."""
     deadline = time.monotonic() + deadline_s
-    while not (value := condition()):
+    while True:
+        asked_at = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"gave up on {what() if callable(what) else what}"
-        time.sleep(0.05)
-    return value
+        # A condition that starts processes, such as Slurm's commands, must not starve the tests.
+        time.sleep(min(max(0.05, 20 * (time.monotonic() - asked_at)), 0.5))
 
 
 def marked(mark):

@@ -218,9 +218,9 @@ class Slurm(Scheduler):
         if not is_batch or self._env["SLURM_TASK_PID"] == str(os.getpid()):
             return None
         return (
-            "the batch script does not exec ddplaunch, so a cancel, the time limit or pre-emption "
-            "would lose the ranks' last output, the report and any requeue. Write `exec ddplaunch`"
-            ", with no wrapper such as `conda run`."
+            "the batch script does not exec ddplaunch itself, so a cancel, the time limit or "
+            "pre-emption would lose the ranks' last output, the report and any requeue; a wrapper "
+            "such as `conda run` may too. Write `exec ddplaunch`."
         )
 
     def shell(self) -> Shell:
