@@ -29,6 +29,11 @@ def signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
+def exit_status(code: int) -> int:
+    """As a shell reports a process's return code, which is negative after a signal."""
+    return code if code >= 0 else 128 - code
+
+
 def disposition(pid: int, number: int) -> Literal["default", "ignored", "caught"]:
     """What another process does on this signal, as far as /proc tells."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:

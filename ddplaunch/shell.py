@@ -13,7 +13,7 @@ from ddplaunch.console import Console
 from ddplaunch.finish import Finish
 from ddplaunch.options import Options
 from ddplaunch.plan.shape import Launch
-from ddplaunch.processes import WARNING_SIGNALS, signal_name
+from ddplaunch.processes import WARNING_SIGNALS, exit_status, signal_name
 from ddplaunch.runs.result import Failure, NodesLost, RunResult
 from ddplaunch.schedulers.base import Starter
 from ddplaunch.signals import Signals
@@ -127,7 +127,7 @@ class _Shell:
         code = await in_thread(process.wait)
         if self._results:
             return self._results[min(self._results)]
-        status = code if code >= 0 else 128 - code
+        status = exit_status(code)
         if status == 0 or not self._hears_agents:
             return RunResult(status)
         self._console.write(2, self._blame, None, precious=False)

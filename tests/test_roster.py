@@ -177,4 +177,4 @@ def test_which_failures_count_against_a_node(kind, ranks, summary, hint, node):
 def test_node_is_excluded_only_if_another_like_it_is_in_service(third, job, will_do):
     own = "gpu:a100:4(S:0-1)|new|64|500|mixed"
     nodes = parse_nodes(f"n1|{own}\nn2|{own}\nn3|{third}\n")
-    assert (why_needed(job, 2, ["n1", "n2"], ["n2"], nodes) is None) == will_do
+    assert (why_needed(job, ["n1", "n2"], ["n2"], nodes) is None) == will_do

@@ -4,7 +4,7 @@ import re
 import signal
 
 from ddplaunch.detect.torch_facts import COMMUNICATION_ERROR, TIMEOUT_ERROR
-from ddplaunch.processes import signal_name
+from ddplaunch.processes import exit_status, signal_name
 from ddplaunch.protocol import RankExit, RankStack
 from ddplaunch.stacks import as_traceback, parse_dump, without_ours
 
@@ -70,7 +70,7 @@ def exit_of_code(
     # A script that enables faulthandler itself sends the dump to standard error.
     dump = dump or stderr_tail.partition("Fatal Python error")[2]
     frames = without_ours(parse_dump(dump)) if -code in _DUMPED else ()
-    summary, status = f"was killed by {signal_name(-code)}", 128 - code
+    summary, status = f"was killed by {signal_name(-code)}", exit_status(code)
     if -code == signal.SIGABRT and (watchdog := _WATCHDOG.search(stderr_tail)):
         detail = f"{as_traceback(frames)}\n{watchdog[0]}".strip()
         summary, timed_out = "was aborted by NCCL's watchdog", "timeout" in watchdog[1]

@@ -206,7 +206,6 @@ class Attempt:
         elif phase is Phase.PREPARING and self._losses:
             self.busy.clear()  # nothing has started
             self._end()
-            self._end()
         elif phase is Phase.RUNNING and (self._has_failed() or self._is_interrupted()):
             self._enter(Phase.COLLECTING)
             if not self._has_cause() and not self.signals:

@@ -11,7 +11,7 @@ from ddplaunch.schedulers.base import Scheduler, Shell, Task
 from ddplaunch.schedulers.node_count import NodeCount, plan_node_count
 from ddplaunch.schedulers.torchrun import GivenRank, is_stray, read_given_rank
 
-_OUR_PORTS = range(15000, 29000)  # below the kernel's ephemeral ports and torchrun's defaults
+OUR_PORTS = range(15000, 29000)  # below the kernel's ephemeral ports and torchrun's defaults
 _SEQUENCE_LENGTH = 32
 _RDZV_PORT, _MASTER_PORT = 29400, 29500
 
@@ -68,7 +68,7 @@ class Launch(NamedTuple):
 
 def port_sequence(identity: str, allowed: range | None) -> tuple[int, ...]:
     """Ports that every member works out alike, and that differ from one launch to the next."""
-    ports = allowed or _OUR_PORTS
+    ports = allowed or OUR_PORTS
     first = zlib.crc32(identity.encode(errors="surrogateescape"))
     return tuple(ports[(first + n) % len(ports)] for n in range(min(_SEQUENCE_LENGTH, len(ports))))
 

@@ -16,7 +16,7 @@ import sys
 from ddplaunch import control, wire
 from ddplaunch.detect.interfaces import read_interfaces
 from ddplaunch.plan.network import is_routable
-from ddplaunch.processes import SHELL_VARIABLE, adopt_orphans, end_descendants
+from ddplaunch.processes import SHELL_VARIABLE, adopt_orphans, end_descendants, exit_status
 from ddplaunch.remote.container import agent_command
 from ddplaunch.remote.orders import READY_MARK, Beat, HostReady, Prepare, SshPlan, StartAgent
 from ddplaunch.rendezvous.sockets import listen
@@ -75,8 +75,7 @@ def _supervise(plan: SshPlan, start: StartAgent) -> int:
     with contextlib.suppress(subprocess.TimeoutExpired):
         agent.wait(plan.shutdown_s + _REPORT_S)
     end_descendants(os.getpid())
-    code = agent.wait()
-    return code if code >= 0 else 128 - code
+    return exit_status(agent.wait())
 
 
 def main() -> int:

@@ -26,6 +26,7 @@ from ddplaunch.processes import (
     RELAYED_SIGNALS,
     WARNING_SIGNALS,
     die_with_parent,
+    exit_status,
     signal_name,
 )
 from ddplaunch.remote.orders import (
@@ -109,7 +110,7 @@ class _Host:
 
     @property
     def status(self) -> int:
-        return self._ssh.returncode if self._ssh.returncode >= 0 else 128 - self._ssh.returncode
+        return exit_status(self._ssh.returncode)
 
     def problem(self) -> str:
         if self.ready or not self.ended:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ddplaunch.errors import UsageError
 from ddplaunch.options import Options
-from ddplaunch.plan.shape import Launch
+from ddplaunch.plan.shape import OUR_PORTS, Launch
 from ddplaunch.processes import escape_colons
 from ddplaunch.remote.container import agent_command
 from ddplaunch.schedulers.base import Starter
@@ -33,7 +33,7 @@ def _plan(options: Options) -> str:
     from ddplaunch.remote.orders import SshPlan
 
     nodes = f"{options.min_nodes or len(options.hosts)}:{len(options.hosts)}"
-    ports = options.port_range or range(15000, 29000)
+    ports = options.port_range or OUR_PORTS
     limits = (options.node_timeout, options.shutdown_timeout)
     plan = SshPlan(options.hosts, nodes, (ports.start, ports.stop), options.run_in, *limits)
     return wire.encode(plan).decode().rstrip()

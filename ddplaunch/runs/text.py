@@ -51,6 +51,7 @@ def describe_cut_offs(cut_off: Sequence[CutOff]) -> list[str]:
 
 
 def _hint(hint: Hint, advice: Advice) -> str:
+    check_node = f"check that node's system log. If it recurs, {advice.leave_out}."
     hints: dict[Hint, str] = {
         "gpu memory": (
             "the GPU's memory ran out. Lower the batch size, or shard or checkpoint the model."
@@ -73,10 +74,10 @@ def _hint(hint: Hint, advice: Advice) -> str:
             "it has this module, and that every node sees the same files."
         ),
         "lost node": (
-            f"check that node's system log. If it recurs, {advice.leave_out}. A run can outlive "
-            "it with --spare-nodes, --nnodes MIN:MAX or --requeue-on lost-node."
+            f"{check_node} A run can outlive it with --spare-nodes, --nnodes MIN:MAX or "
+            "--requeue-on lost-node."
         ),
-        "bad node": f"check that node's system log. If it recurs, {advice.leave_out}.",
+        "bad node": check_node,
         "terminated": f"{advice.who_terminates}. ctx.should_stop() lets you save.",
     }
     return hints[hint]

@@ -36,7 +36,7 @@ def parse_nodes(output: str) -> list[Node]:
 
 
 def why_needed(
-    job: Record, size: int, had: Collection[str], lost: Collection[str], nodes: Sequence[Node]
+    job: Record, had: Collection[str], lost: Collection[str], nodes: Sequence[Node]
 ) -> str | None:
     """None if the job can do without `lost`. Only nodes that are like those it `had` count."""
     if "HetJobId" in job:
@@ -54,6 +54,7 @@ def why_needed(
         )
 
     kinds = {each._replace(name="") for each in own}
+    size = len(had)
     left = sum(n.in_service and n.name not in barred and will_do(n) for n in nodes)
     return f"the job needs {size} nodes, and only {left} others would do" if left < size else None
 
@@ -76,7 +77,7 @@ class Exclusion:
         # As it started, for that is the size at which it comes back.
         had = hosts_in(self._env, "SLURM_JOB_NODELIST") or hosts_in(job)
         try:
-            reason = why_needed(job, len(had), had, self._lost, self._nodes(job))
+            reason = why_needed(job, had, self._lost, self._nodes(job))
         except LaunchError as error:
             reason = str(error).rstrip(".")
         if reason:

@@ -23,8 +23,9 @@ def hosts_in(record: Mapping[str, str], field: str = "NodeList") -> Sequence[str
 def shrink(job_id: str, hosts: Collection[str], env: Mapping[str, str]) -> None:
     """Without these nodes, the job is not ended when Slurm marks them DOWN."""
     for part in commands.show_job(job_id, env):
-        kept = [host for host in hosts_in(part) if host not in hosts]
-        if part["JobState"] in commands.RUNNING and len(kept) < len(hosts_in(part)):
+        held = hosts_in(part)
+        kept = [host for host in held if host not in hosts]
+        if part["JobState"] in commands.RUNNING and len(kept) < len(held):
             name = part["JobId"] if "HetJobId" in part else job_id
             update = ["scontrol", "update", f"JobId={name}", f"NodeList={compress_hosts(kept)}"]
             with tempfile.TemporaryDirectory() as folder:  # it writes two scripts where it runs
@@ -48,7 +49,7 @@ def drop(
 
 
 def held_hosts(parts: Sequence[Record], requeues: int) -> set[str]:
-    """None unless this start of the job is still running."""
+    """Empty unless this start of the job is still running."""
     running = (p for p in parts if p["JobState"] in commands.RUNNING)
     return {
         host for part in running if int(part["Restarts"]) <= requeues for host in hosts_in(part)
