@@ -10,21 +10,14 @@ import ctypes
 import gc
 import io
 import itertools
-import os
-import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 
+from ddplaunch.worker.native_exit import NativeExit
+
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-
-
-def _native_libraries() -> set[str]:
-    """Those that Python and libc load for themselves have nothing to do at exit."""
-    with open("/proc/self/maps", errors="replace") as maps:
-        paths = set(re.findall(r"(?m) r-xp \S+ \S+ \S+ +(/.*)$", maps.read()))
-    return {path for path in paths if "/lib-dynload/" not in path and "/libnss_" not in path}
 
 
 def _with_finalisers(objects: list[object]) -> list[object]:
@@ -60,13 +53,14 @@ class QuickExit:
 
     def __init__(self) -> None:
         self._modules: set[str] = set()
-        self._libraries: set[str] = set()  # torch's
+        self._native: NativeExit | None = None
         self._to_finalise: list[Callable[[], object]] = []
         atexit.register(self._finish)
 
     def note_torch(self) -> None:
         if sys.platform == "linux":
-            self._libraries = _native_libraries()
+            with contextlib.suppress(AttributeError):
+                self._native = NativeExit()
             self._leave_standing()
 
     def _leave_standing(self) -> None:
@@ -78,6 +72,8 @@ class QuickExit:
         gc.freeze()
 
     def note_packages(self) -> None:
+        if self._native:
+            self._native.note_packages()
         for each in _with_finalisers(gc.get_objects()):
             try:
                 self._to_finalise.append(weakref.ref(each))
@@ -91,12 +87,8 @@ class QuickExit:
         if any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
             gc.unfreeze()  # nanobind, which triton uses, lists whatever is left as a leak
             return
-        in_use = sys.modules["torch"].cuda.is_initialized() or "LD_PRELOAD" in os.environ
-        libc = ctypes.CDLL(None)
-        # Any other native library may have files to close, so then C's exit runs in full.
-        if not in_use and _native_libraries() <= self._libraries and hasattr(libc, "on_exit"):
-            libc.on_exit(libc._exit, None)  # handlers run last to first
-            libc["__cxa_atexit"](libc.fflush, None, None)
+        if self._native:
+            self._native.skip_torch()
         ours = {"__main__", "__mp_main__", *sys.stdlib_module_names}
         names = [name for name in self._modules if name.partition(".")[0] not in ours]
         # Python collects the script's garbage, and then clears the modules that still live, from
