@@ -20,10 +20,11 @@ from ddplaunch.ranges import compress_numbers
 from ddplaunch.schedulers.base import Scheduler
 
 MODES = ("node", "socket", "exclusive", "core-complex")
-# Cores, NUMA nodes, cores to a cache, and each GPU's node. Both have two sockets, and two threads
-# to a core. The first is laid out as a DGX A100, the second as a DGX H100.
-EPYC = 128, 8, 4, (3, 3, 1, 1, 7, 7, 5, 5)
-XEON = 112, 2, 56, (0, 0, 0, 0, 1, 1, 1, 1)
+# Cores, NUMA nodes, cores to a cache, and each GPU's node, as lscpu and `nvidia-smi topo -m` have
+# recorded them on public trackers. All have two sockets, and two threads to a core.
+EPYC = 128, 8, 4, (3, 3, 1, 1, 7, 7, 5, 5)  # a DGX A100
+XEON = 112, 2, 56, (0, 0, 0, 0, 1, 1, 1, 1)  # github.com/NVIDIA/go-gpuallocator/issues/17
+PCIE = 56, 2, 28, (0, 0, 0, 0, 1, 1, 1, 1)  # github.com/rapidsai/dask-cuda/issues/1381
 ALL = "0,1,2,3,4,5,6,7"
 
 
@@ -60,7 +61,7 @@ def lay_out(root, cores, nodes, to_a_cache, gpu_nodes):
 
 @pytest.fixture(scope="module")
 def roots(tmp_path_factory):
-    return {each: lay_out(tmp_path_factory.mktemp("root"), *each) for each in (EPYC, XEON)}
+    return {each: lay_out(tmp_path_factory.mktemp("root"), *each) for each in (EPYC, XEON, PCIE)}
 
 
 def planned(root, mode, visible, mask, variable="CUDA_VISIBLE_DEVICES", env=None, **flags):
@@ -70,6 +71,27 @@ def planned(root, mode, visible, mask, variable="CUDA_VISIBLE_DEVICES", env=None
     machine = Machine("gpu08", len(mask), None, gpus)
     local = plan_devices(Launch("local", "", Scheduler()), options, machine, topology)
     return [compress_numbers(device.cpus) for device in local.devices], local.warning
+
+
+@pytest.mark.parametrize(
+    ("layout", "pairs"),
+    [
+        (EPYC, ["48-63,176-191", "16-31,144-159", "112-127,240-255", "80-95,208-223"]),
+        (XEON, ["0-55,112-167", "0-55,112-167", "56-111,168-223", "56-111,168-223"]),
+    ],
+)
+def test_node_gives_each_gpu_the_cpu_affinity_that_nvidia_smi_recorded(roots, layout, pairs):
+    cpus, _ = planned(roots[layout], "node", ALL, range(2 * layout[0]))
+    assert cpus[::2] == cpus[1::2] == pairs
+
+
+def test_recorded_job_with_eight_gpus_and_a_part_of_one_socket(roots):
+    """`srun --gpus=8 -c32`, where nvidia-smi left the affinity of the last four GPUs empty."""
+    mask = [*range(16), *range(56, 72)]
+    assert planned(roots[PCIE], "node", "0,1,2,3", mask) == (["0-15,56-71"] * 4, None)
+    cpus, warning = planned(roots[PCIE], "exclusive", ALL, mask)
+    assert cpus == [f"{n}-{n + 1},{n + 56}-{n + 57}" for n in range(0, 16, 2)]
+    assert "no CPU next to the GPU" in warning
 
 
 @pytest.mark.parametrize(
