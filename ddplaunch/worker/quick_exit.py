@@ -52,7 +52,7 @@ class QuickExit:
     """Make it before all else, so that it has the very last exit handler."""
 
     def __init__(self) -> None:
-        self._modules: set[str] = set()
+        self._modules: list[str] = []
         self._native: NativeExit | None = None
         self._to_finalise: list[Callable[[], object]] = []
         atexit.register(self._finish)
@@ -64,7 +64,8 @@ class QuickExit:
             self._leave_standing()
 
     def _leave_standing(self) -> None:
-        self._modules = set(sys.modules)
+        ours = {"__main__", "__mp_main__", *sys.stdlib_module_names}
+        self._modules = [name for name in sys.modules if name.partition(".")[0] not in ours]
         # At exit torch takes each of its operators out of its own table again.
         for finaliser in list(getattr(weakref.finalize, "_registry", ())):
             if (call := finaliser.peek()) and call[1].__module__ == "torch.library":
@@ -89,13 +90,11 @@ class QuickExit:
             return
         if self._native:
             self._native.skip_torch()
-        ours = {"__main__", "__mp_main__", *sys.stdlib_module_names}
-        names = [name for name in self._modules if name.partition(".")[0] not in ours]
         # Python collects the script's garbage, and then clears the modules that still live, from
         # the last to the first. So this one's turn comes when all else is still whole.
         last = sys.modules["__last__"] = ModuleType("__last__")
         vars(last)["trigger"] = _WhenDropped(self._finalise_survivors)
-        standing = [last, *(sys.modules.pop(name, None) for name in names)]
+        standing = [last, *(sys.modules.pop(name, None) for name in self._modules)]
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(standing))
 
     def _finalise_survivors(self) -> None:
