@@ -1,5 +1,6 @@
 """Scripts that import a framework: start, restart, memory and files, beside torchrun and python."""
 
+import functools
 import json
 
 from running import restart_seconds
@@ -23,8 +24,10 @@ def times(name: str) -> dict[str, object]:
 
 def sizes() -> dict[str, object]:
     trainer = both(8, SCRIPTS["Trainer"])
+    anonymous_mb = functools.partial(pss_mb, field="Pss_Anon")
     return {
         "Trainer, summed PSS, 8 ranks (MB)": side_by_side(trainer, pss_mb, rounds=1),
+        "Trainer, its anonymous part (MB)": side_by_side(trainer, anonymous_mb, rounds=1),
         "Trainer, files opened, 8 ranks": side_by_side(trainer, files_opened, rounds=1),
     }
 

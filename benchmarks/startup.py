@@ -1,9 +1,11 @@
 """Start-up time, memory and files opened on one node, beside torchrun and beside the limit."""
 
 import json
+import re
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 from timing import (
     CORES,
@@ -26,12 +28,12 @@ DDP_LIMIT = ["python", "-c", "import torch, torch.distributed, torch._dynamo"]
 HUNG_S = 15
 
 
-def pss_mb(command: Command) -> float:
+def pss_mb(command: Command, field: str = "Pss") -> float:
     launch = Running([*command, "hold"])
     launch.wait_for("holding", 8)
-    total = sum(process.memory_full_info().pss for process in marked(launch.mark))
+    texts = [Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in marked(launch.mark)]
     launch.kill()
-    return total / 2**20
+    return sum(int(kb) for kb in re.findall(rf"\n{field}: +(\d+)", "".join(texts))) / 1024
 
 
 def files_opened(command: Command) -> float:

@@ -17,6 +17,7 @@ from time import monotonic  # by name, so that a signal is not taken for an impo
 from typing import TYPE_CHECKING
 
 from ddplaunch import preloading, processes, wire
+from ddplaunch.worker.library_pages import release_library_pages
 from ddplaunch.worker.loaded import cuda_has_started, is_loaded
 from ddplaunch.worker.order import Order
 from ddplaunch.worker.quick_exit import QuickExit
@@ -107,6 +108,8 @@ class _Preloader:
             match order:
                 case preloading.Preload():
                     self._answer(self._preload(order))
+                    if self._trials:  # with torch alone, it is not worth the time
+                        release_library_pages()
                 case preloading.SignalRanks(number, listeners):
                     self._relay(number, listeners)
                 case preloading.ForkStore(debug):
