@@ -105,6 +105,21 @@ def test_right_calls_pass_and_wrong_ones_raise_in_place_of_hanging():
     assert "Detected mismatch between collectives" in result.err
 
 
+@pytest.mark.parametrize("start", ["dist.init_process_group('gloo')", "ddplaunch.init()"])
+def test_ddp_trains(start):
+    script = f"""
+        import ddplaunch, torch, torch.distributed as dist
+        {start}
+        layer = torch.nn.Linear(1, 1, bias=False)
+        model = torch.nn.parallel.DistributedDataParallel(layer)
+        for _ in range(3):
+            model(torch.tensor([2.0 * dist.get_rank()])).sum().backward()
+        print("gradient", layer.weight.grad.item())
+    """
+    result = succeeded(ddplaunch("--debug", "--nproc-per-node=2", write("t.py", script)))
+    assert result.out.splitlines().count("gradient 3.0") == 2
+
+
 def test_our_own_messages_pass_the_checks():
     result = ddplaunch("--debug", "--nproc-per-node=4", SCRIPTS / "exchange.py", "gloo", 10)
     assert succeeded(result).out.splitlines().count("ok") == 4

@@ -23,6 +23,7 @@ _LIBRARIES = tuple(f"{package.__path__[0]}{os.sep}" for package in (torch, ddpla
 _SLOWEST_POLL_S = 0.1
 _choosing_sender = threading.Lock()
 _torch_recv = dist.ProcessGroup.recv
+_torch_log_construction = dist.Logger.set_construction_data_and_log
 
 
 @functools.cache
@@ -32,6 +33,13 @@ def install_checks() -> None:
     kind: Any = dist.ProcessGroup
     kind.recv_anysource = lambda group, tensors, tag: _AnySource(group, tensors, tag)
     kind.send, kind.recv = _checked(kind.send, "sends"), _checked(kind.recv, "expects")
+    dist.Logger.set_construction_data_and_log = _log_construction  # type: ignore[assignment,method-assign]
+
+
+def _log_construction(*arguments: Any) -> None:
+    """DDP's logger takes the wrapper that DETAIL adds for Gloo's own group, and dies of SIGSEGV."""
+    if dist.get_backend() != "gloo" or dist.get_debug_level() != dist.DebugLevel.DETAIL:
+        _torch_log_construction(*arguments)
 
 
 def _callers_line() -> str:
