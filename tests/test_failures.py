@@ -106,6 +106,17 @@ def test_out_of_memory_killer_is_named(small_cgroup):
     assert "hint: the node's memory ran out" in report_of(result.err)
 
 
+def test_ranks_that_crash_alike_are_named_together():
+    script = """
+        import ctypes, signal, torch.distributed as dist
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        dist.barrier()
+        ctypes.string_at(0)
+    """
+    result = ddplaunch("--nproc-per-node=2", write("t.py", script))
+    assert verdict_of(result.err) == f"ranks 0-1 on {HOST} were killed by SIGSEGV"
+
+
 def test_same_error_on_many_ranks_is_shown_once_and_its_victims_in_one_line():
     script = """
         import torch.distributed as dist, time

@@ -165,6 +165,10 @@ def _ranks(exits: Sequence[RankExit]) -> list[int]:
     return [each.rank for each in exits]
 
 
+def _said_of(alike: Sequence[RankExit]) -> str:
+    return re.sub("^was ", "were ", alike[0].summary) if alike[1:] else alike[0].summary
+
+
 def _hint_for(cause: RankExit) -> Hint | None:
     if cause.out_of_memory:
         return "node memory"
@@ -176,11 +180,11 @@ def _hint_for(cause: RankExit) -> Hint | None:
 def _own_fault(evidence: Evidence, own: Sequence[RankExit]) -> Failure:
     same, *others = _alike(own)
     cause, shown = same[0], others[:_SHOWN]
-    notes = [f"{evidence.who(_ranks(group))} also {group[0].summary}" for group in shown]
+    notes = [f"{evidence.who(_ranks(group))} also {_said_of(group)}" for group in shown]
     notes += [f"and {len(others) - _SHOWN} other errors"] if others[_SHOWN:] else []
     notes += _followed(evidence, _ranks(own))
     assert cause.kind not in ("returned", "communication", "stopped")
-    what = (cause.status, _ranks(same), cause.summary, cause.detail, notes, _hint_for(cause))
+    what = (cause.status, _ranks(same), _said_of(same), cause.detail, notes, _hint_for(cause))
     traces = [Trace(evidence.who([g[0].rank]), g[0].detail) for g in shown if g[0].detail]
     return _failure(evidence, cause.kind, *what)._replace(other_traces=traces)
 
