@@ -11,7 +11,9 @@ from support.reports import HOST, report_of, verdict_of
 
 TOP = "import ctypes, os, signal, time, torch, torch.distributed as dist\n"
 TOP += "rank = dist.get_rank(); dist.barrier()\n"
-HELD_UP = "rank {} on " + HOST + " held up the others for 3 s (--stall-timeout)"
+# Start-up gets ten times this, and importing torch on a crowded machine can take over 30 s.
+LIMIT = "--stall-timeout=6"
+HELD_UP = "rank {} on " + HOST + " held up the others for 6 s (--stall-timeout)"
 SOAK_S = int(os.environ.get("SOAK_HEALTHY_S", 0))
 
 
@@ -20,7 +22,7 @@ def script(body):
 
 
 def stalled(body, ranks=2, *flags):
-    return ddplaunch(f"--nproc-per-node={ranks}", "--stall-timeout=3", *flags, script(body))
+    return ddplaunch(f"--nproc-per-node={ranks}", LIMIT, *flags, script(body))
 
 
 WRAPPED = """
@@ -46,7 +48,7 @@ def test_stuck_rank_is_named(how):
     # Loading FSDP is a pause too, so that comes before the first progress.
     text = TOP.replace("; dist.barrier()", "\n" if how in ("ddp", "fsdp") else "; dist.barrier()")
     file = write("t.py", text + textwrap.dedent(ONE_IS_STUCK[how]))
-    result = ddplaunch("--nproc-per-node=2", "--stall-timeout=3", file)
+    result = ddplaunch("--nproc-per-node=2", LIMIT, file)
     assert (result.status, verdict_of(result.err)) == (1, HELD_UP.format(1))
 
 
@@ -63,7 +65,7 @@ def test_stuck_rank_of_a_subgroup_is_named():
 @pytest.mark.parametrize(("ranks", "who"), [(1, "rank 0"), (2, "ranks 0-1")])
 def test_all_are_stuck(ranks, who):
     result = stalled("time.sleep(600)", ranks)
-    assert verdict_of(result.err) == f"{who} on {HOST} made no progress for 3 s (--stall-timeout)"
+    assert verdict_of(result.err) == f"{who} on {HOST} made no progress for 6 s (--stall-timeout)"
     assert "t.py:3" in report_of(result.err)
 
 
@@ -79,19 +81,19 @@ def test_stuck_loader_workers_own_stack_is_shown(method):
             loader = torch.utils.data.DataLoader(Data(), **how)
             for batch in loader: torch.distributed.all_reduce(batch)
     """
-    result = ddplaunch("--stall-timeout=3", write("t.py", text))
+    result = ddplaunch(LIMIT, write("t.py", text))
     assert "is at t.py:4, in a DataLoader worker" in report_of(result.err)
     assert "line 4, in __getitem__" in report_of(result.err)
 
 
 def test_time_in_which_the_job_is_suspended_is_no_stall():
     body = "print('ready')\nwhile not os.path.exists('go'): dist.barrier(); time.sleep(0.05)"
-    launch = Running(["ddplaunch", "--stall-timeout=2", script(body)])
+    launch = Running(["ddplaunch", LIMIT, script(body)])
     launch.wait_for("ready")
     time.sleep(1)  # for its first progress to count
     for process in (everyone := marked(launch.mark)):
         process.suspend()
-    time.sleep(4)  # the suspension itself
+    time.sleep(8)  # the suspension itself
     for process in everyone:
         process.resume()
     time.sleep(1)
@@ -108,15 +110,15 @@ def test_start_up_steps_and_a_save_that_writes_are_no_stall():
     text = """
         import time, torch, torch.distributed as dist
         optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
-        time.sleep(5)
-        for _ in range(25 * (dist.get_rank() == 0)):
+        time.sleep(9)
+        for _ in range(45 * (dist.get_rank() == 0)):
             optimizer.step(); time.sleep(0.2)
         with open("big", "wb", buffering=0) as file:
-            for _ in range(25 * (dist.get_rank() == 0)):
+            for _ in range(45 * (dist.get_rank() == 0)):
                 file.write(bytes(1 << 17)); time.sleep(0.2)
         dist.barrier()
     """
-    succeeded(ddplaunch("--nproc-per-node=2", "--stall-timeout=3", write("t.py", text)))
+    succeeded(ddplaunch("--nproc-per-node=2", LIMIT, write("t.py", text)))
 
 
 def test_printing_is_progress_for_a_program_only():
