@@ -36,6 +36,22 @@ LONG = (
     "test_accelerates_own_scripts_pass_on_two_nodes[test_sync",
     "test_installed_wheels_job_trains_on_slurm[one node",
     "test_installed_wheels_job_trains_on_slurm[many nodes",
+    "test_recipe_ends_with_the_weights_of_an_uninterrupted_run[lightning",
+    "test_a_week_of_experiments[from_git",
+    "test_example_trains_on_two_nodes_as_one_process_does",
+    "test_same_as_under_python[spawn-pool",
+    "test_slurms_signal_spares_loader_workers_and_reaches_the_scripts_handler_once[-s TERM",
+    "test_slurms_signal_spares_loader_workers_and_reaches_the_scripts_handler_once[-b -s USR1",
+    "test_job_submitted_from_a_pty_shell_is_not_taken_for_that_shell[cluster-srun",
+    "test_what_python_joins_at_exit_has_no_deadline[spawn",
+    "test_term_before_the_first_should_stop_is_kept[spawn",
+    "test_scatter_between_hosts_with_decoy_interfaces[order1",
+    "test_job_outlives_a_cut_and_a_lost_spare_at_once_and_their_going_down[24.11",
+    "test_job_is_requeued_without_the_lost_node_and_keeps_its_exclusions[22.05",
+    "test_rank_with_a_faulty_all_reduce_is_named[freezes",
+    "test_accelerates_own_scripts_pass_on_two_nodes[test_ops",
+    "test_teardown_that_waits_for_a_peer_at_work_fails_nobody[torchrun",
+    "test_processes_on_two_hosts_form_one_world[mpich-python",
 )
 
 
