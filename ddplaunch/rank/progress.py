@@ -8,7 +8,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddplaunch import protocol
 from ddplaunch.rank import torch_private
+from ddplaunch.rank.collective_counts import CollectiveCounts
 from ddplaunch.rank.world import World
+from ddplaunch.stacks import is_saving, main_thread_frames, waits_for_peers
 
 _PULSE_S = 0.4
 _STALE_S = 15  # Gloo's count of finished collectives can step back, and stay so in an idle group
@@ -19,7 +21,8 @@ class Sampler:
     def __init__(self, world: World) -> None:
         self._world = world
         self._stepped = self._has_optimizer = self._moved = False
-        self._counters: object = (0, {})
+        self._collectives = CollectiveCounts()
+        self._counters: tuple[int, object] = (0, {})
         self._issued: dict[str, tuple[int, float]] = {}  # by group: the count, and since when
         self._step: list[bool] = []  # whether it waited, for each sample of the step under way
         self._step_lengths: deque[int] = deque(maxlen=50)
@@ -33,15 +36,20 @@ class Sampler:
     def has_unfinished_collective(self) -> bool:
         return any(issued > done for issued, done in torch_private.collective_counts().values())
 
-    def sample(self, in_collective: bool, saving: bool) -> protocol.Pulse | None:
+    def sample(self) -> protocol.Pulse | None:
         """Returns a pulse when one is due."""
-        now, groups = time.monotonic(), torch_private.collective_counts()
-        counters = torch_private.calls_issued(), groups
+        calls = torch_private.calls_issued()  # before the frames: it lets the script run on
+        frames, last_read_at = main_thread_frames(), self._collectives.read_at
+        now, groups = time.monotonic(), self._collectives.latest(calls, frames)
+        in_collective, saving = waits_for_peers(frames), is_saving(frames)
+        counters = sum(calls.values()), groups
         communicated = counters != self._counters and any((counters[0], *groups))
+        # Counts that were read late may show no more than our own calls.
+        since = last_read_at if counters[0] == self._counters[0] else now
         self._counters = counters
         stepped, self._stepped = self._stepped, False
         self._has_optimizer |= stepped
-        self._moved |= stepped or (communicated and now > self._world.own_calls_until)
+        self._moved |= stepped or (communicated and since > self._world.own_calls_until)
         for group, (issued, _) in groups.items():
             if self._issued.get(group, (None,))[0] != issued:
                 self._issued[group] = issued, now

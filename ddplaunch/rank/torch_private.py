@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -93,13 +94,14 @@ def host_other_stores(our_port: int) -> None:
     module._create_c10d_store = create_store
 
 
-def calls_issued() -> int:
-    """Of collectives, and under Gloo of sends and receives too, in all groups."""
-    c10d, total = sys.modules["torch.distributed.distributed_c10d"], 0
+def calls_issued() -> dict[object, int]:
+    """Of collectives, and under Gloo of sends and receives too, by group."""
+    c10d = sys.modules["torch.distributed.distributed_c10d"]
+    calls: dict[object, int] = {}
     for group in list(getattr(getattr(c10d, "_world", None), "pg_map", ())):
         with contextlib.suppress(AttributeError, RuntimeError):  # not every backend counts
-            total += group._get_sequence_number_for_group()
-    return total
+            calls[weakref.ref(group)] = group._get_sequence_number_for_group()
+    return calls
 
 
 def collective_counts() -> dict[str, tuple[int, int]]:

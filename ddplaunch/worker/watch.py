@@ -14,7 +14,7 @@ from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.detect.torch_facts import is_set_too_late
 from ddplaunch.errors import say
 from ddplaunch.rank import agent_pipe, warning
-from ddplaunch.stacks import is_saving, main_thread_frames, waits_for_peers
+from ddplaunch.stacks import main_thread_frames
 from ddplaunch.worker import exit_record
 from ddplaunch.worker.order import Order
 
@@ -89,10 +89,8 @@ class Watch:
                     self._checks.release()
 
     def _sample(self) -> None:
-        if self.sampler and not self._checks.locked():
-            frames = main_thread_frames()
-            if pulse := self.sampler.sample(waits_for_peers(frames), is_saving(frames)):
-                agent_pipe.tell(pulse)
+        if self.sampler and not self._checks.locked() and (pulse := self.sampler.sample()):
+            agent_pipe.tell(pulse)
 
     def _answer(self, message: protocol.WantStack | protocol.Warned) -> None:
         if isinstance(message, protocol.Warned):
