@@ -34,7 +34,15 @@ WRAPPED = """
         if (rank, step) == (1, 2): time.sleep(600)
         loss.backward()
 """
+# The small one ends first, which leaves Gloo's count of finished collectives one short.
+OVERTAKEN = """
+    works = [dist.all_reduce(torch.ones(n), async_op=True) for n in (1 << 23, 1)]
+    for work in works: work.wait()
+    if rank == 1: time.sleep(600)
+    dist.all_reduce(torch.ones(1), async_op=True).wait()
+"""
 ONE_IS_STUCK = {
+    "overtaken": OVERTAKEN,
     "lock": "if rank == 1: ctypes.PyDLL(None).sleep(600)\ndist.barrier()",
     "stopped": "if rank == 1: os.kill(os.getpid(), signal.SIGSTOP)\ndist.barrier()",
     "recv": "time.sleep(600) if rank == 1 else dist.recv(torch.ones(1), 1)",

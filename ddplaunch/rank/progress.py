@@ -34,7 +34,7 @@ class Sampler:
         self._stepped = True  # and no count, on which torch.compile would compile again
 
     def has_unfinished_collective(self) -> bool:
-        return any(issued > done for issued, done in torch_private.collective_counts().values())
+        return torch_private.has_unfinished_collective()
 
     def sample(self) -> protocol.Pulse | None:
         """Returns a pulse when one is due."""

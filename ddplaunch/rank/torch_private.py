@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+_GLOO_DUMP, _NCCL_DUMP = "_dump_fr_trace_json", "_dump_nccl_trace_json"
 # The modules that hold the names init_process_group and new_group.
 _GROUP_MODULES = ("distributed", "distributed.distributed_c10d", "distributed.device_mesh")
 
@@ -107,7 +108,7 @@ def calls_issued() -> dict[object, int]:
 def collective_counts() -> dict[str, tuple[int, int]]:
     """The last issued and the last finished, by group. Gloo has them from 2.8, NCCL from 2.5."""
     native, counts = sys.modules["torch"]._C._distributed_c10d, {}
-    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+    for name in (_GLOO_DUMP, _NCCL_DUMP):
         with contextlib.suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             for group, status in json.loads(getattr(native, name)(False, True))[
                 "pg_status"
@@ -115,3 +116,13 @@ def collective_counts() -> dict[str, tuple[int, int]]:
                 issued, done = (status[f"last_{w}_collective"] for w in ("enqueued", "completed"))
                 counts[f"{name}/{group}"] = int(issued), int(done)
     return counts
+
+
+def has_unfinished_collective() -> bool:
+    """Gloo's count steps back when its threads finish out of order, so its entries must agree."""
+    behind = [name for name, (issued, done) in collective_counts().items() if issued > done]
+    if behind and all(name.startswith(_GLOO_DUMP) for name in behind):
+        with contextlib.suppress(LookupError, RuntimeError, ValueError):
+            dump = getattr(sys.modules["torch"]._C._distributed_c10d, _GLOO_DUMP)(True, True)
+            return not all(entry["retired"] for entry in json.loads(dump).get("entries", ()))
+    return bool(behind)
