@@ -36,7 +36,9 @@ class Console:
         self._lock = threading.Lock()
         self._mid_line: dict[Sink, Hashable] = {}  # the writer whose line is unfinished
 
-    def write(self, stream: int, data: bytes, writer: Hashable, precious: bool = True) -> None:
+    def write(
+        self, stream: int, data: bytes, writer: Hashable, report_if_lost: bool = True
+    ) -> None:
         if not data:
             return
         sink = self.sinks[stream]
@@ -48,14 +50,16 @@ class Console:
                 self._mid_line[sink] = writer
             if self._frame_tag and (continues or not long_lines.passes_whole(data)):
                 data = long_lines.pack(data, self._frame_tag)
-            sink.put(data, precious)
+            sink.put(data, report_if_lost)
 
     def continues_line(self, stream: int, writer: Hashable) -> bool:
         return self._mid_line.get(self.sinks[stream]) is writer
 
     def print(self, text: str) -> None:
         if text:
-            self.write(2, text.encode(errors="backslashreplace") + b"\n", self, precious=False)
+            self.write(
+                2, text.encode(errors="backslashreplace") + b"\n", self, report_if_lost=False
+            )
 
     def say(self, text: str) -> None:
         self.print(f"ddplaunch: {text}")
@@ -78,23 +82,17 @@ class Console:
     def announce(self) -> None:
         """An empty frame tells the shell that signals no longer kill the agents."""
         if self._frame_tag:
-            self.sinks[2].put(long_lines.pack(b"", self._frame_tag), precious=False)
+            self.sinks[2].put(long_lines.pack(b"", self._frame_tag), report_if_lost=False)
 
     def hand_over(self, result: RunResult | NodesLost) -> bool:
         """Leave this to the process of ours that started this one, if there is one."""
         if self._frame_tag:
-            self.sinks[2].put(long_lines.pack_result(result, self._frame_tag), precious=False)
+            self.sinks[2].put(long_lines.pack_result(result, self._frame_tag), report_if_lost=False)
         return self.is_read_by_us
 
-    def open_file(self, path: Path) -> Sink | None:
-        """A rank's own log. A full disk must not end the training."""
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        except OSError as error:
-            self.say(f"warning: cannot write {path}: {error.strerror}")
-            return None
-        file = Sink(descriptor, lambda e: self.say(f"warning: {path} ends here: {e.strerror}"))
+    def open_file(self, path: Path) -> Sink:
+        """Open a rank's own log. A disk that is full, or hangs, must not end the training."""
+        file = Sink(path, lambda e: self.say(f"warning: cannot write {path}: {e.strerror}"))
         self._files.add(file)
         return file
 

@@ -12,6 +12,7 @@ from ddplaunch.options import Options
 from ddplaunch.processes import INTERRUPT_SIGNALS, signal_name
 from ddplaunch.runs import idle_requeues
 from ddplaunch.runs.observer import OBSERVER
+from ddplaunch.runs.report_json import amend_report
 from ddplaunch.runs.result import RunResult
 from ddplaunch.runs.text import describe_run
 from ddplaunch.schedulers.base import Scheduler
@@ -61,11 +62,11 @@ class Finish:
                 "row. Check that it resumes from its checkpoints, and has the time to reach a step."
             )
             console.say(f"failed: {error}")
-            return self._amend(result._replace(requeue=False), result.status or 1, error)
+            return await self._amend(result._replace(requeue=False), result.status or 1, error)
         if not result.requeue:
             return result
         if status := await self._requeue(result.leave_out):
-            return self._amend(result, status, "it was not requeued. See the log for why.")
+            return await self._amend(result, status, "it was not requeued. See the log for why.")
         self.observer.ended(result._replace(status=0))
         return result._replace(status=0)
 
@@ -82,12 +83,12 @@ class Finish:
                     return result
                 number = signals.stops[-1]
                 error = f"{signal_name(number)} cut the log short. Check what reads it."
-                return self._amend(result, 128 + number, error)
+                return await self._amend(result, 128 + number, error)
         if console.loss and not result.status and not result.requeue:
             error = f"output was lost, writing to {console.loss}. Make room, or send it elsewhere."
             console.say(f"error: {error}")
             await console.flush(1)
-            return self._amend(result, 1, error)
+            return await self._amend(result, 1, error)
         return result
 
     def _is_requeue_due(self) -> bool:
@@ -113,11 +114,13 @@ class Finish:
                 return 128 + number
         return requeueing.result()
 
-    def _amend(self, result: RunResult, status: int, error: str) -> RunResult:
-        from ddplaunch.runs.report_json import amend_report
+    async def _amend(self, result: RunResult, status: int, error: str) -> RunResult:
+        def amend() -> None:
+            for path in self.report_paths():
+                with contextlib.suppress(OSError):
+                    amend_report(path, result.run_id, status, error)
 
         self.observer.ended(result._replace(status=status, requeue=False, error=error))
-        for path in self.report_paths():
-            with contextlib.suppress(OSError):
-                amend_report(path, result.run_id, status, error)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(in_thread(amend), _STATE_S)
         return result._replace(status=status)

@@ -1,20 +1,22 @@
-"""Carry out a launch, in whichever shape it has.
-
-Imports are late on purpose: torch is the slow part, so the preloader must start on it first.
-"""
+"""Carry out a launch, in whichever shape it has."""
 
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from ddplaunch import schedulers
+from ddplaunch import schedulers, siblings
+from ddplaunch.agent.node_plan import NodePlan
 from ddplaunch.detect.entry import Entry, check_exists
+from ddplaunch.detect.script import scan
 from ddplaunch.errors import LaunchError, UsageError
+from ddplaunch.long_lines import FRAMES_VARIABLE
 from ddplaunch.options import Options, variable_name
-from ddplaunch.plan.environment import RUN_ID_VARIABLE, SECRET_VARIABLE, node_environment
+from ddplaunch.plan.environment import RUN_ID_VARIABLE, SECRET_VARIABLE
 from ddplaunch.plan.prepare import Setup, prepare
+from ddplaunch.plan.rank_config import given_run_id
 from ddplaunch.plan.shape import (
     Launch,
     as_only_task,
@@ -22,6 +24,8 @@ from ddplaunch.plan.shape import (
     plan_launch,
     where_starter_is_missing,
 )
+from ddplaunch.plan.start import plan_start
+from ddplaunch.preloading import Order
 from ddplaunch.processes import (
     RELAYED_SIGNALS,
     SHELL_VARIABLE,
@@ -29,9 +33,8 @@ from ddplaunch.processes import (
     WARNING_SIGNALS,
     die_with_parent,
 )
-
-if TYPE_CHECKING:
-    from ddplaunch.runs.result import RunResult
+from ddplaunch.remote.starters import plan_starter
+from ddplaunch.runs.result import RunResult
 
 _NEED_AN_AGENT = (
     *("max-restarts", "log-dir", "tag-output", "tee", "redirects", "local-ranks-filter"),
@@ -45,7 +48,7 @@ def launch(
     entry: Entry,
     arguments: Sequence[str],
     env: Mapping[str, str],
-) -> "RunResult":
+) -> RunResult:
     """`arguments` are for the agents of a step; `flags` are the same, parsed."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, no status would be known
     scheduler = schedulers.detect(env)
@@ -53,17 +56,14 @@ def launch(
     if plan.given:
         _become_rank(prepare(plan, options, env), flags, entry)
     if scheduler.stands_by:
-        from ddplaunch.runs.result import RunResult
-
         return RunResult()
-    signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)  # until there are handlers
+    # Warnings wait for our handlers. Other signals must end us while a file server hangs.
+    signal.pthread_sigmask(signal.SIG_BLOCK, WARNING_SIGNALS)
     if (plan := where_starter_is_missing(plan, options)).shape == "shell":
         if not (options.srun_args or options.run_in):  # else it may exist only in the container
             check_exists(entry, env)
         return _start_agents(plan, options, arguments, env)
     if may_be_only_task(plan, options):
-        from ddplaunch import siblings
-
         plan = plan if siblings.any_come(plan) else as_only_task(plan, options)
     return _become_agent(prepare(plan, options, env), entry)
 
@@ -80,16 +80,12 @@ def through_python_exec(entry: Entry, options: Options, env: Mapping[str, str]) 
 
 def _start_agents(
     plan: Launch, options: Options, arguments: Sequence[str], env: Mapping[str, str]
-) -> "RunResult":
-    import subprocess
-
-    from ddplaunch.long_lines import FRAMES_VARIABLE
-    from ddplaunch.remote.starters import plan_starter
-
+) -> RunResult:
     def in_child() -> None:
         die_with_parent(signal.SIGTERM)  # on which srun kills its tasks
         signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
 
+    signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
     starter = plan_starter(plan, options, arguments, env)
     mark = os.urandom(4).hex()
     their_env = {SECRET_VARIABLE: os.urandom(32).hex(), **starter.env, SHELL_VARIABLE: mark}
@@ -102,38 +98,29 @@ def _start_agents(
         start_new_session=True,
         preexec_fn=in_child,
     )
-    from ddplaunch.shell import watch_starter
+    from ddplaunch.shell import watch_starter  # It loads while the agents start.
 
     return watch_starter(process, mark, starter, plan, options, env)
 
 
-def _become_agent(setup: Setup, entry: Entry) -> "RunResult":
-    from ddplaunch.agent.preloader_client import start_preloader
-
-    options, env, preloader = setup.options, setup.env, None
+def _become_agent(setup: Setup, entry: Entry) -> RunResult:
+    options, env = setup.options, setup.env
     try:
         entry = through_python_exec(entry, options, env)
         check_exists(entry, env)
         _check_log_dir(setup.checked())
-        will_fork = entry.kind != "program" and options.start != "spawn"
-        preloader = start_preloader(entry, node_environment(env, setup.local, options), will_fork)
-
-        from ddplaunch.detect.script import scan
-        from ddplaunch.plan.start import plan_start
-
-        start = plan_start(options, entry, scan(entry), env)
+        plan = NodePlan(setup, entry, plan_start(options, entry, scan(entry), env))
     except LaunchError as error:
-        if preloader:
-            preloader.kill()
         if setup.launch.size == 1:
             raise
         from ddplaunch.agent.main import spread_error
 
         return spread_error(setup.failing(error))
-    from ddplaunch.agent.main import run_agent
-    from ddplaunch.agent.node_plan import NodePlan
+    signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
+    preloader = plan.start_preloader()
+    from ddplaunch.agent.main import run_agent  # It loads while the preloader imports torch.
 
-    return run_agent(NodePlan(setup, entry, start), preloader)
+    return run_agent(plan, preloader)
 
 
 def _check_log_dir(setup: Setup) -> None:
@@ -150,12 +137,6 @@ def _check_log_dir(setup: Setup) -> None:
 
 def _become_rank(setup: Setup, flags: Mapping[str, str], entry: Entry) -> NoReturn:
     """Another launcher has made this process a rank, so there is no agent."""
-    from ddplaunch.detect.script import scan
-    from ddplaunch.plan.rank_config import given_run_id
-    from ddplaunch.plan.start import plan_start
-    from ddplaunch.preloading import RunScript
-    from ddplaunch.worker.order import Order
-
     if flag := next((name for name in _NEED_AN_AGENT if name in flags), None):
         raise UsageError(
             f"--{flag} needs ddplaunch to start the ranks, but {setup.launch.reason}. "
@@ -166,6 +147,6 @@ def _become_rank(setup: Setup, flags: Mapping[str, str], entry: Entry) -> NoRetu
     rank_env = {variable_name(name): text for name, text in flags.items()}
     if run_id := given_run_id(setup.launch):
         rank_env[RUN_ID_VARIABLE] = run_id
-    for number in WARNING_SIGNALS:
+    for number in setup.options.ignore_signals:
         signal.signal(number, signal.SIG_IGN)
-    Order(RunScript.of(entry, start)).spawn({**setup.env, **rank_env})
+    Order.of(entry, start, setup.options).replace_process({**setup.env, **rank_env})

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ddplaunch import parsing
+from ddplaunch import debug, parsing
 from ddplaunch.errors import UsageError
-from ddplaunch.processes import SHELL_VARIABLE
+from ddplaunch.processes import SHELL_VARIABLE, WARNING_SIGNALS
 
 
 class Options(NamedTuple):
@@ -22,6 +22,9 @@ class Options(NamedTuple):
     start: str = "auto"
     preload: tuple[str, ...] = ("auto",)
     numa_binding: str | None = None
+    ignore_signals: tuple[int, ...] = WARNING_SIGNALS
+    slurm_variables: str = "ranks"
+    watch: bool = True
     placeholders: bool = False
     srun_args: tuple[str, ...] = ()
     run_in: tuple[str, ...] = ()
@@ -112,7 +115,11 @@ GROUPS: dict[str, dict[str, Option]] = {
         "start": Option(parsing.one_of("auto", "fork", "spawn"), "auto|fork|spawn",
             "fork ranks after one import of torch, or start each afresh"),
         "preload": Option(parsing.preload, "auto|none|MODULE,...",
-            "what else to import once on each node (auto: the script's installed packages)"),
+            "more modules to import once on each node; none leaves torch alone"),
+        "ignore-signals": Option(parsing.warning_signals, "USR1,USR2|none",
+            "the warnings that do not kill a rank which has no handler (default: both)"),
+        "slurm-variables": Option(parsing.one_of("ranks", "keep"), "ranks|keep",
+            "rewrite Slurm's task variables to describe the ranks, or keep them"),
         "placeholders": Option(_switch, "",
             "fill in {job}, {task}, {name} and swept keys in the script's arguments"),
         "run-in": Option(parsing.words, "COMMAND",
@@ -129,6 +136,8 @@ GROUPS: dict[str, dict[str, Option]] = {
     "failures and stopping": {
         "timeout": Option(parsing.seconds, "S",
             "timeout for a collective, in place of torch's default"),
+        "watch": Option(_switch, "on|off",
+            "look inside ranks for stalls, slow ranks and stacks (default: on)"),
         "stall-timeout": Option(parsing.seconds, "S",
             "fail when no rank has made progress for this long (default: only warn)"),
         "requeue-on": Option(_requeue_causes, "time-limit,hang,lost-node",
@@ -264,6 +273,8 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
     if SHELL_VARIABLE in env:  # this is one of the agents that they have started
         fields |= {"hosts": (), "run_in": ()}
     options = Options(sources, tuple(idle), **fields)
+    if options.debug:
+        debug.enable()
     _check_together(options)
     return options
 
@@ -278,6 +289,8 @@ def _check_together(options: Options) -> None:
         raise refuse("module", "no_python")
     if options.no_python and options.init == "always":
         raise refuse("init", "no_python")
+    if options.stall_timeout and not options.watch:
+        raise refuse("stall_timeout", "watch")
     if options.standalone and (options.min_nodes or nnodes or 1) > 1:
         raise refuse("standalone", "nnodes")
     if nnodes and (options.node_rank or 0) >= nnodes:

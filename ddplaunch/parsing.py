@@ -1,6 +1,7 @@
 """Turn typed text into values. A parser's ValueError says what it expected."""
 
 import re
+import signal
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -133,6 +134,15 @@ def preload(text: str) -> tuple[str, ...]:
     if not are_modules or (names[1:] and {"auto", "none"} & set(names)):
         raise ValueError("auto, none, or modules such as transformers,datasets")
     return names
+
+
+def warning_signals(text: str) -> tuple[int, ...]:
+    if text.lower() == "none":
+        return ()
+    names = several(one_of("usr1", "usr2", advice=", both, or none"))(
+        text.lower().replace("sig", "")
+    )
+    return tuple(signal.Signals[f"SIG{name.upper()}"] for name in names)
 
 
 def device(text: str) -> int | None:

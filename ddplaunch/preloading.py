@@ -1,43 +1,62 @@
 """The messages between an agent and its preloader, which are always of one version."""
 
+import os
+import signal
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, NoReturn
 
 from ddplaunch.detect.entry import Entry
-from ddplaunch.detect.imports import Import, Left
-from ddplaunch.wire import record
+from ddplaunch.errors import say
+from ddplaunch.options import Options
+from ddplaunch.plan.start import GroupOwner, Preload, StartPlan
+from ddplaunch.processes import worker_command
+from ddplaunch.wire import encode, record
 
-if TYPE_CHECKING:  # a preloader has no use for the planning code
-    from ddplaunch.plan.start import GroupOwner, StartMethod, StartPlan
-
-# From an agent to its preloader
+# On the command line of a preloader, or of a spawned rank
 
 
 @record
-class RunScript(NamedTuple):
-    """What a rank does once it exists."""
+class Order(NamedTuple):
+    """What a fresh interpreter is to do: preload and then fork ranks, or be one rank."""
 
     entry: Entry
-    group: "GroupOwner"
+    group: GroupOwner
     group_expected: str | None  # why the script is expected to start one
-    calls_init: bool
-    polls_stop: bool
+    watch: bool
+    ignored_signals: Sequence[int]
+    preload: Preload | None = None  # set for a preloader
+    descriptors: Sequence[int] = ()  # a preloader's channel; a rank's pipes, if it has an agent
 
     @classmethod
-    def of(cls, entry: Entry, start: "StartPlan") -> "RunScript":
-        return cls(entry, start.group, start.group_expected, start.calls_init, start.polls_stop)
+    def of(cls, entry: Entry, start: StartPlan, options: Options) -> "Order":
+        return cls(entry, start.group, start.group_expected, options.watch, options.ignore_signals)
+
+    def command(self) -> list[str]:
+        """Build the command line. It ends with the script and its arguments, as `ps` shows it."""
+        entry = self.entry
+        words = [entry.target, *entry.arguments]
+        if entry.kind == "program" and not self.preload:
+            return words
+        bare = self._replace(entry=entry._replace(arguments=()))
+        return worker_command(encode(bare).decode().rstrip(), *words)
+
+    def replace_process(self, env: Mapping[str, str]) -> NoReturn:
+        """Replace this process with a fresh one that carries out the order."""
+        is_program = self.entry.kind == "program"
+        for descriptor in self.descriptors:
+            os.set_inheritable(descriptor, not is_program)
+        if is_program:
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two.
+                signal.signal(number, signal.SIG_DFL)
+        command = self.command()
+        try:
+            os.execvpe(command[0], command, env)
+        except OSError as error:
+            say(f"cannot run {command[0]}: {error.strerror}. Check its first line and its mode.")
+            os._exit(126)
 
 
-@record
-class Preload(NamedTuple):
-    modules: Sequence[str]  # torch's own, which are known to be safe
-    imports: Sequence[Import]  # each is observed, and left to the ranks if they could tell
-    entry: Entry
-    named: Sequence[str]  # by the user, so these may be the project's own
-    rank_variables: Sequence[str]  # their names
-    terminals: Sequence[int]  # the streams that may be one in a rank
-    has_gpus: bool
-    binds_cpus: bool
+# From an agent to its preloader
 
 
 @record
@@ -49,8 +68,7 @@ class ForkStore(NamedTuple):
 class ForkRank(NamedTuple):
     rank: int
     variables: Mapping[str, str]
-    method: "StartMethod"
-    script: RunScript
+    local_rank: int
     cpus: Sequence[int] = ()  # to bind it to
 
 
@@ -60,7 +78,7 @@ class SignalRanks(NamedTuple):
     listeners: Sequence[int]  # processes below the ranks that want warnings too
 
 
-PreloaderOrder = Preload | ForkStore | ForkRank | SignalRanks
+PreloaderOrder = ForkStore | ForkRank | SignalRanks
 
 
 # From a preloader to its agent. A rank of None is the store.
@@ -70,10 +88,7 @@ PreloaderOrder = Preload | ForkStore | ForkRank | SignalRanks
 class Preloaded(NamedTuple):
     """It is ready to fork."""
 
-    pids: Sequence[int]  # each process that has been the preloader; the last one is it now
-    loaded: Sequence[str]
-    left: Sequence[Left]
-    cannot_fork: str | None  # why ranks will be spawned after all
+    preload: Preload  # the plan, less what turned out not to be safe
 
 
 @record

@@ -4,7 +4,7 @@ Raise VERSION with any change here, or in a record that a message holds. Greetin
 Refusal and DescribeStacks never change, since two versions need them to find that they differ.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ddplaunch.plan.assign import Assignment, Site
@@ -12,7 +12,7 @@ from ddplaunch.plan.network import DialFailure
 from ddplaunch.runs.result import CutOff, RunResult
 from ddplaunch.wire import record
 
-VERSION = 4
+VERSION = 5
 
 Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
 ExitKind = Literal["returned", "error", "refused", "exit", "signal", "communication", "stopped"]
@@ -133,11 +133,14 @@ class RankStack(NamedTuple):
     rank: int
     frames: Frames
     handling: RankExit | None = None  # the exception that it is handling now
-    waits: bool = False  # it has issued a collective that has not finished
+    waits: bool = False  # it stands in a call that waits for other ranks
+    calls: Mapping[str, int] = {}  # by group, the collectives that it has issued
+    uses_gpu: bool = False  # its collectives then return at once, and it may wait at any line
+    in_handler: bool = False  # it is inside a signal handler
 
 
 @record
-class Pulse(NamedTuple):
+class ProgressSample(NamedTuple):
     """Since its last one. Of `samples` looks during ordinary steps, it was waiting in `waits`."""
 
     moved: bool
@@ -154,22 +157,27 @@ class Watching(NamedTuple):
 
 
 @record
-class Listening(NamedTuple):
-    """This process below a rank has called init(), and wants the warning signals."""
+class RankWarning(NamedTuple):
+    """The agent prints this, since the script may have sent the rank's own streams to a file."""
 
-    pid: int
+    text: str
+
+
+@record
+class Listening(NamedTuple):
+    """The sender has called init(), and wants the warning signals."""
 
 
 @record
 class AskRequeue(NamedTuple):
-    pid: int
+    """The sender has saved, and is leaving for a requeue."""
 
 
 @record
 class Leaving(NamedTuple):
-    """All that is the script's has run. Only our teardown is left."""
+    """The script's exit handlers have run. This comes before our own teardown, and after it."""
 
-    pid: int
+    in_teardown: bool
 
 
 # From an agent to a rank
@@ -178,13 +186,6 @@ class Leaving(NamedTuple):
 @record
 class WantStack(NamedTuple):
     rank: int
-
-
-@record
-class Warned(NamedTuple):
-    """should_stop() is to turn True, even if the signal came before anything listened."""
-
-    number: int
 
 
 # From the lead to an agent
@@ -208,6 +209,7 @@ class Wait(NamedTuple):
 class SendStacks(NamedTuple):
     attempt: int
     request: int
+    has_failed: bool = False  # only then is a stack taken without the interpreter lock
 
 
 @record
@@ -263,7 +265,7 @@ class Stacks(NamedTuple):
 class Progress(NamedTuple):
     attempt: int
     trained: bool  # else a rank has only written a file
-    shares: Sequence[Sequence[int]] = ()  # rank, samples and waits, as in Pulse
+    shares: Sequence[Sequence[int]] = ()  # rank, samples and waits, as in ProgressSample
 
 
 @record
@@ -345,7 +347,7 @@ class StackLines(NamedTuple):
 
 @record
 class FromRank(NamedTuple):
-    """From a process that does not hold its rank's own pipe, as under --no-python."""
+    """This comes from a rank, or from a process below one, as under --no-python."""
 
     attempt: int
     news: Listening | AskRequeue

@@ -117,7 +117,7 @@ class _Shell:
                     each.cancel()
                 process.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(1)
+                    await in_thread(lambda: process.wait(1))
                 process.kill()
                 break
             if not hung_up and any(s.loss and s.reader_left for s in self._console.sinks.values()):
@@ -130,7 +130,7 @@ class _Shell:
         status = exit_status(code)
         if status == 0 or not self._hears_agents:
             return RunResult(status)
-        self._console.write(2, self._blame, None, precious=False)
+        self._console.write(2, self._blame, None, report_if_lost=False)
         how = f"by {signal_name(status - 128)}" if status > 128 else f"with status {status}"
         summary = f"the {'step' if self._is_schedulers else 'launch'} ended {how}; see above."
         return RunResult.of_failure(Failure("stopped", status, [], [], summary))

@@ -8,26 +8,27 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 
 _NO_READER = (errno.EPIPE, errno.ECONNRESET)
 
 
 class Sink:
-    def __init__(self, descriptor: int, on_loss: Callable[[OSError], None]) -> None:
-        """`on_loss` is called once, in the thread, if `precious` data cannot be written."""
+    def __init__(self, target: int | Path, on_loss: Callable[[OSError], None]) -> None:
+        """`on_loss` is called once, in the thread, if data that matters cannot be written."""
         self.waiting_bytes = 0
         self.loss: OSError | None = None
         self.reader_left = False
-        self._descriptor, self._on_loss = descriptor, on_loss
-        self._no_reader = (*_NO_READER, errno.EIO) if os.isatty(descriptor) else _NO_READER
+        self._descriptor, self._on_loss = -1, on_loss
+        self._no_reader: tuple[int, ...] = _NO_READER
         self._queue: deque[tuple[bytes, bool] | None] = deque()
         self._waiters: list[tuple[int, Future[None]]] = []
         self._changed = threading.Condition()
-        threading.Thread(target=self._write_queued, daemon=True).start()
+        threading.Thread(target=self._write_queued, args=[target], daemon=True).start()
 
-    def put(self, data: bytes, precious: bool = True) -> None:
+    def put(self, data: bytes, report_if_lost: bool = True) -> None:
         with self._changed:
-            self._queue.append((data, precious))
+            self._queue.append((data, report_if_lost))
             self.waiting_bytes += len(data)
             self._changed.notify()
 
@@ -45,7 +46,19 @@ class Sink:
             self._waiters.append((down_to_bytes, future))
         await asyncio.wrap_future(future)
 
-    def _write_queued(self) -> None:
+    def _open(self, target: int | Path) -> None:
+        if isinstance(target, Path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target = os.open(target, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        self._descriptor = target
+        if os.isatty(target):
+            self._no_reader += (errno.EIO,)
+
+    def _write_queued(self, target: int | Path) -> None:
+        try:
+            self._open(target)
+        except OSError as error:
+            self._lose(error)
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue)
@@ -65,7 +78,7 @@ class Sink:
         except OSError as error:  # NFS may tell of a full disk only now
             self._lose(error)
 
-    def _write(self, data: bytes, precious: bool) -> None:
+    def _write(self, data: bytes, report_if_lost: bool) -> None:
         view = memoryview(data)
         while view:
             try:
@@ -74,7 +87,7 @@ class Sink:
                 select.select([], [self._descriptor], [])
             except OSError as error:
                 self.reader_left |= error.errno in self._no_reader
-                if precious:
+                if report_if_lost:
                     self._lose(error)
                 return
 

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 import ddplaunch
 
 folder, steps = Path(sys.argv[1]), int(sys.argv[2])
-ctx = ddplaunch.init()
+ctx = ddplaunch.init(defer_term=True)
 torch.manual_seed(0)
 mesh = torch.distributed.init_device_mesh(ctx.device.type, (ctx.world_size,))
 model = fully_shard(torch.nn.Linear(16, 16, device=ctx.device), mesh=mesh)

@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("--save-every", type=int, default=100, help="steps between checkpoints")
     args = parser.parse_args()
 
-    ctx = ddplaunch.init()
+    ctx = ddplaunch.init(defer_term=True)
     print(f"rank {ctx.rank} of {ctx.world_size} on {socket.gethostname()}, {ctx.device}")
     if args.batch < ctx.world_size:
         parser.error(f"--batch must be at least the number of ranks, {ctx.world_size}")

@@ -50,7 +50,7 @@ def test_job_with_gpu_and_cpu_nodes_needs_no_flag(cluster):
 
 def on_two_hosts(hosts, first, second, example, numbered=False, env=None):
     """The endpoint is gpu08, which with `numbered` is node 1."""
-    flags = "--nproc_per_node=1 --nnodes=2 --rdzv_id=456 --rdzv_backend=c10d".split()  # noqa: SIM905
+    flags = "--nproc_per_node=1 --nnodes=2 --rdzv_id=456 --rdzv_backend=c10d".split()
     started = []
     for host in (first, second):
         hosts.write_hosts(host, **{host: "127.0.1.1"})  # as Debian has it

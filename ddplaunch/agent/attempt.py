@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+import psutil
+
 from ddplaunch import preloading, protocol, wire
 from ddplaunch.agent.loader_stacks import with_worker
 from ddplaunch.agent.output import Output, plan_routes
@@ -55,23 +57,23 @@ class NodeAttempt:
 
     # The lead's orders
 
-    def send_stacks(self, request: int) -> None:
+    def send_stacks(self, order: protocol.SendStacks) -> None:
         async def look(rank: Rank) -> protocol.RankStack:
-            stack = await with_worker(await rank.stack(), rank.pid)
-            waits = stack.waits or waits_for_peers(stack.frames)
+            stack = await with_worker(await rank.stack(order.has_failed), rank.pid)
+            waits = waits_for_peers(stack.frames)
             return stack._replace(frames=without_ours(stack.frames), waits=waits)
 
         async def gather() -> None:
             shown = await asyncio.gather(*(look(r) for r in self._ranks.values() if r.is_busy))
-            self._send(protocol.Stacks(self.number, request, shown))
+            self._send(protocol.Stacks(self.number, order.request, shown))
 
         self._start(gather())
 
     def pass_signal(self, number: int) -> None:
         self._console.make_room()
         self._termed |= number == signal.SIGTERM
-        if number in WARNING_SIGNALS or (number == signal.SIGTERM and self._plan.start.polls_stop):
-            self._supervisor.warned = number
+        if number in WARNING_SIGNALS:
+            self._supervisor.warned = True
         elif all(rank.exited.is_set() for rank in self._ranks.values()):
             # Either torch is still loading, or only leftovers run. No script has anything to save.
             self.stop(False, KILL_GRACE_S)
@@ -88,9 +90,7 @@ class NodeAttempt:
                 self._start(self._stop_rank(rank, term))
 
     def hear(self, news: protocol.Listening | protocol.AskRequeue, pid: int) -> None:
-        """From a process below a rank, through the control socket."""
-        import psutil
-
+        """Take news from a rank, or from a process below one, through the control socket."""
         if isinstance(news, protocol.AskRequeue):
             self._send(protocol.WantsRequeue(self.number))
         elif pid and psutil.pid_exists(pid):
@@ -115,7 +115,8 @@ class NodeAttempt:
             self._fail(f"its agent could not start every rank ({error}); see `ulimit -a`")
         self._all_started = True
         is_program = self._plan.entry.kind == "program"
-        watching = self._start(self._progress.watch(self._ranks.values(), is_program))
+        watched = self._ranks.values() if self._setup.options.watch else ()
+        watching = self._start(self._progress.watch(watched, is_program))
         self._bound_teardown()
         for number in set(self.assignment.layout.ranks) - self._ranks.keys():
             self._send(protocol.RankEnded(self.number, RankExit(number, "stopped")))
@@ -157,12 +158,9 @@ class NodeAttempt:
             await asyncio.sleep(0)  # the preloader's answers must not back up
 
     def _start_rank(self, config: RankConfig, device: RankDevice) -> None:
-        (setup, entry, start), file = self._plan, None
+        setup, file = self._setup, None
         variables = rank_variables(setup, config, device, self.assignment)
-        if start.group == "none" or start.children_meet:
-            variables["TORCHELASTIC_USE_AGENT_STORE"] = "False"
-        if start.group != "none":
-            variables[CONFIG_VARIABLE] = wire.encode(config).decode().rstrip()
+        variables[CONFIG_VARIABLE] = wire.encode(config).decode().rstrip()
         if folder := self._plan.log_folder(self.assignment):
             path = folder / f"attempt-{self.number}" / f"rank-{config.rank}.log"
             file = self._console.open_file(path)
@@ -170,8 +168,7 @@ class NodeAttempt:
         rank = Rank(config.rank, output, self._on_news)
         descriptors = [*output.open(plan_routes(config, setup.options)), *rank.their_ends]
         self._ranks[config.rank] = rank
-        script = preloading.RunScript.of(entry, start)
-        order = preloading.ForkRank(config.rank, variables, start.method, script, device.cpus)
+        order = preloading.ForkRank(config.rank, variables, config.local_rank, device.cpus)
         self._supervisor.order(order, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
@@ -186,7 +183,10 @@ class NodeAttempt:
             self._supervisor.order(preloading.SignalRanks(number, listeners))
 
     async def _stop_rank(self, rank: Rank, term: bool) -> None:
-        await stop_rank(rank, term, self._plan.entry.kind == "program", lambda: self._kill_at)
+        def culprit_is_gone() -> bool:
+            return any(each.has_failed and each.exited.is_set() for each in self._ranks.values())
+
+        await stop_rank(rank, term, self._supervisor.warned, lambda: self._kill_at, culprit_is_gone)
 
     async def _end_leftovers(self) -> None:
         """What the ranks have started may be at work too, such as a last copy of a checkpoint."""
@@ -222,7 +222,7 @@ class NodeAttempt:
         match news:
             case RankExit():
                 self._send(protocol.RankEnded(self.number, news))
-            case protocol.Pulse():
+            case protocol.ProgressSample():
                 self._progress.hear(rank.number, news)
             case protocol.StartedOver():
                 self._send(news)
@@ -230,8 +230,8 @@ class NodeAttempt:
                 self._bound_teardown()
             case protocol.AskRequeue():
                 self._send(protocol.WantsRequeue(self.number))
-            case protocol.Listening() if self._supervisor.warned:
-                rank.tell(protocol.Warned(self._supervisor.warned))
+            case protocol.RankWarning(text):
+                self._console.say(f"warning: {text}")
 
     def _on_rank(self, news: preloading.Forked | preloading.Exited) -> None:
         assert news.rank is not None
@@ -254,7 +254,7 @@ class NodeAttempt:
             )
 
     def _end_teardown(self, limit_s: float) -> None:
-        for rank in self._ranks.values():
+        for rank in filter(lambda rank: rank.in_teardown, self._ranks.values()):
             rank.kill(f"its teardown took over {limit_s:g} s (--shutdown-timeout)")
 
     def _on_helper_death(self, helper: str) -> None:

@@ -77,9 +77,7 @@ class _Member:
             setup = setup._replace(options=setup.options._replace(join_timeout=_REJOIN_S))
         try:
             claim_task(setup.launch)
-            meet = rejoin if again else attend
-            attending = meet(setup, describe_member(setup), self._console.say)
-            self._attending = asyncio.ensure_future(attending)
+            self._attending = asyncio.ensure_future(self._attend(setup, again))
             if self._signals.stops:
                 self._attending.cancel()
             meeting = await self._attending
@@ -93,6 +91,10 @@ class _Member:
         for number in set(self._signals.seen):
             self._link.send(protocol.Signalled(number))
         return meeting
+
+    async def _attend(self, setup: Setup, again: bool) -> Meeting:
+        me = await in_thread(lambda: describe_member(setup))  # It reads files, and may ask DNS.
+        return await (rejoin if again else attend)(setup, me, self._console.say)
 
     def _on_signal(self, number: int, again: bool) -> None:
         if self._link:
@@ -227,8 +229,8 @@ class _Agent(_Member):
                     self._start(self._tell_when_loaded(link))
                 case protocol.DropStore(number):
                     self._start(self._drop_store(number, link))
-                case protocol.SendStacks(number, request) if attempt and attempt.number == number:
-                    attempt.send_stacks(request)
+                case protocol.SendStacks(number) if attempt and attempt.number == number:
+                    attempt.send_stacks(order)
                 case protocol.PassSignal(number, which) if attempt and attempt.number == number:
                     attempt.pass_signal(which)
                     if self._driver and which in WARNING_SIGNALS and attempt.ignores(which):
@@ -248,6 +250,8 @@ class _Agent(_Member):
     def _announce(self, assignment: Assignment, roster: Roster) -> None:
         setup, folder = self._setup, self._plan.log_folder(assignment)
         line = start_line(setup, assignment, roster.active, roster.spares)
+        if self._plan.start.group == "ours":
+            line += "; group started for the script"
         self._console.say(f"{line}; logs in {folder}" if folder else line)
         warnings = [*setup.options.idle, setup.local.warning, roster.warning()]
         if roster.renumbers and setup.launch.task and not self._console.is_read_by_us:
@@ -290,7 +294,7 @@ class _Agent(_Member):
                 self._attempt.hear(news, pid)
             case _:
                 return None
-        return protocol.Heard(warned=self._supervisor.warned is not None)
+        return protocol.Heard(warned=self._supervisor.warned)
 
     async def _write_report(self, result: RunResult) -> None:
         folder = self._plan.log_folder(self._assignment) if self._assignment else None

@@ -4,16 +4,25 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from ddplaunch.agent.preloader_client import Preloader, start_preloader
 from ddplaunch.detect.entry import Entry
 from ddplaunch.plan.assign import Assignment
+from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.start import StartPlan
+from ddplaunch.preloading import Order
 
 
 class NodePlan(NamedTuple):
     setup: Setup
     entry: Entry
     start: StartPlan
+
+    def start_preloader(self) -> Preloader:
+        setup = self.setup
+        env = node_environment(setup.env, setup.local, setup.options)
+        order = Order.of(self.entry, self.start, setup.options)
+        return start_preloader(order, self.start.preload, env)
 
     def log_folder(self, assignment: Assignment) -> Path | None:
         options = self.setup.options

@@ -16,6 +16,8 @@ _READ_BYTES = 1 << 16
 _LONGEST_LINE_BYTES = 4 << 20  # a longer one is passed on in parts, to bound our memory
 _TAIL_BYTES = 16 << 10
 _PROMPT_S = 0.5
+# torch looks up the name of each end of a store's connection, and warns where there is none.
+_NAME_WARNING = re.compile(rb"\[W[^]\n]*\] \[c10d\] The hostname of the client socket cannot.*\n")
 _READS_TO_CATCH_UP = 32  # more than a pipe holds, and yet an end if something keeps writing
 
 
@@ -161,6 +163,8 @@ class _Stream:
             self.close()
             return False
         self._keep(data)
+        if self._stream == 2 and b"[c10d]" in data:
+            data = _NAME_WARNING.sub(b"", data)
         held = self._held = self._held + data
         end = held.rfind(b"\n") + 1
         # A carriage return marks a progress bar, which must draw before its line ends.

@@ -1,50 +1,40 @@
 """Start the preloader and give it orders. This comes first, so it imports little."""
 
-import contextlib
 import os
 import signal
 import socket
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ddplaunch.detect.entry import Entry
-from ddplaunch.processes import HEADER_BYTES, RELAYED_SIGNALS, worker_command
+from ddplaunch import wire
+from ddplaunch.debug import ignoring
+from ddplaunch.plan.start import Preload
+from ddplaunch.preloading import Order, Preloaded, PreloaderOrder
+from ddplaunch.processes import HEADER_BYTES, RELAYED_SIGNALS
+from ddplaunch.threads import in_background
 
 
 class Preloader(NamedTuple):
     pid: int
     channel: socket.socket
     output: int  # the reading end of its own stdout and stderr
-    group: int  # of processes; it holds the copy that takes over if an import spoils this one
 
-    def send(self, body: bytes, descriptors: Sequence[int] = ()) -> None:
-        try:
-            header = len(body).to_bytes(HEADER_BYTES, "big")
-            socket.send_fds(self.channel, [header], descriptors)
+    def send(self, order: PreloaderOrder, descriptors: Sequence[int] = ()) -> None:
+        body = wire.encode(order)
+        with ignoring(OSError):  # Its death is noticed where its answers are read.
+            socket.send_fds(self.channel, [len(body).to_bytes(HEADER_BYTES, "big")], descriptors)
             self.channel.sendall(body)
-        except OSError:
-            pass  # its death is noticed where its answers are read
 
     def kill(self) -> None:
         os.kill(self.pid, signal.SIGKILL)
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # it had yet to make it
-            os.killpg(self.group, signal.SIGKILL)
         os.waitpid(self.pid, 0)
 
-    def succeeded_by(self, pids: Sequence[int]) -> "Preloader":
-        """The caller must have adopted orphans."""
-        for spoiled in pids[:-1]:
-            os.waitpid(spoiled, 0)
-        return self._replace(pid=pids[-1])
 
-
-def start_preloader(entry: Entry, env: Mapping[str, str], import_torch: bool) -> Preloader:
+def start_preloader(order: Order, preload: Preload, env: Mapping[str, str]) -> Preloader:
     ours, theirs = socket.socketpair()
     reader, writer = os.pipe()
     theirs.set_inheritable(True)
-    # The entry is there for `ps`, where every forked rank shows this command line.
-    command = worker_command("preload", str(theirs.fileno()))
-    command += ["torch" if import_torch else "-", entry.first_path, entry.target]
+    command = order._replace(preload=preload, descriptors=[theirs.fileno()]).command()
     pid = os.posix_spawn(
         command[0],
         command,
@@ -54,4 +44,19 @@ def start_preloader(entry: Entry, env: Mapping[str, str], import_torch: bool) ->
     )
     theirs.close()
     os.close(writer)
-    return Preloader(pid, ours, reader, pid)
+    return Preloader(pid, ours, reader)
+
+
+def try_preload(order: Order, preload: Preload, env: Mapping[str, str]) -> Preload:
+    """Do the imports for a dry run, and return the plan as a real run would correct it."""
+    if not preload.imports:
+        return preload
+    preloader = start_preloader(order, preload, env)
+    try:
+        in_background(os.fdopen(preloader.output, "rb", buffering=0).readall)
+        if not (line := preloader.channel.makefile("rb").readline()):
+            return Preload((), "an import ends the process")
+        answer: Preloaded = wire.decode(line)
+        return answer.preload
+    finally:
+        preloader.kill()

@@ -18,18 +18,18 @@ _SAVE_BYTES = 64 << 10  # in one tick; less is a log, unless the rank stands in 
 class NodeProgress:
     def __init__(self, attempt: int, send: Callable[[protocol.Progress], None]) -> None:
         self._attempt, self._send = attempt, send
-        self._trained = self._wrote = False
+        self.has_trained = self._trained = self._wrote = False
         self._samples: Counter[int] = Counter()
         self._waits: Counter[int] = Counter()
         self._saving: dict[int, bool] = {}
         self._written: Counter[int] = Counter()
         self._sent_at = 0.0
 
-    def hear(self, rank: int, pulse: protocol.Pulse) -> None:
-        self._trained |= pulse.moved
-        self._saving[rank] = pulse.saving
-        self._samples[rank] += pulse.samples
-        self._waits[rank] += pulse.waits
+    def hear(self, rank: int, sample: protocol.ProgressSample) -> None:
+        self._trained |= sample.moved
+        self._saving[rank] = sample.saving
+        self._samples[rank] += sample.samples
+        self._waits[rank] += sample.waits
         if time.monotonic() > self._sent_at + _TICK_S:
             self._tell()
 
@@ -46,6 +46,7 @@ class NodeProgress:
             self._tell()
 
     def _tell(self) -> None:
+        self.has_trained |= self._trained
         if self._trained or self._wrote:
             shares = [(rank, count, self._waits[rank]) for rank, count in self._samples.items()]
             self._send(protocol.Progress(self._attempt, self._trained, shares))
@@ -55,7 +56,7 @@ class NodeProgress:
 
 
 def _written_elsewhere(rank: Rank) -> int:
-    """Than to us."""
+    """Return the bytes that the rank has written, apart from those sent to the agent."""
     with contextlib.suppress(OSError):
         if found := re.search(r"wchar: (\d+)", Path(f"/proc/{rank.pid}/io").read_text()):
             return int(found[1]) - rank.bytes_heard()

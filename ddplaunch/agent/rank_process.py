@@ -11,12 +11,13 @@ from pathlib import Path
 from ddplaunch import protocol, wire
 from ddplaunch.agent.output import Output
 from ddplaunch.agent.rank_exit import exit_of_code, in_light_of_output, nccl_victim
+from ddplaunch.debug import ignoring
 from ddplaunch.processes import STACK_SIGNAL
 from ddplaunch.protocol import RankExit, RankStack
 from ddplaunch.stacks import parse_dump
 
 _DUMP_BYTES = 1 << 18
-_ANSWER_S = 0.3
+_ANSWER_S, _PATIENT_S = 0.3, 1
 _DUMP_TICK_S, _DUMP_TICKS = 0.03, 15
 
 
@@ -61,14 +62,14 @@ class Rank:
         self.pid: int | None = None
         self.exit: RankExit | None = None
         self.exited = asyncio.Event()
-        self.has_spoken = False  # it has said how its script ended
+        self.reported_exit = False  # it has said how its script ended
         self.killed_because = ""
         self._on_news = on_news
-        self._leaving = False  # only our teardown is left
+        self.in_teardown = False
+        self._leaving = False  # the script's exit handlers have run
         self._ended_by_us = False
         self._unsent_signals: list[int] = []
         self._watch_thread: int | None = None
-        self._looking: asyncio.Future[RankStack] | None = None
         self._answer: asyncio.Future[RankStack] | None = None
         self._decoder, self._dump = wire.Decoder(), b""
         self._oom_kills = _oom_kills()
@@ -79,8 +80,16 @@ class Rank:
 
     @property
     def is_busy(self) -> bool:
-        """Whether anything of the script's may still run in it."""
+        """Whether the script, its threads or its exit handlers may still run."""
         return not self.exited.is_set() and not self._leaving
+
+    @property
+    def is_watched(self) -> bool:
+        return self._watch_thread is not None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.exit is not None and self.exit.kind not in ("returned", "stopped")
 
     def bytes_heard(self) -> int:
         return self.output.bytes_read + self._messages.bytes_read + self._dumps.bytes_read
@@ -89,11 +98,6 @@ class Rank:
         self.pid = pid
         for number in self._unsent_signals:
             self.end(number)
-
-    def tell(self, message: protocol.WantStack | protocol.Warned) -> None:
-        with contextlib.suppress(OSError):
-            if not self.exited.is_set():
-                os.write(self._to_rank, wire.encode(message))
 
     def end(self, number: int | None) -> None:
         """A death from now on is our doing, and never counts as a cause."""
@@ -109,31 +113,36 @@ class Rank:
     def kill(self, because: str = "") -> None:
         if not self.exited.is_set():
             self.killed_because = self.killed_because or because
-            if self.is_busy and self.exit and self.exit.kind == "returned":
+            if not self.in_teardown and self.exit and self.exit.kind == "returned":
                 self._conclude(self.exit._replace(cut_off=True))
             self.end(signal.SIGKILL)
 
-    async def stack(self) -> RankStack:
-        if not self._looking or self._looking.done():
-            self._looking = asyncio.ensure_future(self._look())
-        stack = await asyncio.shield(self._looking)
-        return stack._replace(
-            handling=nccl_victim(stack, self.output.last_words()) or stack.handling
-        )
+    async def stack(self, by_force: bool = False) -> RankStack:
+        """Ask the rank where it stands. The stack is empty if the rank gives no answer.
 
-    async def _look(self) -> RankStack:
-        """Its watch thread answers. Only that thread is ever signalled, so no call is cut short."""
-        if not self._watch_thread or not self.is_busy:
-            return RankStack(self.number, ())
-        answer: asyncio.Future[RankStack] = asyncio.get_running_loop().create_future()
-        self._answer = answer
-        self.tell(protocol.WantStack(self.number))
-        if (await asyncio.wait([answer], timeout=_ANSWER_S))[0]:
-            return answer.result()
-        # Some call holds the interpreter lock, which faulthandler's dump does not need.
+        `by_force` also gets it from a rank that holds the interpreter lock. That reads its frames
+        while it runs, which is not safe, so it is only for an attempt that has failed.
+        """
+        stack = RankStack(self.number, ())
+        if self.is_watched and self.is_busy:
+            if not self._answer or self._answer.done():
+                self._answer = asyncio.get_running_loop().create_future()
+                with ignoring(OSError):
+                    os.write(self._to_rank, wire.encode(protocol.WantStack(self.number)))
+            answer = self._answer
+            await asyncio.wait([answer], timeout=_ANSWER_S if by_force else _PATIENT_S)
+            if by_force and not answer.done():
+                stack = stack._replace(frames=await self._dump_stack(answer))
+            if answer.done():
+                stack = answer.result()
+        victim = nccl_victim(stack, self.output.last_words())
+        return stack._replace(handling=victim or stack.handling)
+
+    async def _dump_stack(self, answer: "asyncio.Future[RankStack]") -> protocol.Frames:
+        """Have faulthandler answer. Only our thread is signalled, so no call is cut short."""
         self._dump = b""
-        with contextlib.suppress(ProcessLookupError):
-            if self.is_busy:
+        with ignoring(ProcessLookupError):
+            if self.is_busy and self._watch_thread:
                 os.kill(self._watch_thread, STACK_SIGNAL)
         for _ in range(_DUMP_TICKS):
             seen = self._dump
@@ -141,7 +150,7 @@ class Rank:
             if answer.done() or (seen and seen == self._dump):
                 break
         dump, self._dump = self._dump.decode(errors="replace"), b""
-        return answer.result() if answer.done() else RankStack(self.number, parse_dump(dump))
+        return parse_dump(dump)
 
     def _take_dump(self, data: bytes) -> None:
         self._dump = (self._dump + data)[-_DUMP_BYTES:]
@@ -157,8 +166,8 @@ class Rank:
                     )
                 case protocol.Watching(thread):
                     self._watch_thread = thread
-                case protocol.Leaving():
-                    self._leaving = True
+                case protocol.Leaving(in_teardown):
+                    self._leaving, self.in_teardown = True, in_teardown
                     self._on_news(self, message)
                 case _:
                     self._on_news(self, message)
@@ -171,7 +180,7 @@ class Rank:
         return exit._replace(rank=self.number, pending=exit.pending and self._signed(exit.pending))
 
     def _take_exit(self, exit: RankExit) -> None:
-        self.has_spoken = True
+        self.reported_exit = True
         if self.exit is None and self._ended_by_us:  # its answer to our TERM is not a cause
             self._conclude(RankExit(self.number, "stopped"))
         elif self.exit is None:

@@ -1,54 +1,65 @@
-"""End one rank: soon if it only waits, and in good time if it is at work."""
+"""End one rank. It has until a deadline, as under torchrun, unless it only waits for others."""
 
 import asyncio
-import contextlib
 import signal
 import time
 from collections.abc import Callable
 
 from ddplaunch.agent.rank_process import Rank
-from ddplaunch.processes import KILL_GRACE_S, disposition
-from ddplaunch.protocol import Frames
-from ddplaunch.stacks import is_saving, waits_for_peers
+from ddplaunch.processes import KILL_GRACE_S
+from ddplaunch.protocol import RankStack
+from ddplaunch.stacks import is_in_standard_library, is_saving, may_wait_in_torch, waits_for_peers
 
-_LOOK_S = 0.5
+_TICK_S, _LOOK_S = 0.02, 0.5
 
 
-async def stop_rank(rank: Rank, term: bool, is_program: bool, kill_at: Callable[[], float]) -> None:
-    """`kill_at` is the deadline for a rank that is at work. It may move closer meanwhile."""
+async def stop_rank(
+    rank: Rank,
+    term: bool,
+    warned: bool,
+    kill_at: Callable[[], float],
+    culprit_is_gone: Callable[[], bool],
+) -> None:
+    """`kill_at` gives the deadline, which may move closer meanwhile."""
     began = time.monotonic()
-    before = (await rank.stack()).frames if not rank.has_spoken else ()
-    # A rank whose script has ended is running its exit handlers, which TERM would cut short.
-    if not rank.has_spoken:
+    stack = await rank.stack()
+    # TERM would cut a signal handler short. After a warning, a silent rank may be in one too.
+    while term and rank.is_busy and time.monotonic() < kill_at():
+        if not (stack.in_handler or (warned and rank.is_watched and not stack.frames)):
+            break
+        await asyncio.sleep(_LOOK_S)
+        stack = await rank.stack()
+    if not rank.reported_exit:  # Otherwise it is running its exit handlers.
         rank.end(signal.SIGTERM if term else None)
-    idle_at = time.monotonic() + KILL_GRACE_S
+    look_at = time.monotonic() + KILL_GRACE_S
     while not rank.exited.is_set():
         now = time.monotonic()
         if now >= kill_at():
-            flag = " (--shutdown-timeout)" * (idle_at > now > began + KILL_GRACE_S + _LOOK_S)
-            rank.kill(f"still running {now - began:.0f} s after the attempt was stopped{flag}")
-        elif now >= idle_at:
-            rank.kill("waiting for other ranks, or deaf to SIGTERM")
-        else:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(
-                    rank.exited.wait(), min(_LOOK_S, kill_at() - now, idle_at - now)
-                )
-            if time.monotonic() > idle_at - 1.5 * _LOOK_S and await _works(
-                rank, is_program, before
-            ):
-                idle_at = time.monotonic() + 2 * _LOOK_S  # one idle look proves nothing
-            continue
-        return
+            why = f"still running {now - began:.0f} s after the attempt was stopped"
+            rank.kill(f"{why} (--shutdown-timeout)" if now > began + 2 * KILL_GRACE_S else why)
+            return
+        is_victim = rank.exit is not None and rank.exit.kind == "communication"
+        if is_victim and not rank.is_busy and culprit_is_gone():
+            rank.end(signal.SIGTERM)  # Its exit handlers have run, and torchrun sends it now too.
+        if now >= look_at:
+            before, stack = stack, await rank.stack()
+            if rank.in_teardown or (not warned and _only_waits(before, stack)):
+                rank.kill("it was waiting for other ranks")
+                return
+            look_at = time.monotonic() + KILL_GRACE_S
+        await asyncio.sleep(_TICK_S)
 
 
-async def _works(rank: Rank, is_program: bool, before: Frames) -> bool:
-    if not rank.pid or not rank.is_busy:
+def _only_waits(before: RankStack, after: RankStack) -> bool:
+    """Tell whether the rank has stood still in a call that needs the ranks which have failed."""
+    frames = after.frames
+    if not frames or (frames, after.calls) != (before.frames, before.calls) or after.in_handler:
         return False
-    handles_term = disposition(rank.pid, signal.SIGTERM) == "caught"
-    if is_program:  # it shows no stack
-        return handles_term
-    frames = (await rank.stack()).frames
-    if not frames or waits_for_peers(frames):
+    if waits_for_peers(frames):
+        return True
+    if not any(after.calls.values()) or is_saving(frames):
         return False
-    return rank.has_spoken or is_saving(frames) or (handles_term and frames != before)
+    # On a GPU a collective returns at once, and the rank waits at any later use of its result.
+    return may_wait_in_torch(frames) or (
+        after.uses_gpu and not is_in_standard_library(frames[-1][0])
+    )

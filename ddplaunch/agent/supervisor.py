@@ -10,17 +10,16 @@ from collections.abc import Callable, Sequence
 from ddplaunch import preloading, wire
 from ddplaunch.agent.node_plan import NodePlan
 from ddplaunch.agent.output import Output, Route
-from ddplaunch.agent.preload_order import preload_order
-from ddplaunch.agent.preloader_client import Preloader, start_preloader
+from ddplaunch.agent.preloader_client import Preloader
 from ddplaunch.console import Console
-from ddplaunch.plan.environment import node_environment
+from ddplaunch.plan.start import Preload
 from ddplaunch.processes import adopt_orphans, end_descendants
 
 
 class Supervisor:
     def __init__(self, plan: NodePlan, preloader: Preloader, console: Console) -> None:
         self.plan, self.console = plan, console
-        self.warned: int | None = None  # the last warning signal, for ranks that listen only later
+        self.warned = False  # a warning has come, which ranks may listen for only later
         self.control_socket: str | None = None
         self.store_socket: socket.socket | None = None  # on the lead
         # The attempt that is running sets these.
@@ -41,25 +40,19 @@ class Supervisor:
         self.loaded = asyncio.Event()  # or dead
         self._output.follow(preloader.output, 2, Route())
         asyncio.get_running_loop().add_reader(preloader.channel, self._read_answers)
-        setup, entry, start = self.plan
-        self.order(preload_order(setup.options, entry, start, setup.launch.scheduler, setup.local))
 
     def revive(self) -> None:
         """Replace a dead preloader."""
         if not self.alive:
             self._preloader.kill()
             self._preloader.channel.close()
-            setup, entry, start = self.plan
-            env = node_environment(setup.env, setup.local, setup.options)
-            self._adopt(start_preloader(entry, env, start.method == "fork"))
+            self._adopt(self.plan.start_preloader())
 
     def order(self, order: preloading.PreloaderOrder, descriptors: Sequence[int] = ()) -> None:
-        self._preloader.send(wire.encode(order), descriptors)
+        self._preloader.send(order, descriptors)
 
     def start_store(self) -> None:
-        if self.store_socket and self.plan.start.group == "none":
-            self.store_socket.close()  # the script's own first rank will listen there
-        elif self.store_socket:
+        if self.store_socket:
             self._store_wanted = True
             self._store_gone.clear()
             debug = self.plan.setup.options.debug
@@ -100,20 +93,14 @@ class Supervisor:
         with contextlib.suppress(ProcessLookupError):  # this call may have waited until after close
             os.kill(self._preloader.pid, signal.SIGCONT)
 
-    def _warn_of(self, answer: preloading.Preloaded) -> None:
-        """Only of what goes against the plan or a flag, and from one task of a step."""
-        setup, _, start = self.plan
-        named = set(setup.options.preload) - {"auto", "none"}
+    def _warn_of(self, done: Preload) -> None:
+        """Warn of what goes against the plan or a flag, from one task of a step."""
+        setup, planned = self.plan.setup, self.plan.start.preload
         warnings = [
-            f"{module} is not preloaded: {why}"
-            for module, why in dict(answer.left).items()
-            if {module, module.partition(".")[0]} & named
+            f"{n} is not preloaded: {why}" for n, why in done.left.items() if n in done.named
         ]
-        if answer.cannot_fork:
-            warnings.append(f"ranks are spawned, not forked: {answer.cannot_fork}")
-        elif named and start.method == "spawn":
-            source = setup.options.sources["preload"]
-            warnings.append(f"{source} has no effect on spawned ranks ({start.method_reason})")
+        if not done.imports and (planned.imports or done.named):
+            warnings.append(f"ranks are spawned, so nothing is preloaded: {done.reason}")
         if not setup.options.quiet and not (setup.launch.task and setup.launch.task.rank):
             for warning in warnings:
                 self.console.say(f"warning: {warning}.")
@@ -130,9 +117,8 @@ class Supervisor:
             self.on_death("preloader")
         for answer in self._decoder.feed(data):
             match answer:
-                case preloading.Preloaded():
-                    self._preloader = self._preloader.succeeded_by(answer.pids)
-                    self._warn_of(answer)
+                case preloading.Preloaded(done):
+                    self._warn_of(done)
                     self.loaded.set()
                 case preloading.Forked(None, pid):
                     self._store_pid = pid

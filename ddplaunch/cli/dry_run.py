@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from ddplaunch import schedulers
-from ddplaunch.agent.preload_order import preload_order, rehearse
+from ddplaunch.agent.preloader_client import try_preload
 from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.script import scan
 from ddplaunch.errors import say
@@ -16,8 +16,8 @@ from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.network import choose_on_one_machine
 from ddplaunch.plan.prepare import Setup, prepare
 from ddplaunch.plan.shape import Launch, plan_launch, where_starter_is_missing
-from ddplaunch.plan.start import StartPlan, plan_start
-from ddplaunch.preloading import Preloaded
+from ddplaunch.plan.start import Preload, plan_start
+from ddplaunch.preloading import Order
 from ddplaunch.ranges import compress_counts, compress_numbers
 from ddplaunch.remote.starters import plan_starter
 from ddplaunch.rendezvous.facts import describe_member
@@ -45,20 +45,13 @@ def print_plan(
     else:
         setup = prepare(launch, options, env).checked()
         local, own = setup.local, _node(setup)
-    if launch.given:
-        start = start._replace(
-            method="spawn",
-            method_reason="another launcher starts the ranks",
-            preload=(),
-            imports=(),
-            left=(),
-        )
-    order = preload_order(options, entry, start, scheduler, local)
-    preloaded = rehearse(order, node_environment(env, local, options) if local else env)
+    preload = Preload((), "another launcher starts the ranks") if launch.given else start.preload
+    their_env = node_environment(env, local, options) if local else env
+    preload = try_preload(Order.of(entry, start, options), preload, their_env)
     rows: list[Row] = [
         ("shape", launch.shape, launch.reason),
         *own,
-        *_start(start, preloaded, options),
+        *_start(preload),
         ("group", start.group, start.group_reason),
     ]
     if options.json:
@@ -71,25 +64,14 @@ def print_plan(
             print(f"{name:<17}{shown!s:<24}  {reason}".rstrip())
 
 
-def _start(start: StartPlan, preloaded: Preloaded, options: Options) -> Iterator[Row]:
-    if preloaded.cannot_fork:
-        start = start._replace(method="spawn", method_reason=preloaded.cannot_fork, preload=())
-    yield "start", start.method, start.method_reason
-    left: dict[str, str] = {}
-    for module, why in (*preloaded.left, *start.left):
-        if not _is_torch(module):
-            left.setdefault(module, why)
-    packages = [n for n in dict.fromkeys(preloaded.loaded) if not _is_torch(n) and n not in left]
-    reasons = [start.preload_reason] if len(start.preload) > 1 else []
-    if packages:
-        is_auto = options.preload == ("auto",)
-        reasons.append("the script imports them" if is_auto else options.sources["preload"])
-    yield "preload", [*start.preload, *packages], "; ".join(reasons)
-    yield _NOT_PRELOADED, list(left), "\n".join(f"{module}: {why}" for module, why in left.items())
-
-
-def _is_torch(module: str) -> bool:
-    return module.partition(".")[0] == "torch"
+def _start(preload: Preload) -> Iterator[Row]:
+    yield "start", "fork" if preload.imports else "spawn", preload.reason
+    packages = (
+        each.module if each.early else each.module.split(".")[0] for each in preload.imports
+    )
+    yield "preload", list(dict.fromkeys(packages)), ""
+    reasons = "\n".join(f"{module}: {why}" for module, why in preload.left.items())
+    yield _NOT_PRELOADED, list(preload.left), reasons
 
 
 def _node_count(count: NodeCount | None, nodes: int) -> Iterator[Row]:

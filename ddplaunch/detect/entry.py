@@ -1,9 +1,11 @@
 """What the ranks run: a script, a function in one, a module or a program."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
+from string import Template
 from typing import Literal, NamedTuple
 
 from ddplaunch.errors import UsageError
@@ -23,7 +25,26 @@ class Entry(NamedTuple):
         if self.kind != "script":
             return os.getcwd()
         path = os.path.realpath(self.target)
-        return path if os.path.isdir(path) else os.path.dirname(path)
+        return path if self.is_folder else os.path.dirname(path)
+
+    @property
+    def is_folder(self) -> bool:
+        """Whether the script is a folder or an archive, of which python runs `__main__.py`."""
+        return os.path.isdir(self.target) or self.target.endswith((".zip", ".pyz"))
+
+    @property
+    def main_file(self) -> str:
+        return os.path.join(self.target, "__main__.py") if self.is_folder else self.target
+
+    def for_rank(self, local_rank: int) -> "Entry":
+        """Fill in `${local_rank}` as torchrun does. Arguments without it keep every `$`."""
+        arguments = [
+            Template(word).safe_substitute(local_rank=local_rank)
+            if re.search(r"\$\{?local_rank\b", word)
+            else word
+            for word in self.arguments
+        ]
+        return self._replace(arguments=arguments)
 
 
 def read_entry(words: Sequence[str], module: bool = False, program: bool = False) -> Entry:
@@ -41,8 +62,6 @@ def read_entry(words: Sequence[str], module: bool = False, program: bool = False
 
 def find_module(name: str, search_path: Sequence[str]) -> list[ModuleSpec]:
     """The specs along a dotted name, as far as they exist, without importing anything."""
-    from importlib.machinery import PathFinder
-
     specs: list[ModuleSpec] = []
     for part in name.split("."):
         spec = PathFinder.find_spec(part, search_path)

@@ -3,6 +3,7 @@
 import ast
 import os
 import sys
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ddplaunch.detect import syntax
@@ -13,24 +14,19 @@ _STARTS_GROUP = {"init_process_group", "init_device_mesh", "ddplaunch.init"}
 _STARTS_GROUP |= {f"transformers.{name}" for name in ("Trainer", "Seq2SeqTrainer")}
 _STARTS_GROUP |= {f"transformers.{name}TrainingArguments" for name in ("", "Seq2Seq")}
 _NEEDS_DYNAMO = {"optim", "DistributedDataParallel", "torch.compile", "fsdp"}
-_SPAWNS_RANKS = {"torch.multiprocessing.spawn", "torch.multiprocessing.start_processes"}
-_READS_RANK = {"RANK", "LOCAL_RANK", "SLURM_PROCID"}
 
 
 class Script(NamedTuple):
-    """Each answer is its evidence, such as `init_process_group at train.py:12`."""
+    """What the scan has found. Each answer is its evidence, such as `torch.compile at t.py:12`."""
 
     starts_group: str | None = None
-    sets_variables: str | None = None
     needs_dynamo: str | None = None
-    spawns_ranks: str | None = None
-    reads_rank: str | None = None
+    affects_dynamo: str | None = None  # a change of the path, or of a variable that it reads
     calls_init: str | None = None
     calls_should_stop: str | None = None
     uses_lightning: str | None = None
-    holds_rendezvous: str | None = None  # besides a process group's
-    chooses_address: str | None = None
-    starts_processes: str | None = None
+    changes_imports: str | None = None  # the first change of the path, or of any variable
+    imported_first: Collection[str] = ()  # the packages that are imported before that change
 
 
 def scan(entry: Entry) -> Script:
@@ -39,11 +35,9 @@ def scan(entry: Entry) -> Script:
     scanner = _Scanner([entry.first_path, *sys.path])
     if entry.kind == "module":
         scanner.follow(f"{entry.target}.__main__", 0, even_installed=True)
-    elif os.path.isdir(entry.target):
-        scanner.read(os.path.join(entry.target, "__main__.py"), "", 0)
     else:
-        scanner.read(entry.target, "", 0)
-    return Script(**scanner.found)
+        scanner.read(entry.main_file, "", 0)
+    return Script(**scanner.found, imported_first=scanner.imported_first)
 
 
 class _Scanner:
@@ -52,7 +46,7 @@ class _Scanner:
         self._search_path = search_path
         self._seen: set[str] = set()
         self._budget_bytes = syntax.BUDGET_BYTES
-        self._torch_imported = False
+        self.imported_first: set[str] = set()
 
     def follow(self, module: str, depth: int, even_installed: bool = False) -> None:
         root = module.partition(".")[0]
@@ -95,22 +89,18 @@ class _Scanner:
                     self.follow(name, depth)
             elif isinstance(node, ast.Name | ast.Attribute):
                 self._note_name(syntax.dotted(node, aliases), where)
-            elif isinstance(node, ast.Constant) and node.value in _READS_RANK:
-                self._note("reads_rank", str(node.value), where)
-            elif isinstance(node, ast.Constant) and str(node.value).startswith("tcp://"):
-                self._note("chooses_address", "tcp://", where)
-            elif (names := syntax.variables_set(node, aliases)) is not None:
-                if "MASTER_PORT" in names:
-                    self._note("chooses_address", "MASTER_PORT", where)
-                too_late = (
-                    names if not self._torch_imported else list(filter(read_at_import, names))
+            for name in syntax.changed_by(node, aliases):
+                what = (
+                    "changes the path or variables" if name == syntax.ANYTHING else f"sets {name}"
                 )
-                if too_late or not self._torch_imported:
-                    self._note("sets_variables", next(iter(too_late), "a variable"), where)
+                self._note("changes_imports", what, where)
+                if name == syntax.ANYTHING or read_at_import(name):
+                    self._note("affects_dynamo", what, where)
 
     def _note_import(self, name: str, where: str) -> None:
         root = name.partition(".")[0]
-        self._torch_imported |= root == "torch" or root in FRAMEWORKS
+        if "changes_imports" not in self.found:
+            self.imported_first.add(root)
         if root in ("lightning", "pytorch_lightning"):
             self._note("uses_lightning", root, where)
         if root in FRAMEWORKS:
@@ -126,12 +116,6 @@ class _Scanner:
             self._note("needs_dynamo", last, where)
         if name == "ddplaunch.init":
             self._note("calls_init", name, where)
-        if last in ("init_rpc", "TCPStore"):
-            self._note("holds_rendezvous", last, where)
-        if name in _SPAWNS_RANKS or (last == "Process" and not name.startswith("psutil")):
-            self._note("starts_processes", last, where)
-        if name in _SPAWNS_RANKS:
-            self._note("spawns_ranks", f"mp.{last}", where)
 
     def _note(self, question: str, what: str, where: str) -> None:
         self.found.setdefault(question, f"{what} at {where}")

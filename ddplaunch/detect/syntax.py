@@ -12,7 +12,10 @@ from pathlib import Path
 # In bytes and not in seconds, so that every node reaches the same answer.
 BUDGET_BYTES = 1_500_000
 MAX_IMPORT_DEPTH = 20
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_STANDARD = (os.path.dirname(os.__file__) + os.sep, os.path.join(sys.base_exec_prefix, "lib", ""))
+_PATHS = ("sys.path", "sys.meta_path", "sys.path_hooks")
+_READS = ("get", "copy", "items", "keys", "values", "index", "count")
+ANYTHING = "*"
 
 Aliases = dict[str, str]  # a name that an import has bound, and the dotted name that it stands for
 
@@ -31,8 +34,7 @@ def parse(path: str) -> ast.Module | None:
 def is_installed(spec: ModuleSpec) -> bool:
     """An editable install is not: it is somebody's project."""
     place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-    is_standard = spec.name in sys.stdlib_module_names or place.startswith(_STANDARD_LIBRARY)
-    return is_standard or "-packages/" in place
+    return place in ("built-in", "frozen") or place.startswith(_STANDARD) or "-packages/" in place
 
 
 def in_source_order(tree: ast.AST) -> Iterator[ast.AST]:
@@ -70,32 +72,28 @@ def imported(node: ast.Import | ast.ImportFrom, package: str, aliases: Aliases) 
     return names
 
 
-def variables_set(node: ast.AST, aliases: Aliases) -> list[str] | None:
-    """None unless `node` sets variables; else those of their names that are written out."""
-    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-        sets, named = dotted(node.value, aliases) == "os.environ", [node.slice]
-    elif isinstance(node, ast.Call):
+def changed_by(node: ast.AST, aliases: Aliases) -> list[str]:
+    """Name the variables that `node` sets. ANYTHING stands for the path, or a computed name."""
+    names: list[ast.expr | None]
+    if isinstance(node, ast.Call):
         called = dotted(node.func, aliases)
-        sets = called in ("os.environ.setdefault", "os.environ.update", "os.putenv")
-        sets, named = sets or called.endswith("load_dotenv"), node.args[:1]
+        owner, _, method = called.rpartition(".")
+        if method in _READS:
+            return []
+        if owner in _PATHS or method in ("addsitedir", "load_dotenv"):
+            return [ANYTHING]
+        if owner != "os.environ" and called not in ("os.putenv", "os.unsetenv"):
+            return []
+        first = node.args[:1]
+        names = [*(first[0].keys if first and isinstance(first[0], ast.Dict) else first)]
+        names += [ast.Constant(keyword.arg or ANYTHING) for keyword in node.keywords]
+    elif isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+        changed = dotted(node.value if isinstance(node, ast.Subscript) else node, aliases)
+        if changed not in ("os.environ", *_PATHS):
+            return []
+        names = [
+            node.slice if isinstance(node, ast.Subscript) and changed == "os.environ" else None
+        ]
     else:
-        return None
-    if not sets:
-        return None
-    names = [keyword.arg for keyword in getattr(node, "keywords", ()) if keyword.arg]
-    parts = (part for tree in named for part in ast.walk(tree))
-    return names + [str(part.value) for part in parts if isinstance(part, ast.Constant)]
-
-
-def package_changed(node: ast.AST, aliases: Aliases) -> str | None:
-    """The imported package that `node` assigns into, or calls for the call's effect alone."""
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        changed: ast.AST = node.value.func
-    elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-        changed = node.value
-    else:
-        return None
-    while isinstance(changed, ast.Attribute | ast.Subscript):
-        changed = changed.value
-    name = aliases.get(changed.id) if isinstance(changed, ast.Name) else None
-    return name.partition(".")[0] if name else None
+        return []
+    return [str(name.value) if isinstance(name, ast.Constant) else ANYTHING for name in names]

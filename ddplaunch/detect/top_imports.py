@@ -1,125 +1,123 @@
-"""Find the installed packages that a script imports before it has done anything else.
+"""Find the imports with which a script begins, and which can so be done before the fork.
 
-It follows the statements in the order in which they will run, through the project's modules.
-An import may depend on any line before it, so the first line with an effect ends the list.
+The statements are followed in the order in which they will run, through the project's modules. An
+import may depend on anything before it, so the first line with an effect ends the list. So does
+the first package that is not preloaded, since its import may have any effect.
 """
 
 import ast
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ddplaunch.detect import syntax
 from ddplaunch.detect.entry import Entry, find_module
-from ddplaunch.detect.imports import Import, Left
+from ddplaunch.detect.preload_list import why_not_listed
+from ddplaunch.wire import record
 
-# Calls and decorators whose result is all that they do.
-_PURE = {
-    *("bool", "dict", "float", "frozenset", "int", "len", "list", "max", "min", "object", "range"),
-    *("set", "sorted", "str", "tuple", "classmethod", "property", "staticmethod"),
-    *("logging.getLogger", "os.environ.get", "os.getcwd", "os.getenv", "pathlib.Path"),
-    *("contextlib.contextmanager", "re.compile", "torch.device", "torch.inference_mode"),
-    *("torch.no_grad", "torch.enable_grad", "time.time", "time.monotonic", "time.perf_counter"),
-    *("datetime.datetime.now", "?.resolve", "?.absolute"),  # as in Path(__file__).resolve()
-}
-_PURE_MODULES = (
-    *("abc.", "collections.", "dataclasses.", "enum.", "functools.", "math.", "os.path."),
-    *("typing.", "typing_extensions."),
-)
-_SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Assert, ast.Pass)
+# These calls and decorators do nothing but return a value.
+_PURE = """
+    bool dict float frozenset int len list max min object range set sorted str tuple
+    classmethod property staticmethod contextlib.contextmanager re.compile logging.getLogger
+    os.getcwd pathlib.Path ?.resolve ?.absolute time.time time.monotonic time.perf_counter
+    datetime.datetime.now torch.device torch.inference_mode torch.no_grad torch.enable_grad
+""".split()
+_PURE_MODULES = "abc collections dataclasses enum functools math os.path typing typing_extensions"
+_SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Assert, ast.Pass, ast.If)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
+@record
+class Import(NamedTuple):
+    """One statement of the form `import module`, or `from module import members`."""
+
+    module: str
+    members: Sequence[str] = ()
+    path: str = "<preload>"
+    line: int = 1
+    importer: str = "__main__"
+    early: bool = False  # the script itself would reach it only after other work
+
+
 class TopImports(NamedTuple):
-    imports: Sequence[Import] = ()
-    left: Sequence[Left] = ()
-    late: Sequence[Import] = ()  # the imports that are left, for a user who vouches for them
+    imports: Sequence[Import]
+    ended_by: str | None  # as in "train.py:9 may affect later imports"
 
 
-def find_top_imports(entry: Entry) -> TopImports:
-    walk = _Walk([entry.first_path, *sys.path])
+class _Ended(Exception):
+    """The walk has reached the first thing that a later import may depend on."""
+
+
+def find_top_imports(entry: Entry, named: Collection[str] = ()) -> TopImports:
+    """List the script's first imports. The modules in `named` are taken like listed ones."""
+    walk = _Walk([entry.first_path, *sys.path], named)
     name = "__main__" if entry.function is None else entry.target
-    if entry.kind == "module":
-        walk.follow(f"{entry.target}.__main__", main=name)
-    elif os.path.isdir(entry.target):
-        walk.read(os.path.join(entry.target, "__main__.py"), name, "")
-    else:
-        walk.read(entry.target, name, "")
-    walk.add_lazy_members()
-    return TopImports(walk.imports, walk.left, walk.late)
+    try:
+        if entry.kind == "module":
+            walk.follow(f"{entry.target}.__main__", main=name)
+        else:
+            walk.read(entry.main_file, name, "")
+    except _Ended as reason:
+        return TopImports(walk.imports, str(reason))
+    except RecursionError:
+        return TopImports(walk.imports, "an expression is too deep to read")
+    return TopImports(walk.imports, None)
 
 
 class _File(NamedTuple):
     path: str
     name: str
     package: str
-    tree: ast.Module
     aliases: syntax.Aliases
 
-    def at(self, node: ast.AST) -> str:
-        return f"{os.path.basename(self.path)}:{getattr(node, 'lineno', 0)}"
+    def at(self, node: ast.stmt) -> str:
+        return f"{os.path.basename(self.path)}:{node.lineno}"
 
 
 class _Walk:
-    def __init__(self, search_path: list[str]) -> None:
+    def __init__(self, search_path: list[str], named: Collection[str]) -> None:
         self.imports: list[Import] = []
-        self.late: list[Import] = []
-        self.left: list[Left] = []
         self._search_path = search_path
-        self._files: dict[str, _File] = {}
-        self._variables: list[str] = []
-        self._read: list[str] = []
-        self._ended_by: str | None = None
-        self._depth, self._budget_bytes = 0, syntax.BUDGET_BYTES
+        self._named = tuple(f"{name}." for name in named)
+        self._seen: set[str] = set()
+        self._budget_bytes = syntax.BUDGET_BYTES
 
     def follow(self, module: str, main: str | None = None) -> None:
         specs = find_module(module, self._search_path)
         package: list[str] = []
         for spec in specs:
-            is_package = spec.submodule_search_locations is not None
             name = ".".join([*package, spec.name])
-            package += [spec.name] * is_package
-            is_main = main and spec is specs[-1] and not is_package
-            if spec.origin and spec.origin.endswith(".py"):
-                self.read(spec.origin, main if main and is_main else name, ".".join(package))
-            elif spec.origin:
-                self._end(f"{name}, which is compiled")
+            if spec.submodule_search_locations is not None:
+                package.append(spec.name)
+            elif main and spec is specs[-1]:
+                name = main
+            if spec.origin:
+                self.read(spec.origin, name, ".".join(package))
 
     def read(self, path: str, name: str, package: str) -> None:
         path = os.path.join(os.getcwd(), path)
-        if path in self._files:
+        if path in self._seen:
             return
+        self._seen.add(path)
         self._budget_bytes -= os.path.getsize(path) if os.path.isfile(path) else 0
-        may_read = self._depth < syntax.MAX_IMPORT_DEPTH and self._budget_bytes >= 0
-        if not (tree := syntax.parse(path) if may_read else None):
-            self._end(f"{os.path.basename(path)}, which the scan could not read")
-            return
-        self._files[path] = file = _File(path, name, package, tree, {})
-        self._depth += 1
-        for statement in tree.body:
-            try:
-                self._run([statement], file)
-            except RecursionError:
-                self._end(file.at(statement))
-        self._depth -= 1
-
-    def _end(self, by: str) -> None:
-        self._ended_by = self._ended_by or by
+        if self._budget_bytes < 0 or not (tree := syntax.parse(path)):
+            raise _Ended(f"{os.path.basename(path)} could not be read")
+        self._run(tree.body, _File(path, name, package, {}))
 
     def _run(self, body: Iterable[ast.stmt], file: _File) -> None:
         for node in body:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 if not self._import(node, file):
-                    self._end(f"{file.at(node)}, whose module was not found")
+                    raise _Ended(f"the module at {file.at(node)} was not found")
             elif isinstance(node, ast.Try):
                 self._try(node, file)
             elif isinstance(node, ast.If) and (taken := _is_taken(node.test, file)) is not None:
                 self._run(node.body if taken else node.orelse, file)
-            elif not self._has_no_effect(node, file):
-                self._end(file.at(node))
-                if isinstance(node, ast.If | ast.With):
-                    self._run([*node.body, *getattr(node, "orelse", ())], file)
+            elif not _has_no_effect(node, file):
+                if _calls_init(node, file):
+                    self.imports.append(Import("torch"))
+                raise _Ended(f"{file.at(node)} may affect later imports")
 
     def _try(self, node: ast.Try, file: _File) -> None:
         handlers = [each for handler in node.handlers for each in handler.body]
@@ -132,7 +130,7 @@ class _Walk:
         self._run([*node.orelse, *node.finalbody], file)
 
     def _import(self, node: ast.Import | ast.ImportFrom, file: _File) -> bool:
-        """False if a module is missing."""
+        """Take in an import statement, and return False if one of its modules is missing."""
         names = syntax.imported(node, file.package, file.aliases)
         if isinstance(node, ast.Import):
             wanted = [Import(name) for name in names]
@@ -141,81 +139,51 @@ class _Walk:
             wanted = [Import(syntax.imported_from(node, file.package), members)]
         for each in wanted:
             root = each.module.partition(".")[0]
-            if root in sys.stdlib_module_names or root in ("ddplaunch", "__main__"):
+            if "ddplaunch.init" in names:
+                self.imports.append(Import("torch"))
+            if root in ("ddplaunch", "__main__", *sys.builtin_module_names):
                 continue
             if not (root and (specs := find_module(root, self._search_path))):
                 return False
-            if syntax.is_installed(specs[0]):
-                self._add(each._replace(path=file.path, line=node.lineno, importer=file.name))
-                continue
-            for name in [f"{each.module}.{member}" for member in each.members] or [each.module]:
-                self.follow(name)
+            each = each._replace(path=file.path, line=node.lineno, importer=file.name)
+            if f"{each.module}.".startswith(self._named) or root == "torch":
+                self.imports.append(each)
+            elif not syntax.is_installed(specs[0]):
+                for name in [f"{each.module}.{member}" for member in each.members] or [each.module]:
+                    self.follow(name)
+            elif root not in sys.stdlib_module_names:
+                if why := why_not_listed(root):
+                    raise _Ended(f"{root}, imported at {file.at(node)}, {why}")
+                self.imports.append(each)
         return True
 
-    def _add(self, found: Import) -> None:
-        found = found._replace(after_variables=(*self._variables,), after_reading=(*self._read,))
-        if not self._ended_by:
-            self.imports.append(found)
-            return
-        self.late.append(found)
-        if found.module not in {each.module for each in self.imports}:
-            self.left.append(Left(found.module, f"its import may depend on {self._ended_by}"))
 
-    def _has_no_effect(self, node: ast.AST, file: _File) -> bool:
-        """Setting a variable by name counts as none, since an import that reads it is seen."""
-        names = syntax.variables_set(node, file.aliases)
-        parts = list(ast.iter_child_nodes(node))
-        if names is not None:
-            self._variables += names
-            if not _names_are_written_out(node):
-                return False
-        elif isinstance(node, ast.Call):
-            if not _is_pure(node.func, file):
-                return False
-        elif isinstance(node, ast.Attribute | ast.Subscript):
-            if not isinstance(node.ctx, ast.Load):
-                return False
-        elif isinstance(node, _DEFINITIONS):
-            bare = [each for each in node.decorator_list if not isinstance(each, ast.Call)]
-            if not all(_is_pure(each, file) for each in bare):
-                return False
-            if not isinstance(node, ast.ClassDef):
-                parts = [node.args, *node.decorator_list]
-        elif isinstance(node, ast.Constant) and str(node.value).isupper():
-            self._read.append(str(node.value))
-        elif isinstance(node, ast.Lambda):
-            parts = [node.args]
-        elif isinstance(node, ast.stmt) and not isinstance(node, (*_SIMPLE, ast.If)):
+def _has_no_effect(node: ast.AST, file: _File) -> bool:
+    """Reading a variable counts as an effect, since a later import may set that variable."""
+    parts = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.Call) and not _is_pure(node.func, file):
+        return False
+    if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+        return False
+    if syntax.dotted(node, file.aliases) in ("os.environ", "os.environb"):
+        return False
+    if isinstance(node, ast.AugAssign) and syntax.dotted(node.target, file.aliases) == "sys.path":
+        return False
+    if isinstance(node, _DEFINITIONS):
+        bare = [each for each in node.decorator_list if not isinstance(each, ast.Call)]
+        if not all(_is_pure(each, file) for each in bare):
             return False
-        return all(self._has_no_effect(part, file) for part in parts)
-
-    def add_lazy_members(self) -> None:
-        """After `import transformers`, it is `transformers.Trainer` that imports most of it."""
-        whole = {each.module for each in self.imports if not each.members}
-        whole = {name for name in whole if name.partition(".")[0] != "torch"}
-        used: dict[tuple[str, str], Import] = {}
-        changed: dict[str | None, str] = {}
-        for file in self._files.values() if whole else ():
-            for node in syntax.in_source_order(file.tree):
-                if (names := syntax.variables_set(node, file.aliases)) is not None:
-                    self._variables += names
-                    if not _names_are_written_out(node):
-                        changed.setdefault(None, file.at(node))
-                elif package := syntax.package_changed(node, file.aliases):
-                    changed.setdefault(package, file.at(node))
-                elif isinstance(node, ast.Attribute):
-                    module = syntax.dotted(node.value, file.aliases)
-                    if module in whole:
-                        member = Import(module, [node.attr], file.path, node.lineno, file.name)
-                        used.setdefault((module, node.attr), member._replace(certain=False))
-        for member in used.values():
-            member = member._replace(after_variables=tuple(self._variables))
-            is_late = None in changed or member.module.partition(".")[0] in changed
-            (self.late if is_late else self.imports).append(member)
+        if not isinstance(node, ast.ClassDef):
+            parts = [node.args, *node.decorator_list]
+    elif isinstance(node, ast.Lambda):
+        parts = [node.args]
+    elif isinstance(node, ast.stmt) and not isinstance(node, _SIMPLE):
+        return False
+    return all(_has_no_effect(part, file) for part in parts)
 
 
 def _is_taken(test: ast.expr, file: _File) -> bool | None:
-    """None unless the condition's value is known."""
+    """Return the value of a condition, or None if it is not known."""
     if syntax.dotted(test, file.aliases).endswith("TYPE_CHECKING"):
         return False
     return file.name == "__main__" if ast.unparse(test) == "__name__ == '__main__'" else None
@@ -223,16 +191,11 @@ def _is_taken(test: ast.expr, file: _File) -> bool | None:
 
 def _is_pure(function: ast.expr, file: _File) -> bool:
     name = syntax.dotted(function, file.aliases)
-    return name in _PURE or name.startswith(_PURE_MODULES) or name.endswith(".setter")
+    module = name.rpartition(".")[0]
+    return name in _PURE or module in _PURE_MODULES.split() or name.endswith(".setter")
 
 
-def _names_are_written_out(setting: ast.AST) -> bool:
-    if isinstance(setting, ast.Subscript):
-        return isinstance(setting.slice, ast.Constant)
-    assert isinstance(setting, ast.Call)
-    if not isinstance(setting.func, ast.Attribute) or setting.func.attr == "load_dotenv":
-        return False
-    first = setting.args[:1]
-    names = first[0].keys if first and isinstance(first[0], ast.Dict) else first
-    named = all(keyword.arg for keyword in setting.keywords)
-    return named and all(isinstance(name, ast.Constant) for name in names)
+def _calls_init(node: ast.stmt, file: _File) -> bool:
+    """Tell whether this is a line such as `ctx = ddplaunch.init()`, which imports torch."""
+    call = node.value if isinstance(node, ast.Assign | ast.Expr) else None
+    return isinstance(call, ast.Call) and syntax.dotted(call.func, file.aliases) == "ddplaunch.init"

@@ -8,7 +8,7 @@ import signal
 from importlib import import_module
 from typing import Any
 
-from ddplaunch.rank import agent_pipe
+from ddplaunch.rank import agent_pipe, signal_handlers
 
 
 def for_lightning() -> list[Any]:
@@ -22,6 +22,7 @@ def for_pytorch_lightning() -> list[Any]:
 def _callbacks(package: str) -> list[Any]:
     if not agent_pipe.is_connected():
         return []
+    # Lightning loads this file in every process, so the rest waits until there is an agent.
     from ddplaunch.frameworks import stopping
     from ddplaunch.rank import stop, world
 
@@ -46,13 +47,13 @@ def _callbacks(package: str) -> list[Any]:
             connector = getattr(trainer, "_accelerator_connector", trainer.strategy)
             environment = getattr(connector, "cluster_environment", None)
             # Under srun too, either of these turns its requeue off.
-            if stop.script_handles(signal.SIGUSR1) or not getattr(
+            if signal_handlers.script_handles(signal.SIGUSR1) or not getattr(
                 environment, "auto_requeue", True
             ):
                 return
             self._stopper = self._stopper or stopping.listen()
             if stopping.stops_on_term():  # its own handler would end the run unsaved
-                stop.restore(signal.SIGTERM, self._scripts_term)
+                signal_handlers.restore(signal.SIGTERM, self._scripts_term)
 
         def on_train_batch_end(self, trainer: Any, *_: object) -> None:
             stepped, self._step = trainer.global_step != self._step, trainer.global_step

@@ -28,12 +28,13 @@ def stops_on_term() -> bool:
 
 def listen() -> Stopper:
     """Every rank must call it."""
-    return Stopper(world.current(), (*WARNING_SIGNALS, *[signal.SIGTERM] * stops_on_term()))
+    numbers = (*WARNING_SIGNALS, signal.SIGTERM) if stops_on_term() else WARNING_SIGNALS
+    return Stopper(world.current(), numbers)
 
 
 def leave_for_requeue(step: int) -> NoReturn:
     """By an exit, so that what follows the training does not take it for finished."""
     if world.current().config.rank == 0:
         say(f"saved at step {step}, for a requeue")
-    agent_pipe.tell(protocol.AskRequeue(os.getpid()))
+    agent_pipe.tell(protocol.AskRequeue())
     raise SystemExit(0)

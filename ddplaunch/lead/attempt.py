@@ -26,6 +26,7 @@ from ddplaunch.runs.text import describe_stall
 _COLLECT_S = 0.2  # for the same error from other ranks
 _SEEK_CAUSE_S = 0.5  # for the error behind a communication error
 _STACKS_S = 1.5
+_PREPARE_S = 30
 _PATIENT_S = 1  # before we say why Ctrl-C has not ended the job yet
 REAP_S = 10  # after KILL, for a node to confirm that its ranks are gone
 RESTART_REAP_S = 300  # if a restart depends on it: freeing pinned memory can take long
@@ -48,6 +49,7 @@ class Limits(NamedTuple):
     max_restarts: int  # in an attempt's own limits, those that are left
     silence_s: float = 40  # after which a node is lost
     stall_s: float | None = None
+    watches: bool = True
     requeue_on: Sequence[str] = ()
     fences: bool = False  # a lost node's ranks may be started again elsewhere
     hosts_may_leave: bool = False  # a signal to one of them is meant for that one
@@ -158,12 +160,15 @@ class Attempt:
         self._end_by = min(self._end_by, deadline)
 
     def ask_for_stacks(
-        self, patience_s: float, then: Callable[[Mapping[int, RankStack]], None]
+        self,
+        patience_s: float,
+        then: Callable[[Mapping[int, RankStack]], None],
+        has_failed: bool = False,
     ) -> None:
         nodes = set() if self.phase is Phase.PREPARING else self.busy
         request = self._requests.open(nodes, self._now + patience_s, then)
         for node in nodes:
-            self._emit(Send(node, protocol.SendStacks(self.number, request)))
+            self._emit(Send(node, protocol.SendStacks(self.number, request, has_failed)))
 
     # What it makes of that
 
@@ -182,11 +187,12 @@ class Attempt:
     def deadline(self) -> float:
         """The next time at which `advance` may do something, even if nothing has happened."""
         times = [self._requests.deadline, self._notice_at]
-        if self.phase is Phase.RUNNING:
-            times += [
-                self._end_by,
-                *(self._watchdog.warn_at, self._watchdog.fail_at) * self._is_watched(),
-            ]
+        if self.phase is Phase.PREPARING:
+            times.append(self._since + _PREPARE_S)
+        elif self.phase is Phase.RUNNING:
+            times.append(self._end_by)
+            if self._is_watched():
+                times += [self._watchdog.warn_at, self._watchdog.fail_at]
         elif self.phase is Phase.COLLECTING:
             times.append(self._collect_until())
         elif self.phase is Phase.GRACE:
@@ -203,9 +209,8 @@ class Attempt:
             return
         if phase is Phase.FENCING or not self.busy:
             self._end()
-        elif phase is Phase.PREPARING and self._losses:
-            self.busy.clear()  # nothing has started
-            self._end()
+        elif phase is Phase.PREPARING:
+            self._await_store()
         elif phase is Phase.RUNNING and (self._has_failed() or self._is_interrupted()):
             self._enter(Phase.COLLECTING)
             if not self._has_cause() and not self.signals:
@@ -229,6 +234,14 @@ class Attempt:
     def _enter(self, phase: Phase) -> None:
         self.phase, self._since, self._notice_at = phase, self._now, math.inf
 
+    def _await_store(self) -> None:
+        if self._now >= self._since + _PREPARE_S:
+            how = f"its last store was still there after {_PREPARE_S} s"
+            self._helper_faults.append(NodeFault(self._ranks_of(next(iter(self._nodes))), how))
+        if self._has_cause() or self.signals:
+            self.busy.clear()  # Nothing has started.
+            self._end()
+
     def _start(self) -> None:
         self._enter(Phase.RUNNING)
         for token, node in self._nodes.items():
@@ -238,13 +251,15 @@ class Attempt:
 
     def _is_watched(self) -> bool:
         """Not while ranks may be answering a signal, or only their exit handlers are left."""
+        if not self._limits.watches:
+            return False
         return not (self.signals or self._confirming_stall) and len(self._exits) < len(self.hosts)
 
     def _watch(self) -> None:
         watchdog = self._watchdog
         if self._now >= watchdog.fail_at:
             self._confirming_stall = True
-            self.ask_for_stacks(_STACKS_S, self._confirm_stall)
+            self.ask_for_stacks(_STACKS_S, self._confirm_stall, has_failed=True)
         elif self._now >= watchdog.warn_at:
             watchdog.note_warned()
             self.ask_for_stacks(_STACKS_S, self._warn_of_stall)
@@ -282,7 +297,7 @@ class Attempt:
             self._stacks = stacks
 
         self._stacks = None
-        self.ask_for_stacks(_STACKS_S, keep)
+        self.ask_for_stacks(_STACKS_S, keep, has_failed=True)
 
     def _begin_grace(self) -> None:
         self._enter(Phase.GRACE)
@@ -363,7 +378,8 @@ class Attempt:
 
     @property
     def progressed(self) -> bool:
-        return self._watchdog.has_trained and not self._started_over
+        """Whether the training has come further. Unwatched ranks get the benefit of the doubt."""
+        return (self._watchdog.has_trained or not self._limits.watches) and not self._started_over
 
     @property
     def training_s(self) -> float:

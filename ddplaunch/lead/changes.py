@@ -1,5 +1,6 @@
 """What the run does when a node is lost, keeps failing, leaves or comes. No I/O and no clock."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from ddplaunch import protocol
@@ -12,6 +13,7 @@ from ddplaunch.processes import signal_name
 from ddplaunch.ranges import compress_hosts
 from ddplaunch.runs.result import Failure, NodesLost, RunResult
 
+_CONTACT_S = 300  # longer than the scheduler's commands may take
 _UPSET = ("stopped", "communication", "early exit")
 
 
@@ -33,6 +35,7 @@ class NodeChanges:
     ) -> None:
         """`note` is given one line for each event."""
         self._roster, self._limits, self._emit, self._note = roster, limits, emit, note
+        self.deadline = math.inf  # for the answer to CheckContact
         self._silences = Silences()
         self._is_cut_off = False
         self._last_suspect: str | None = None
@@ -61,11 +64,11 @@ class NodeChanges:
                 self.judge_contact(attempt, None)
             elif self._silences.hosts > 1 or self._is_alone():
                 # The scheduler would start the job elsewhere, beside the part that we had kept.
-                attempt.is_held = True
+                attempt.is_held, self.deadline = True, now + _CONTACT_S
                 self._emit(CheckContact())
 
     def judge_contact(self, attempt: Attempt, reached: bool | None) -> None:
-        attempt.is_held = False
+        attempt.is_held, self.deadline = False, math.inf
         seems_cut_off = self._is_alone() and self._silences.hosts > 1 and not self._roster.lineup()
         if reached is False or (reached is None and seems_cut_off):
             self._is_cut_off = True

@@ -46,6 +46,7 @@ class Driver:
             max_restarts=options.max_restarts,
             silence_s=options.node_timeout,
             stall_s=options.stall_timeout,
+            watches=options.watch,
             requeue_on=options.requeue_on,
             fences=options.outlives_nodes,
             hosts_may_leave=setup.launch.admits_late,

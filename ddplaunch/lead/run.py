@@ -50,7 +50,7 @@ class Run:
 
     @property
     def deadline(self) -> float:
-        return min(self.attempt.deadline, self._remind_at, self._report_at)
+        return min(self.attempt.deadline, self._changes.deadline, self._remind_at, self._report_at)
 
     def handle(self, event: Event, now: float, node: str = "") -> None:
         if self.result is not None or node in self._roster.gone:
@@ -63,7 +63,9 @@ class Run:
             self.attempt.ask_for_stacks(_QUERY_S, self._remind)
         if now >= self._report_at:
             self._report_at = math.inf
-            self.attempt.ask_for_stacks(_LAST_STACKS_S, self._report_before_kill)
+            self.attempt.ask_for_stacks(_LAST_STACKS_S, self._report_before_kill, has_failed=True)
+        if now >= self._changes.deadline:
+            self._changes.judge_contact(self.attempt, reached=False)
         self._changes.grow(self.attempt)
         self.attempt.advance()
         if self.attempt.phase is Phase.OVER:

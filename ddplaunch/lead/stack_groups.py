@@ -1,21 +1,20 @@
 """Say where ranks stand, and who waits for whom."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from ddplaunch.protocol import Frames, RankStack
 from ddplaunch.ranges import compress_hosts, ranks_named
-from ddplaunch.stacks import WORKER_LOOP, as_traceback
-
-_STDLIB = re.compile(r"^<frozen |/lib(64)?/python3[.\d]*t?/(?!.*-packages/)")
+from ddplaunch.stacks import WORKER_LOOP, as_traceback, is_in_standard_library, may_wait_in_torch
 
 
 def place(frames: Frames) -> tuple[str, str | None, bool]:
     """The user's innermost line, the library call made there, and whether that is a collective."""
     files = [frame[0] for frame in frames]
-    not_torch = [n for n, f in enumerate(files) if "/torch/" not in f and not _STDLIB.search(f)]
+    not_torch = [
+        n for n, f in enumerate(files) if "/torch/" not in f and not is_in_standard_library(f)
+    ]
     own = [n for n in not_torch if "-packages/" not in files[n]]
     depth = (own or not_torch or [len(frames) - 1])[-1]
     inner = frames[depth + 1 :]
@@ -81,6 +80,28 @@ def group_live_stacks(
     full: bool = False,
 ) -> tuple[list[str], list[int]]:
     frames = {rank: stacks[rank].frames if rank in stacks else () for rank in running}
-    waiting = [rank for rank, stack in stacks.items() if stack.waits]
-    in_collective = [rank for rank in frames if frames[rank] and place(frames[rank])[2]]
-    return group_stacks(frames, hosts, [*waiting, *in_collective], full)
+    known = {rank: stacks.get(rank, RankStack(rank, ())) for rank in frames}
+    return group_stacks(frames, hosts, known.keys() - _held_up_by(known), full)
+
+
+def _held_up_by(stacks: Mapping[int, RankStack]) -> set[int]:
+    """Return the ranks that are not waiting for others."""
+    others = {
+        rank: stack
+        for rank, stack in stacks.items()
+        if not stack.waits and not (stack.frames and place(stack.frames)[2])
+    }
+    # Gloo counts sends too, so its counts may differ for good. But it waits inside torch's call.
+    outside = {r: s for r, s in others.items() if s.uses_gpu or not may_wait_in_torch(s.frames)}
+    suspects = outside or others
+    if silent := {rank for rank, stack in suspects.items() if not stack.calls}:
+        return silent
+    # A rank that waits has issued a collective which some other member of its group has not.
+    fewest: dict[str, int] = {}
+    for stack in suspects.values():
+        for group, count in stack.calls.items():
+            fewest[group] = min(count, fewest.get(group, count))
+    behind = {r for r, s in suspects.items() if all(n == fewest[g] for g, n in s.calls.items())}
+    if behind and behind != suspects.keys():
+        return behind
+    return set(outside)

@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 
-from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.options import Options
 from ddplaunch.plan.devices import LocalRanks
-from ddplaunch.schedulers.base import RankPlace, Scheduler
 from ddplaunch.schedulers.torchrun import describes_mpi_task
 
 SECRET_VARIABLE = "DDPLAUNCH_SECRET"
@@ -16,21 +14,6 @@ DEBUG_VARIABLES = {
     "GLOO_LOG_LEVEL": "DEBUG",
     "NCCL_DEBUG": "INFO",
 }
-_OF_EACH_RANK = (
-    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
-    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE", RUN_ID_VARIABLE),
-    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"),
-    *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE"),
-    *("TORCH_NCCL_ASYNC_ERROR_HANDLING", "ACCELERATE_USE_CPU"),
-    *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
-)
-
-
-def set_after_fork(scheduler: Scheduler, local: LocalRanks | None) -> list[str]:
-    """The names of the variables that a rank may be given, in any attempt."""
-    narrowed = local is None or any(device.narrowed for device in local.devices)
-    theirs = scheduler.rank_variables(RankPlace(0, 0, 1, [0], "1", 0, 1, "any"))
-    return [*_OF_EACH_RANK, *theirs, *(VISIBILITY_VARIABLES if narrowed else ())]
 
 
 def node_environment(env: Mapping[str, str], local: LocalRanks, options: Options) -> dict[str, str]:

@@ -43,6 +43,7 @@ class RankConfig(NamedTuple):
     requeues: int
     requeue_on: Sequence[str]
     debug: bool
+    watch: bool
     visibility: Sequence[str | None]  # the variables that list GPUs, as they were planned with
     agent_socket: str | None  # the name of its agent's control socket
 
@@ -107,6 +108,7 @@ def plan_configs(
             requeues=setup.launch.scheduler.requeues,
             requeue_on=options.requeue_on,
             debug=options.debug,
+            watch=options.watch,
             visibility=[setup.env.get(name) for name in VISIBILITY_VARIABLES],
             agent_socket=agent_socket,
         )
@@ -154,5 +156,5 @@ def rank_variables(
     variables[ADDED_VARIABLE] = "\n".join(f"{name}={value}" for name, value in added.items())
     tasks = (config.rank, local_rank, config.world_size, layout.node_ranks, layout.ranks_per_node)
     place = RankPlace(*tasks, config.node_rank, config.num_nodes, assignment.hosts)
-    variables |= setup.launch.scheduler.rank_variables(place)
+    variables |= setup.launch.scheduler.rank_variables(place, options.slurm_variables == "ranks")
     return {name: str(value) for name, value in variables.items()}

@@ -1,61 +1,70 @@
-"""A rank's line to its agent, where it has one."""
+"""A rank's pipes to its agent, where it has one."""
 
-import faulthandler
+import fcntl
 import os
-import signal
+import resource
 import threading
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ddplaunch import protocol, wire
-from ddplaunch.plan.rank_config import RankConfig
-from ddplaunch.processes import STACK_SIGNAL
+from ddplaunch.debug import ignoring
+from ddplaunch.errors import say
 
-_messages: tuple[int, int] | None = None  # the rank's pid, and the descriptor
+_HIGH_DESCRIPTOR = 900  # below what select() can take
+
+
+class _Pipes(NamedTuple):
+    from_agent: int
+    to_agent: int
+    dumps: int
+    pid: int
+    inode: int
+
+
+_pipes: _Pipes | None = None
 _lock = threading.Lock()
 
 
-def connect(from_agent: int, messages: int, dumps: int) -> None:
-    global _messages
+def connect(descriptors: Sequence[int]) -> int:
+    """Take over the agent's pipes, and return the one for faulthandler's dumps.
 
-    def silence_dumps() -> None:
-        if _messages and _messages[0] == os.getppid():
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), dumps, inheritable=False)
-
-    for descriptor in (from_agent, messages, dumps):
-        os.set_inheritable(descriptor, False)
-    _messages = os.getpid(), messages
-    faulthandler.enable(dumps)
-    faulthandler.register(STACK_SIGNAL, dumps)
-    faulthandler.register(signal.SIGTERM, dumps, chain=True)  # where it stood; it dies as ever
-    os.register_at_fork(after_in_child=silence_dumps)
+    They move to high numbers, which a script that closes all its files will not be given again.
+    """
+    global _pipes
+    lowest = min(_HIGH_DESCRIPTOR, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+    from_agent, to_agent, dumps = (
+        fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, lowest) for each in descriptors
+    )
+    for descriptor in descriptors:
+        os.close(descriptor)
+    _pipes = _Pipes(from_agent, to_agent, dumps, os.getpid(), os.fstat(to_agent).st_ino)
+    return dumps
 
 
 def is_connected() -> bool:
-    """A rank's own children never speak for it."""
-    return _messages is not None and _messages[0] == os.getpid()
+    """Tell whether this process has an agent. A rank's own children never speak for it."""
+    if _pipes and _pipes.pid == os.getpid():
+        with ignoring(OSError):
+            return os.fstat(_pipes.to_agent).st_ino == _pipes.inode
+    return False
+
+
+def descriptors() -> Sequence[int]:
+    """Return the pipes from the agent, to it and for dumps; or nothing, if there is no agent."""
+    return _pipes[:3] if _pipes else ()
 
 
 def tell(message: object) -> bool:
-    """False if no agent hears it."""
-    if _messages is None or not is_connected():
-        return False
-    try:
-        with _lock, open(_messages[1], "wb", closefd=False) as channel:
-            channel.write(wire.encode(message))
-    except OSError:
-        return False
-    return True
+    """Send a message, and return whether an agent hears it."""
+    if _pipes and is_connected():
+        with ignoring(OSError), _lock:
+            with open(_pipes.to_agent, "wb", closefd=False) as channel:
+                channel.write(wire.encode(message))
+            return True
+    return False
 
 
-def reach(
-    config: RankConfig, news: protocol.Listening | protocol.AskRequeue
-) -> protocol.Heard | None:
-    """As `tell`, but also from below a rank's own process, as under --no-python."""
-    if tell(news):
-        return protocol.Heard(warned=False)  # the watch thread hears of a warning
-    if not config.agent_socket:
-        return None
-    from ddplaunch.control import ask
-
-    answer = ask(config.agent_socket, protocol.FromRank(config.restart_count, news))
-    return answer if isinstance(answer, protocol.Heard) else None
+def warn(text: str) -> None:
+    if not tell(protocol.RankWarning(text)):
+        say(f"warning: {text}")

@@ -1,52 +1,57 @@
 """What an agent would do, for a rank that has none: under torchrun, bare srun or plain python."""
 
 import atexit
-import contextlib
 import ctypes
-import functools
 import os
-import sys
+import threading
 from datetime import timedelta
-from types import TracebackType
 
 from ddplaunch import schedulers
-from ddplaunch.detect.entry import Entry
-from ddplaunch.detect.script import scan
-from ddplaunch.errors import LaunchError, say
-from ddplaunch.rank import agent_pipe, stores, warning
-from ddplaunch.rank.ending import GroupEnder
+from ddplaunch.debug import ignoring
+from ddplaunch.errors import say
+from ddplaunch.rank import devices, stores
 from ddplaunch.rank.world import World
+from ddplaunch.threads import in_hidden_thread
 
 _SAVING = timedelta(minutes=30)  # for the other ranks to leave, whatever --timeout says
 
 
-@functools.cache
-def hide_our_tracebacks() -> None:
-    """An error of ours says all there is to say in its message."""
-    theirs = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if isinstance(error, LaunchError):
-            say(f"error: {error}")
-        else:
-            theirs(kind, error, trace)
-
-    if not agent_pipe.is_connected():
-        sys.excepthook = hook
+def install_agentless_hooks(world: World) -> None:
+    atexit.register(_leave, world, _GroupEnder(world))
 
 
-def stand_in(world: World) -> None:
-    atexit.register(_leave, world, GroupEnder(world))
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    if script and scan(Entry("script", script, None, ())).calls_should_stop:
-        warning.hold_term()
+class _GroupEnder:
+    """Ends the process group with a deadline. Under NCCL that waits for the node's other ranks."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self._due, self._done = world, threading.Event(), threading.Event()
+        in_hidden_thread(self._end)  # From Python 3.12, an exit handler cannot start a thread.
+
+    def __call__(self) -> None:
+        """If the deadline passes, the rank exits all the same, with the script's own status."""
+        config = self._world.config
+        self._due.set()
+        if not self._done.wait(max(1, config.shutdown_timeout_s)):
+            say(
+                f"warning: rank {config.rank} leaves its process group unended, after waiting "
+                f"{config.shutdown_timeout_s:g} s for the other ranks (--shutdown-timeout)"
+            )
+
+    def _end(self) -> None:
+        self._due.wait()
+        try:
+            if self._world.has_group() and devices.has_started():
+                devices.select(self._world.device)  # Each thread has its own current device.
+            self._world.end_group()
+        finally:
+            self._done.set()
 
 
 def ask_for_requeue(world: World) -> None:
     """The first rank to ask does it, once the others have left and so finished saving."""
 
     def requeue_last() -> None:
-        with contextlib.suppress(RuntimeError):  # a rank that died never says that it left
+        with ignoring(RuntimeError):  # a rank that died never says that it left
             world.store.wait(["left"], _SAVING)
         scheduler = schedulers.detect(schedulers.without_inherited(os.environ))
         if status := scheduler.requeue(world.config.max_requeues, say):
@@ -63,9 +68,9 @@ def _exit_with(status: int) -> None:
     libc["__cxa_atexit"](libc.fflush, None, None)
 
 
-def _leave(world: World, end_group: GroupEnder) -> None:
+def _leave(world: World, end_group: _GroupEnder) -> None:
     def say_so() -> None:
-        with contextlib.suppress(RuntimeError):
+        with ignoring(RuntimeError):
             if world.store.add("left/count", 1) == world.config.world_size:
                 stores.release(world.store, "left")
 

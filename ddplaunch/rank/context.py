@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -13,8 +14,17 @@ import torch.distributed as dist
 from ddplaunch import parsing, protocol
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE
-from ddplaunch.rank import agent_pipe, agentless, devices, stores, world
-from ddplaunch.rank.stop import Stopper
+from ddplaunch.rank import (
+    agent_pipe,
+    agentless,
+    devices,
+    excepthook,
+    signal_handlers,
+    stores,
+    world,
+)
+from ddplaunch.rank.debug import install_checks
+from ddplaunch.rank.stop import Stopper, ask_agent
 
 _context: "Context | None" = None
 
@@ -23,14 +33,17 @@ def init(
     backend: str | None = None,
     timeout: float | timedelta | None = None,
     device: str | None = None,
+    *,
+    defer_term: bool = False,
 ) -> "Context":
     """Join the job, whatever started this process, and return this rank's context.
 
     Sets the device and starts the process group, unless that has happened; later calls return
     the same context. `timeout` bounds a collective, in seconds. `device` is auto, cuda or cpu.
+    With `defer_term`, TERM waits for `should_stop()` from now on, and not from its first call.
     """
     global _context
-    agentless.hide_our_tracebacks()
+    excepthook.hide_our_tracebacks()
     if isinstance(timeout, int | float):
         timeout = timedelta(seconds=timeout)
     kinds = parsing.one_of("auto", "cuda", "cpu")
@@ -38,6 +51,8 @@ def init(
     # A spawned DataLoader worker runs the top of the script again, but is no rank.
     if CONFIG_VARIABLE in os.environ and hasattr(multiprocessing.current_process(), "_inheriting"):
         return Context(world.current(), None)
+    if defer_term:
+        signal_handlers.listen(signal.SIGTERM)
     current = world.current(flags)
     if _context is None:
         current.choose_device(flags.get("device", "auto"))
@@ -45,10 +60,8 @@ def init(
             current.end_group()
         stopper = Stopper(current)
         if not agent_pipe.is_connected() or not current.config.agent_socket:
-            agentless.stand_in(current)
+            agentless.install_agentless_hooks(current)
         if current.config.debug:
-            from ddplaunch.rank.debug import install_checks
-
             install_checks()
         _context = Context(current, stopper)
     if not current.has_group():
@@ -132,6 +145,6 @@ class Context:
 
     def requeue(self) -> NoReturn:
         """Leave, and have the job queued again once every rank has left."""
-        if not agent_pipe.reach(self._world.config, protocol.AskRequeue(os.getpid())):
+        if not ask_agent(self._world.config, protocol.AskRequeue()):
             agentless.ask_for_requeue(self._world)
         raise SystemExit(0)

@@ -18,6 +18,7 @@ import ddplaunch
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.groups import who_named
 from ddplaunch.rank import peers, stores, torch_private
+from ddplaunch.threads import in_hidden_thread
 
 _LIBRARIES = tuple(f"{package.__path__[0]}{os.sep}" for package in (torch, ddplaunch))
 _SLOWEST_POLL_S = 0.1
@@ -126,7 +127,7 @@ class _AnySource:
     def __init__(self, group: dist.ProcessGroup, tensors: list[torch.Tensor], tag: int) -> None:
         self._posted: Future[Any] = Future()
         work = (group, tensors, tag, _Side.here("expects", tensors[0]))
-        threading.Thread(target=self._post, args=work, daemon=True).start()
+        in_hidden_thread(lambda: self._post(*work))
 
     def __getattr__(self, name: str) -> Any:
         if error := self._posted.exception():

@@ -10,11 +10,15 @@ import functools
 import multiprocessing
 import os
 import signal
+import socket
 from collections.abc import Callable
 from typing import Any
 
+from ddplaunch import control, protocol, stacks, wire
+from ddplaunch.debug import ignoring
 from ddplaunch.processes import WARNING_SIGNALS
-from ddplaunch.rank import torch_private, worker_stacks
+from ddplaunch.rank import torch_private
+from ddplaunch.threads import in_hidden_thread
 
 _SURVIVED = (signal.SIGTERM, *WARNING_SIGNALS)
 _DISMISS = signal.SIGURG  # in TERM's place at exit; other children ignore it by default
@@ -22,14 +26,16 @@ _BLOCKED = (*_SURVIVED, _DISMISS)
 _torch_loop: Any = None
 
 
-def install(shielded: bool = False) -> None:
+def install(watched: bool = False, shielded: bool = False) -> None:
+    """Have workers run our loop around torch's. What an earlier call has turned on stays on."""
+
     def use_ours(current: Callable[..., None]) -> Callable[..., None]:
         global _torch_loop
         _torch_loop = _torch_loop or current
-        return functools.partial(_worker_loop, shielded)
+        before = getattr(current, "args", (False, False))
+        return functools.partial(_worker_loop, watched or before[0], shielded or before[1])
 
-    if shielded or _torch_loop is None:
-        torch_private.wrap_worker_loop(use_ours)
+    torch_private.wrap_worker_loop(use_ours)
 
 
 @functools.cache
@@ -53,13 +59,26 @@ def _start_with_signals_blocked(original: Callable[..., None]) -> Callable[..., 
     return start
 
 
-def _worker_loop(shielded: bool, *args: Any, **kwargs: Any) -> None:
+def _worker_loop(watched: bool, shielded: bool, *args: Any, **kwargs: Any) -> None:
     """Found by its name in a spawned worker, where nothing is replaced yet."""
     install()
     if shielded:
         torch_private.wrap_worker_signal_setup(_then_survive)
-    worker_stacks.start_answering()
+    if watched:
+        in_hidden_thread(_answer_with_stacks)
     _torch_loop(*args, **kwargs)
+
+
+def _answer_with_stacks() -> None:
+    """Give the agent this worker's stack when it asks, with no signal to cut a call short."""
+    with ignoring(Exception), socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"\0{control.worker_socket(os.getpid())}")
+        listener.listen()
+        while True:
+            with listener.accept()[0] as visitor, ignoring(OSError):
+                if control.own_users_pid(visitor) is not None and visitor.recv(1024):
+                    frames = stacks.as_frames(stacks.main_thread_steps())
+                    visitor.sendall(wire.encode(protocol.RankStack(0, frames)), socket.MSG_NOSIGNAL)
 
 
 def _then_survive(torch_setup: Callable[[], None]) -> Callable[[], None]:

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ddplaunch.errors import LaunchError
-from ddplaunch.rank import buffers, packing, peers
+from ddplaunch.rank import packing, peers
 
 _ENVELOPE_TAG, _CONTENT_TAG = 0x64647000, 0x64647001  # far from any that a script would choose
 _ENVELOPE_BYTES = 1024
@@ -59,7 +59,9 @@ def recv(src: int | None = None) -> tuple[Any, int]:
     if rest:
         link.recv([_over(rest)], peer, _CONTENT_TAG).wait()
     outline, kinds = json.loads(envelope[_LABEL.size :] + rest)
-    tensors = [buffers.empty(shape, getattr(torch, name)) for name, shape, _ in kinds]
+    tensors = [
+        torch.empty(shape, dtype=getattr(torch, name), device="cpu") for name, shape, _ in kinds
+    ]
     for work in [link.recv([part], peer, _CONTENT_TAG) for part in tensors if part.numel()]:
         work.wait()
     for index, (_, _, on_cpu) in enumerate(kinds):

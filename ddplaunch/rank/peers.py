@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ddplaunch import schedulers
 from ddplaunch.errors import LaunchError
-from ddplaunch.rank import agentless, stores, torch_private, world
+from ddplaunch.rank import excepthook, stores, torch_private, world
 
 
 class Peers(NamedTuple):
@@ -41,7 +41,7 @@ class Peers(NamedTuple):
 
 
 def find() -> Peers:
-    agentless.hide_our_tracebacks()
+    excepthook.hide_our_tracebacks()
     if dist.is_initialized() and (store := torch_private.default_store()):
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun keeps its store
         store = dist.PrefixStore(f"ddplaunch/{attempt}/peers", store)
@@ -65,7 +65,7 @@ def was_led_by_another() -> bool:
 
 def in_group(call: str) -> Peers:
     if not dist.is_initialized():
-        agentless.hide_our_tracebacks()
+        excepthook.hide_our_tracebacks()
         raise LaunchError(f"{call}() needs a process group. Call ddplaunch.init() first.")
     return find()
 

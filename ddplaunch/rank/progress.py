@@ -1,74 +1,75 @@
-"""Sample whether this rank moves on, and whether it waits for others. The watch thread calls it."""
+"""Sample whether this rank moves on, and whether it waits for other ranks."""
 
-import statistics
 import time
 from collections import deque
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddplaunch import protocol
+from ddplaunch.debug import ignoring
 from ddplaunch.rank import torch_private
-from ddplaunch.rank.collective_counts import CollectiveCounts
 from ddplaunch.rank.world import World
-from ddplaunch.stacks import is_saving, main_thread_frames, waits_for_peers
+from ddplaunch.stacks import is_saving, waits_for_peers
 
-_PULSE_S = 0.4
-_STALE_S = 15  # Gloo's count of finished collectives can step back, and stay so in an idle group
+_TELL_S = 0.4
 _USUAL = 3  # times the median step; a longer pause is an evaluation or a save, and no sample
 
 
+def _calls() -> int:
+    return sum(torch_private.calls_issued().values())
+
+
 class Sampler:
+    """Counts a rank as waiting inside a collective, or after it has issued its step's last one."""
+
     def __init__(self, world: World) -> None:
         self._world = world
+        self.communicated_at = time.monotonic()
         self._stepped = self._has_optimizer = self._moved = False
-        self._collectives = CollectiveCounts()
-        self._counters: tuple[int, object] = (0, {})
-        self._issued: dict[str, tuple[int, float]] = {}  # by group: the count, and since when
-        self._step: list[bool] = []  # whether it waited, for each sample of the step under way
+        self._calls = self._calls_at_last_step = 0
+        self._calls_at_steps: deque[int] = deque(maxlen=1000)  # since the last sample
+        self._step: list[tuple[int, bool]] = []  # for each sample, the calls and whether it waited
         self._step_lengths: deque[int] = deque(maxlen=50)
         self._samples = self._waits = 0
         self._told_at, self._told_saving = 0.0, False
-        register_optimizer_step_post_hook(self._note_step)
+        register_optimizer_step_pre_hook(self._note_step)
 
     def _note_step(self, *_: object) -> None:
-        self._stepped = True  # and no count, on which torch.compile would compile again
+        self._stepped = True
+        if not torch.compiler.is_compiling():  # It would compile again for each new count.
+            with ignoring(Exception):
+                self._calls_at_steps.append(_calls())
 
-    def has_unfinished_collective(self) -> bool:
-        return torch_private.has_unfinished_collective()
-
-    def sample(self) -> protocol.Pulse | None:
-        """Returns a pulse when one is due."""
-        calls = torch_private.calls_issued()  # before the frames: it lets the script run on
-        frames, last_read_at = main_thread_frames(), self._collectives.read_at
-        now, groups = time.monotonic(), self._collectives.latest(calls, frames)
-        in_collective, saving = waits_for_peers(frames), is_saving(frames)
-        counters = sum(calls.values()), groups
-        communicated = counters != self._counters and any((counters[0], *groups))
-        # Counts that were read late may show no more than our own calls.
-        since = last_read_at if counters[0] == self._counters[0] else now
-        self._counters = counters
+    def sample(self, frames: protocol.Frames) -> protocol.ProgressSample | None:
+        """Take one sample, and return a message for the agent when one is due."""
         stepped, self._stepped = self._stepped, False
+        steps = [self._calls_at_steps.popleft() for _ in range(len(self._calls_at_steps))]
+        now, calls, saving = time.monotonic(), _calls(), is_saving(frames)
+        communicated, self._calls = calls not in (0, self._calls), calls
+        if communicated:
+            self.communicated_at = now
         self._has_optimizer |= stepped
-        self._moved |= stepped or (communicated and since > self._world.own_calls_until)
-        for group, (issued, _) in groups.items():
-            if self._issued.get(group, (None,))[0] != issued:
-                self._issued[group] = issued, now
-        fresh = (
-            counts for name, counts in groups.items() if now < self._issued[name][1] + _STALE_S
-        )
-        self._step.append(in_collective or any(issued > done for issued, done in fresh))
+        self._moved |= stepped or (communicated and now > self._world.own_calls_until)
         if stepped if self._has_optimizer else communicated:
-            self._end_step()
-        if not (self._moved or saving != self._told_saving) or now < self._told_at + _PULSE_S:
+            self._end_step(steps)
+        self._step.append((calls, waits_for_peers(frames)))
+        if not (self._moved or saving != self._told_saving) or now < self._told_at + _TELL_S:
             return None
-        pulse = protocol.Pulse(self._moved, saving, self._samples, self._waits)
+        message = protocol.ProgressSample(self._moved, saving, self._samples, self._waits)
         self._told_at, self._told_saving = now, saving
         self._moved, self._samples, self._waits = False, 0, 0
-        return pulse
+        return message
 
-    def _end_step(self) -> None:
+    def _end_step(self, calls_at_steps: list[int]) -> None:
+        last_call = None
+        if calls_at_steps:
+            if calls_at_steps[0] != self._calls_at_last_step:
+                last_call = calls_at_steps[0]
+            self._calls_at_last_step = calls_at_steps[-1]
         self._step_lengths.append(len(self._step))
-        if len(self._step) <= _USUAL * statistics.median(self._step_lengths):
+        median = sorted(self._step_lengths)[len(self._step_lengths) // 2]
+        if len(self._step) <= _USUAL * median:
             self._samples += len(self._step)
-            self._waits += sum(self._step)
+            self._waits += sum(waited or calls == last_call for calls, waited in self._step)
         self._step.clear()

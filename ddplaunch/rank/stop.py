@@ -4,35 +4,34 @@ Each call counts. When a rank is warned it sets a key in the store. On seeing th
 each rank closes a gate and publishes its count. The call after the highest count returns True.
 """
 
-import contextlib
-import os
 import signal
 import threading
 from collections.abc import Sequence
-from types import FrameType
-from typing import Any
 
 from torch.distributed import PrefixStore, Store
 
-from ddplaunch import protocol
+from ddplaunch import control, protocol
+from ddplaunch.debug import ignoring
+from ddplaunch.plan.rank_config import RankConfig
 from ddplaunch.processes import WARNING_SIGNALS
-from ddplaunch.rank import agent_pipe, loader_workers, warning
+from ddplaunch.rank import loader_workers, signal_handlers
 from ddplaunch.rank.stores import connect_store
 from ddplaunch.rank.world import World
+from ddplaunch.threads import in_hidden_thread
 
 _ALL = (signal.SIGTERM, *WARNING_SIGNALS)
 _POLL_S = 0.2
 _POLLS_PER_S = 2000  # from all ranks together, which one store serves with ease
 
 
-def script_handles(number: int) -> bool:
-    handler = signal.getsignal(number)
-    return callable(handler) and getattr(handler, "__module__", "") != __name__
-
-
-def restore(number: int, handler: Any) -> None:
-    with contextlib.suppress(ValueError, TypeError):  # not the main thread, or a handler in C
-        signal.signal(number, handler)
+def ask_agent(
+    config: RankConfig, news: protocol.Listening | protocol.AskRequeue
+) -> protocol.Heard | None:
+    """Tell the agent, also from a process below a rank. Return None if there is no agent."""
+    if not config.agent_socket:
+        return None
+    answer = control.ask(config.agent_socket, protocol.FromRank(config.restart_count, news))
+    return answer if isinstance(answer, protocol.Heard) else None
 
 
 class Stopper:
@@ -43,72 +42,53 @@ class Stopper:
         self._calls = 0
         self._stop_at: float = float("inf")
         self._gate = threading.Lock()
-        self._handlers: dict[int, object] = {}
-        self._leaving = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._leaving, self._has_left = threading.Event(), threading.Event()
         if self._size > 1:
-            # A connection of its own, since the script may block on the main one.
+            # It has a connection of its own, since the script may block on the main one.
             store = PrefixStore(f"{prefix}/stop", connect_store(config))
-            self._thread = threading.Thread(
-                target=self._agree, args=[store], name="ddplaunch-stop", daemon=True
-            )
-            self._thread.start()
-        self._listen(*WARNING_SIGNALS)
-        loader_workers.shield()
-        world.before_leaving.append(self.close)
-        heard = agent_pipe.reach(config, protocol.Listening(os.getpid()))
+            in_hidden_thread(lambda: self._agree(store))
+            world.before_leaving.append(self.close)
+        for number in WARNING_SIGNALS:
+            signal_handlers.listen(number)
+        if signal.SIGTERM in numbers:
+            loader_workers.shield()
+        heard = ask_agent(config, protocol.Listening())
         if heard and heard.warned:
-            warning.note()
+            signal_handlers.request_stop()
 
     def should_stop(self) -> bool:
-        self._listen(*self._numbers)
+        for number in self._numbers:
+            signal_handlers.listen(number)
         if self._size == 1:
-            return warning.received
+            return signal_handlers.stop_requested
         with self._gate:
             self._calls += 1
             return self._calls >= self._stop_at
 
     def close(self) -> None:
         self._leaving.set()
-        if self._thread:
-            self._thread.join()
-
-    def _listen(self, *numbers: int) -> None:
-        """On every call, since the script may have set a handler of its own over ours."""
-        for number in numbers:
-            if signal.getsignal(number) is not self._handlers.get(number):
-                self._chain(number)
-
-    def _chain(self, number: int) -> None:
-        theirs = signal.getsignal(number)
-
-        def handler(number: int, frame: FrameType | None) -> None:
-            warning.note()
-            if callable(theirs):
-                theirs(number, frame)
-
-        with contextlib.suppress(ValueError):  # only the main thread may set one
-            signal.signal(number, handler)
-            self._handlers[number] = handler
+        self._has_left.wait()
 
     def _agree(self, store: Store) -> None:
-        poll_s = max(_POLL_S, self._size / _POLLS_PER_S)
-        # If the store is gone the job is over, and the script will hear so from its collectives.
-        with contextlib.suppress(RuntimeError):
-            while (
-                not warning.received
-                and not store.check(["asked"])
-                and not self._leaving.wait(poll_s)
-            ):
-                pass
-            if warning.received:
-                store.set("asked", "")
-            with self._gate:  # a rank that leaves publishes too, so that nobody waits for it
-                self._publish(store)
-                while not store.check(["at"]):
-                    if self._leaving.wait(poll_s / 10):
-                        return
-                self._stop_at = int(store.get("at"))
+        try:
+            # If the store is gone the job is over, which the script's collectives will tell it.
+            with ignoring(RuntimeError):
+                self._await_agreement(store, max(_POLL_S, self._size / _POLLS_PER_S))
+        finally:
+            self._has_left.set()
+
+    def _await_agreement(self, store: Store, poll_s: float) -> None:
+        while not signal_handlers.stop_requested and not store.check(["asked"]):
+            if self._leaving.wait(poll_s):
+                break
+        if signal_handlers.stop_requested:
+            store.set("asked", "")
+        with self._gate:  # A rank that leaves publishes too, so that nobody waits for it.
+            self._publish(store)
+            while not store.check(["at"]):
+                if self._leaving.wait(poll_s / 10):
+                    return
+            self._stop_at = int(store.get("at"))
 
     def _publish(self, store: Store) -> None:
         highest = ""

@@ -1,9 +1,6 @@
 """Host a TCPStore, connect to one, and meet in one."""
 
-import contextlib
-import os
 import socket
-from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
@@ -20,39 +17,21 @@ class PeerGone(RuntimeError):
     """Another rank left or failed, so that what this one waits for will never come."""
 
 
-@contextlib.contextmanager
-def _without_name_warning() -> Iterator[None]:
-    """torch looks up each peer's name, and warns on every rank where addresses have none."""
-    if os.environ.get("TORCH_CPP_LOG_LEVEL"):
-        yield
-        return
-    stderr, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 2)
-    try:
-        yield
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
-        os.close(nowhere)
-
-
 def host_store(listener: socket.socket) -> TCPStore:
     """On a socket of ours, since torch's own would listen on every address."""
     address, port = listener.getsockname()[:2]
-    with _without_name_warning():
-        return TCPStore(
-            address,
-            port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-            use_libuv=torch.__version__ >= "2.8",  # before that, libuv refuses a socket
-        )
+    return TCPStore(
+        address,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.8",  # before that, libuv refuses a socket
+    )
 
 
 def connect_store(config: RankConfig) -> TCPStore:
-    with _without_name_warning():
-        return TCPStore(config.master_addr, config.master_port, is_master=False, timeout=CONNECT)
+    return TCPStore(config.master_addr, config.master_port, is_master=False, timeout=CONNECT)
 
 
 def next_key(store: Store, name: str, rank: int) -> str:

@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import inspect
 import math
 import os
-import sys
 import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -18,12 +16,10 @@ from ddplaunch import wire
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.devices import needs_gpus
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig
-from ddplaunch.rank import devices, stores, torch_private
+from ddplaunch.rank import agent_pipe, devices, own_rendezvous, process_group, stores
 from ddplaunch.schedulers import without_inherited
 
 entered: "World | None" = None
-_torch_init = dist.init_process_group
-_TORCH_SIGNATURE = inspect.signature(_torch_init)
 _TORCH_TIMEOUTS = (None, timedelta(minutes=30), timedelta(minutes=10))  # Gloo's and NCCL's
 
 
@@ -51,19 +47,18 @@ class World:
             f"ddplaunch/{config.restart_count}"  # torchrun keeps its store across restarts
         )
         self.groups_started = 0
-        self.group_is_ours = False
+        self.group_is_ours = False  # we have started it, before the script or in init()
         self.took_gpu_first = False
         self.own_calls_until = 0.0  # collectives before then are ours, and no progress
         self.before_leaving: list[Callable[[], None]] = []
         self.after_leaving: list[Callable[[], None]] = []
         self._pid, self._has_left = os.getpid(), False
-
-        @functools.wraps(_torch_init)
-        def init_process_group(*args: Any, **kwargs: Any) -> None:
-            self._init_for_script(_TORCH_SIGNATURE.bind(*args, **kwargs).arguments)
-
-        torch_private.replace_in_distributed("init_process_group", init_process_group)
-        torch_private.host_other_stores(config.master_port)
+        process_group.wrap_init(self._init_for_script)
+        own_rendezvous.install(
+            own_rendezvous.Place(
+                config.master_addr, config.master_port, config.restart_count, config.rank
+            )
+        )
 
     @functools.cached_property
     def store(self) -> dist.Store:
@@ -121,26 +116,30 @@ class World:
             self.end_group()
         scheme = str(arguments.get("init_method") or "env:").partition(":")[0]
         own_store = scheme not in ("env", "tcp") or arguments.get("store") is not None
-        if own_store or arguments.get("backend") in ("mpi", "fake") or self.has_group():
-            _torch_init(**self._with_timeout(arguments))
+        rank, size = (self._asked(name, arguments) for name in ("rank", "world_size"))
+        is_other_size = size != self.config.world_size
+        if is_other_size and not own_store and self.is_this_process() and self.config.rank == 0:
+            agent_pipe.warn(
+                f"the script starts a group of {size}, but the job has {self.config.world_size} "
+                "ranks. To use them all, pass no world_size, and leave WORLD_SIZE as it is."
+            )
+        needs_no_store = own_store or arguments.get("backend") in ("mpi", "fake")
+        if needs_no_store or is_other_size or self.has_group() or not self.is_this_process():
+            process_group.torch_init(self._with_timeout(arguments))
             self.groups_started += 1
             return
-        for name, planned in (("rank", self.config.rank), ("world_size", self.config.world_size)):
-            asked = arguments.get(name, -1)
-            asked = os.environ.get(name.upper(), planned) if asked in (-1, None) else asked
-            if str(asked) != str(planned):
-                fix = "Pass neither rank nor world_size, and leave RANK and WORLD_SIZE as they are."
-                if not self.is_this_process():
-                    fix = "To start ranks from the script, use --nproc-per-node 1 --init never."
-                raise LaunchError(
-                    f"init_process_group was given {name}={asked}, but this is rank "
-                    f"{self.config.rank} of {self.config.world_size}. {fix}"
-                )
+        arguments["rank"] = rank
         if not devices.has_started():
             devices.select(self.device)
         if arguments.get("backend") is None and self.config.backend != "nccl":
             arguments["backend"] = self.config.backend
         self._init(arguments)
+
+    def _asked(self, name: str, arguments: Mapping[str, Any]) -> int:
+        """Return the rank or the world size that torch would take from this call."""
+        if arguments.get(name) not in (-1, None):
+            return int(arguments[name])
+        return int(os.environ.get(name.upper()) or getattr(self.config, name))
 
     def _with_timeout(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Frameworks pass torch's own default, which is no choice of the user's."""
@@ -159,17 +158,20 @@ class World:
         self.store.set_timeout(arguments.get("timeout") or dist.constants.default_pg_timeout)
         # A new prefix each time: the keys of a destroyed group would mislead a rank that is late.
         key = self.next_key("group")
+        rank = arguments.get("rank", config.rank)
+        if not 0 <= rank < config.world_size or self.store.add(f"{key}/rank/{rank}", 1) > 1:
+            raise LaunchError(
+                f"init_process_group was given rank={rank}, which is not free among the job's "
+                f"{config.world_size}. Pass no rank, and leave RANK as it is."
+            )
         stores.meet(self.store, f"{key}/before", config.world_size)
-        arguments |= {"init_method": None, "rank": config.rank, "world_size": config.world_size}
-        excepthook = sys.excepthook
-        arguments["store"] = dist.PrefixStore(key, self.store)
-        _torch_init(**arguments)
-        sys.excepthook = excepthook  # torch's would print once more what the report shows
+        arguments |= {"init_method": None, "rank": rank, "world_size": config.world_size}
+        process_group.torch_init(arguments | {"store": dist.PrefixStore(key, self.store)})
         self.groups_started += 1
         # Else a rank with nothing to do could leave while its peers are still connecting to it.
         stores.meet(self.store, f"{key}/after", config.world_size)
         if "nccl" in str(arguments.get("backend") or config.backend).lower() and not config.no_nccl:
-            devices.give_barrier_a_device()
+            process_group.give_barrier_a_device()
             # NCCL connects in the first collective, and no timeout bounds that. Now all are here.
             # Before the script it would read the NCCL_* variables too early.
             if not before_script and config.world_size > 1:
@@ -184,15 +186,22 @@ class World:
                 problem = f"rank {self.config.rank} ended without starting the process group"
                 stores.release(self.store, "group/1/before", problem)
 
+    def has_met_peers(self) -> bool:
+        """Tell whether a group has started, here or in a process that a rank has started."""
+        met = own_rendezvous.met_key(self.config.restart_count)
+        return bool(self.groups_started) or stores.connect_store(self.config).check([met])
+
     def is_this_process(self) -> bool:
         return os.getpid() == self._pid
 
     def leave(self, end_group: Callable[[], None] | None = None) -> None:
+        """End what is ours. A group of the script's own stays, since a finaliser may use it."""
         if self._has_left:
             return
         self._has_left = True
         while self.before_leaving:
             self.before_leaving.pop()()
-        (end_group or self.end_group)()
+        if self.group_is_ours:
+            (end_group or self.end_group)()
         while self.after_leaving:
             self.after_leaving.pop()()

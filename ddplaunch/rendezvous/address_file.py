@@ -4,17 +4,22 @@ The lead writes the file only while it waits for somebody. It holds the lead's p
 member that can reach none of them replaces these with its error.
 """
 
+import concurrent.futures
 import contextlib
 import hashlib
 import json
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ddplaunch.threads import in_background
+
 Content = dict[str, Any]
 
 DELAY_S = 0.3
+_REMOVAL_S = 0.5  # after which the thread is left to it
 READING_S = 1  # for all members to see an error before the file goes
 
 
@@ -25,13 +30,22 @@ class AddressFile:
 
     @contextlib.contextmanager
     def left(self, **content: object) -> Iterator[None]:
-        try:
+        """Keep the file in place meanwhile. A thread does the work, as a file server may hang."""
+        done = threading.Event()
+
+        def keep() -> None:
             self._write(content, "w")
-            yield
-        finally:
+            done.wait()
             for path in self._paths:
                 with contextlib.suppress(OSError):
                     path.unlink()
+
+        keeping = in_background(keep)
+        try:
+            yield
+        finally:
+            done.set()
+            concurrent.futures.wait([keeping], _REMOVAL_S)
 
     def _write(self, content: Content, mode: str) -> None:
         for path in self._paths:

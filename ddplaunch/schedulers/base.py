@@ -111,7 +111,7 @@ class Scheduler:
         """Whether sibling jobs that were given this --log-dir are likely to write there too."""
         return False
 
-    def rank_variables(self, place: RankPlace) -> Mapping[str, object]:
+    def rank_variables(self, place: RankPlace, rewrite: bool) -> Mapping[str, object]:
         """Its own variables, rewritten to agree with the rank that we have given."""
         return {}
 

@@ -21,8 +21,9 @@ class _Finder:
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
         if name != self._module:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path) for finder in others if hasattr(finder, "find_spec"))
+        spec = next(filter(None, specs), None)
         loader: Any = spec and spec.loader
         if loader:
             execute = loader.exec_module

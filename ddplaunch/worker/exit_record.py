@@ -13,7 +13,7 @@ from typing import Any
 from ddplaunch.detect.torch_facts import COMMUNICATION_ERROR, TIMEOUT_ERROR
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.protocol import ExitKind, Frames, RankExit
-from ddplaunch.rank import agent_pipe
+from ddplaunch.rank import agent_pipe, excepthook
 from ddplaunch.stacks import is_ours, without_ours
 
 _MAX_DETAIL, _MAX_SUMMARY, _MAX_FRAMES = 40_000, 500, 100
@@ -35,7 +35,7 @@ def announce(error: BaseException) -> int:
     else:
         _drop_our_frames(error)
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
-        if not told or sys.excepthook is not sys.__excepthook__:
+        if not told or not excepthook.only_prints():
             sys.excepthook(type(error), error, error.__traceback__)
     return exit.status
 

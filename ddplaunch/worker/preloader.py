@@ -1,9 +1,9 @@
-"""Import torch and the script's packages once, then fork the store and the ranks on order.
+"""Do the script's first imports once, and then fork the store and the ranks on order.
 
-It never touches CUDA, runs a tensor operation or holds a store: each would break its children.
+The preloader never touches CUDA, runs a tensor operation or holds a store, because each of those
+would break its children.
 """
 
-import contextlib
 import gc
 import math
 import os
@@ -11,92 +11,68 @@ import select
 import signal
 import socket
 import sys
-from collections.abc import Sequence
-from importlib import import_module
-from time import monotonic  # by name, so that a signal is not taken for an import's habit
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Collection, Sequence
 
 from ddplaunch import preloading, processes, wire
-from ddplaunch.worker.library_pages import release_library_pages
-from ddplaunch.worker.loaded import cuda_has_started, is_loaded
-from ddplaunch.worker.order import Order
-from ddplaunch.worker.quick_exit import QuickExit
-
-if TYPE_CHECKING:
-    from ddplaunch.worker.trials import Trials
+from ddplaunch.debug import ignoring
+from ddplaunch.preloading import Order
+from ddplaunch.worker.after_fork import after_fork
+from ddplaunch.worker.main_module import prepare_main_module
+from ddplaunch.worker.preload import Imported, Unsafe, import_all
 
 _HANDLED = (*processes.handled_signals(), signal.SIGCHLD)
-_OUR_MODULES = ("ddplaunch.rank.progress", "ddplaunch.rank.loader_workers")
 _WITNESS_S = 10  # a signal that reached us stands for the next relay of it, within this time
 
 
-def serve(descriptor: int, import_torch: bool, first_path: str, quick_exit: QuickExit) -> Order:
-    """Returns only in a forked rank."""
-    preloader = _Preloader(socket.socket(fileno=descriptor), first_path, quick_exit)
-    if import_torch:
-        preloader.import_trusted(["torch"])
-    return preloader.serve()
-
-
-def _renew_multiprocessing() -> None:
-    """It was imported before the fork, and takes this process for the one that imported it."""
-    for name in ("multiprocessing", "multiprocess"):  # datasets uses the second, a copy
-        if multiprocessing := sys.modules.get(name):
-            multiprocessing.current_process().authkey = os.urandom(32)
+def serve(order: Order) -> tuple[Order, Collection[str]]:
+    """Serve the agent. This returns only in a forked rank, with the packages that came early."""
+    # Signals from the terminal must reach the agent alone. conda's Python cannot do this step in
+    # posix_spawn, and a preloader that has replaced itself has done it already.
+    if os.getsid(0) != os.getpid():
+        os.setsid()
+    return _Preloader(order).serve()
 
 
 class _Preloader:
-    def __init__(self, channel: socket.socket, first_path: str, quick_exit: QuickExit) -> None:
-        self._channel, self._first_path = channel, first_path
-        self._env = dict(os.environ)
-        self._children: dict[int, int | None] = {}  # pid -> rank; the store has none
+    def __init__(self, order: Order) -> None:
+        """Do the imports. The agent has blocked our signals, and they stay so until then."""
+        assert order.preload
+        self._order, self._preload = order, order.preload
+        self._env, self._path = dict(os.environ), list(sys.path)
+        self._children: dict[int, int | None] = {}  # each pid's rank; the store has none
         self._seen_at: dict[int, float] = {}
-        self._cannot_fork: str | None = None
-        self._trials: Trials | None = None
+        processes.adopt_orphans()
+        for number in _HANDLED:
+            ignored = number in order.ignored_signals
+            signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        self._imported = self._import() if self._preload.imports else Imported()
+        if self._preload.imports and "torch" not in sys.modules:
+            self._preload = self._preload._replace(imports=(), reason="no import has loaded torch")
+        self._channel = socket.socket(fileno=order.descriptors[0])
         self._wakeup = os.pipe()
         os.set_blocking(self._wakeup[1], False)
         signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
-        for number in _HANDLED:
-            signal.signal(number, self._note_signal)
+        self._ranks_handlers = {number: signal.signal(number, self._note) for number in _HANDLED}
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        processes.adopt_orphans()
-        self._quick_exit = quick_exit
-        gc.disable()  # imports make next to no garbage, and looking for it is slow
 
-    def _note_signal(self, number: int, _: object) -> None:
-        self._seen_at[number] = monotonic()
-
-    def import_trusted(self, modules: Sequence[str]) -> None:
-        """With the script's folder first on the path, so that files win as under python."""
-        sys.path.insert(0, self._first_path)
+    def _import(self) -> Imported:
+        folder, working_folder = self._order.entry.first_path, os.getcwd()
+        prepare_main_module(self._order.entry)
+        os.set_inheritable(self._order.descriptors[0], False)
+        gc.disable()  # Imports make next to no garbage, and looking for it is slow.
         try:
-            for module in (*modules, *_OUR_MODULES) if modules else ():
-                import_module(module)
-        except Exception as error:  # spawned ranks meet the same one, and report it
-            self._cannot_fork = f"importing torch raises {type(error).__name__}"
-        finally:
-            sys.path.remove(self._first_path)
+            return import_all(self._preload, folder)
+        except Unsafe as unsafe:  # An import cannot be undone, so we start again without it.
+            os.chdir(working_folder)
+            self._order._replace(preload=unsafe.preload).replace_process(self._env)
 
-    def _preload(self, order: preloading.Preload) -> preloading.Preloaded:
-        self.import_trusted(order.modules)
-        if order.modules and not self._cannot_fork and cuda_has_started():
-            self._cannot_fork = "importing torch starts CUDA"
-        if self._cannot_fork or not order.modules:
-            return preloading.Preloaded([os.getpid()], [], [], self._cannot_fork)
-        from ddplaunch.worker.run_script import set_scene
+    def _note(self, number: int, _: object) -> None:
+        self._seen_at[number] = time.monotonic()
 
-        self._quick_exit.note_torch()
-        set_scene(order.entry)
-        if all(map(is_loaded, order.imports)):
-            return preloading.Preloaded([os.getpid()], [i.module for i in order.imports], [], None)
-        from ddplaunch.worker.trials import Trials
-
-        self._trials = Trials(order)
-        answer = self._trials.run()
-        self._quick_exit.note_packages()
-        return answer
-
-    def serve(self) -> Order:
+    def serve(self) -> tuple[Order, Collection[str]]:
+        self._answer(preloading.Preloaded(self._preload))
         while True:
             ready = select.select([self._channel.fileno(), self._wakeup[0]], [], [])[0]
             if self._wakeup[0] in ready:
@@ -106,10 +82,6 @@ class _Preloader:
                 continue
             order, descriptors = self._receive()
             match order:
-                case preloading.Preload():
-                    self._answer(self._preload(order))
-                    if self._trials:  # with torch alone, it is not worth the time
-                        release_library_pages()
                 case preloading.SignalRanks(number, listeners):
                     self._relay(number, listeners)
                 case preloading.ForkStore(debug):
@@ -117,10 +89,10 @@ class _Preloader:
                         self._become_store(descriptors[0], debug)
                 case preloading.ForkRank():
                     if self._fork(order.rank, descriptors):
-                        return self._become_rank(order, descriptors)
+                        return self._become_rank(order, descriptors), self._imported.early
 
     def _receive(self) -> tuple[preloading.PreloaderOrder, list[int]]:
-        with contextlib.suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             header, descriptors, _, _ = socket.recv_fds(self._channel, processes.HEADER_BYTES, 5)
             size, body = int.from_bytes(header, "big"), b""
             while len(body) < size and (part := self._channel.recv(size - len(body))):
@@ -131,11 +103,11 @@ class _Preloader:
         os._exit(1)
 
     def _answer(self, answer: preloading.Preloaded | preloading.Forked | preloading.Exited) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._channel.sendall(wire.encode(answer))
 
     def _reap(self) -> None:
-        with contextlib.suppress(ChildProcessError):
+        with ignoring(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = child
                 if pid in self._children:
@@ -143,21 +115,21 @@ class _Preloader:
                     self._answer(preloading.Exited(self._children.pop(pid), pid, code))
 
     def _relay(self, number: int, listeners: Sequence[int]) -> None:
-        if monotonic() - self._seen_at.pop(number, -math.inf) < _WITNESS_S:
-            return  # it came to every process here, the ranks too
+        if time.monotonic() - self._seen_at.pop(number, -math.inf) < _WITNESS_S:
+            return  # It came to every process here, and so to the ranks too.
         ranks = {pid for pid, rank in self._children.items() if rank is not None}
         # A warning is for the script, and would kill children that do not expect it.
         warning = number in processes.WARNING_SIGNALS
         for pid in ranks.union(listeners) if warning else ranks:
-            with contextlib.suppress(ProcessLookupError):
+            with ignoring(ProcessLookupError):
                 (os.kill if warning else os.killpg)(pid, number)
 
     def _fork(self, rank: int | None, descriptors: Sequence[int]) -> bool:
-        """True in the child, whose signals stay blocked until it has handlers of its own."""
-        gc.freeze()  # else each child's collector would touch, and so copy, every object
+        """Return True in the child, whose signals stay blocked until it has its own handlers."""
+        gc.freeze()  # Otherwise each child's collector would touch, and so copy, every object.
         signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
-        pid = self._trials.fork() if self._trials else os.fork()
-        with contextlib.suppress(OSError):  # both do it, since either may run first
+        pid = os.fork()
+        with ignoring(OSError):  # Both processes do this, since either may run first.
             os.setpgid(pid, pid)
         if pid == 0:
             processes.die_with_parent()
@@ -165,18 +137,20 @@ class _Preloader:
             self._channel.close()
             for descriptor in self._wakeup:
                 os.close(descriptor)
+            gc.enable()
             return True
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for descriptor in descriptors:
             os.close(descriptor)
         self._children[pid] = rank
-        self._seen_at.clear()  # this child has not seen them
+        self._seen_at.clear()  # The new child has not seen these signals.
         self._answer(preloading.Forked(rank, pid))
         return False
 
     def _become_store(self, listener: int, debug: bool) -> None:
         try:
-            from ddplaunch.worker.store import serve_store
+            sys.path[:] = self._path
+            from ddplaunch.worker.store import serve_store  # It imports torch.
 
             serve_store(listener, debug)
         except BaseException:
@@ -188,23 +162,20 @@ class _Preloader:
         for stream, descriptor in enumerate(descriptors[:2], start=1):
             os.dup2(descriptor, stream)
             os.close(descriptor)
-        for number in _HANDLED:
-            ignored = number in processes.WARNING_SIGNALS
-            signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM] * fork.script.polls_stop)
-        order = Order(fork.script, descriptors[2:])
+        for number, handler in self._ranks_handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if fork.cpus:
             os.sched_setaffinity(0, fork.cpus)
-        outdated = self._trials and self._trials.is_outdated(fork.variables)
-        if fork.method == "spawn" or self._cannot_fork or outdated:
-            order.spawn({**self._env, **fork.variables})
+        entry = self._order.entry.for_rank(fork.local_rank)
+        order = self._order._replace(entry=entry, preload=None, descriptors=descriptors[2:])
+        # If an import has set one of the rank's variables, only a fresh one shows which value wins.
+        if not self._preload.imports or fork.variables.keys() & self._imported.variables:
+            order.replace_process({**self._env, **fork.variables})
         os.environ.update(fork.variables)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        sys.modules["torch"].default_generator.seed()
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed()
-        _renew_multiprocessing()
-        if self._trials:
-            self._trials.hand_to_rank()
-        gc.enable()
-        return order._replace(torch_first=True, forked=True)
+        sys.argv[1:] = entry.arguments
+        after_fork()
+        for stream, data in self._imported.output.items():
+            with open(stream, "wb", closefd=False) as output:
+                output.write(data)
+        return order

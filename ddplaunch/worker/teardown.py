@@ -1,6 +1,7 @@
-"""A rank's last exit handler, which ends what is ours once all that is the script's has run."""
+"""A rank's last exit handler, which ends what is ours once the script's handlers have run."""
 
 import atexit
+import gc
 import os
 from collections.abc import Callable
 
@@ -9,8 +10,9 @@ from ddplaunch.rank import agent_pipe
 
 
 class Teardown:
-    """Make it before torch is imported. Handlers run last to first, and multiprocessing's own,
-    which waits for the script's children, must not come under teardown's deadline.
+    """Make this before torch is imported, since exit handlers run from the last to the first.
+
+    multiprocessing's own handler waits for the script's children, and must have no deadline.
     """
 
     def __init__(self) -> None:
@@ -18,11 +20,15 @@ class Teardown:
         atexit.register(self._run)
 
     def add(self, step: Callable[[], None]) -> None:
-        """Steps run last to first, and only in the process that added them."""
+        """Add a step. Steps run from the last to the first, in the process that added them."""
         self._steps.append((os.getpid(), step))
 
     def _run(self) -> None:
-        agent_pipe.tell(protocol.Leaving(os.getpid()))
-        for pid, step in reversed(self._steps):
-            if pid == os.getpid():
-                step()
+        gc.unfreeze()  # Python would not finalise what only frozen objects refer to.
+        agent_pipe.tell(protocol.Leaving(in_teardown=True))
+        try:
+            for pid, step in reversed(self._steps):
+                if pid == os.getpid():
+                    step()
+        finally:
+            agent_pipe.tell(protocol.Leaving(in_teardown=False))

@@ -96,7 +96,10 @@ class Slurm(Scheduler):
     def shares_folder(self, pattern: str) -> bool:
         return "SLURM_ARRAY_TASK_ID" in self._env and not re.search("%[0-9]*[ajJ]", pattern)
 
-    def rank_variables(self, place: RankPlace) -> Mapping[str, object]:
+    def rank_variables(self, place: RankPlace, rewrite: bool) -> Mapping[str, object]:
+        origin = {inherited.ORIGIN_VARIABLE: inherited.origin(self._env)}
+        if not rewrite:
+            return origin
         nodes = {
             "SLURM_NODEID": place.node_rank,
             "SLURM_TASKS_PER_NODE": place.ranks_per_node,
@@ -105,7 +108,7 @@ class Slurm(Scheduler):
         }
         return {
             **(nodes if place.hosts else {}),
-            inherited.ORIGIN_VARIABLE: inherited.origin(self._env),
+            **origin,
             "SLURM_PROCID": place.rank,
             "SLURM_LOCALID": place.local_rank,
             "SLURM_GTIDS": ",".join(map(str, place.node_ranks)),
