@@ -3,44 +3,50 @@
 import asyncio
 import contextlib
 import math
+import signal
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from ddplaunch.console import Console
-from ddplaunch.options import Options
+from ddplaunch.options import Recovery
+from ddplaunch.plan.next_step import RequeueFacts, decide_requeue
 from ddplaunch.processes import INTERRUPT_SIGNALS, signal_name
-from ddplaunch.runs import idle_requeues
 from ddplaunch.runs.observer import OBSERVER
 from ddplaunch.runs.report_json import amend_report
 from ddplaunch.runs.result import RunResult
 from ddplaunch.runs.text import describe_run
-from ddplaunch.schedulers.base import Scheduler
+from ddplaunch.schedulers import requeue
+from ddplaunch.schedulers.base import Allocation
 from ddplaunch.signals import Signals
 from ddplaunch.threads import in_thread
 
 _FLUSH_S = 10  # before a requeue, which a blocked log must not hold up
-_STATE_S = 2  # nor must a state folder that hangs
+_AMEND_S = 2  # for report.json, on a file server that may hang
 _TICK_S = 0.1
 
 
 class Finish:
     def __init__(
-        self, console: Console, signals: Signals, scheduler: Scheduler, options: Options
+        self,
+        console: Console,
+        signals: Signals,
+        allocation: Allocation,
+        recovery: Recovery,
+        log_dir: str | None,
     ) -> None:
         """Made as the launch begins, which it tells the observer."""
         self._console, self._signals = console, signals
-        self._scheduler, self._options = scheduler, options
+        self._allocation, self._recovery, self._log_dir = allocation, recovery, log_dir
         self.observer = OBSERVER.get()()
         self.observer.began(console.say)
 
     def report_paths(self, folder: Path | None = None) -> list[Path]:
         """In --log-dir, else in `folder`."""
-        pattern, scheduler = self._options.log_dir, self._scheduler
+        pattern, allocation = self._log_dir, self._allocation
         if not pattern:
             return [folder / "report.json"] if folder else []
-        own = [f"report-{scheduler.run_id()}.json"] if scheduler.shares_folder(pattern) else []
-        return [Path(scheduler.log_folder(pattern), name) for name in ("report.json", *own)]
+        own = [f"report-{allocation.run_id()}.json"] if allocation.shares_folder(pattern) else []
+        return [Path(allocation.log_folder(pattern), name) for name in ("report.json", *own)]
 
     async def conclude(self, result: RunResult) -> RunResult:
         """Say how the run went, and requeue it if that is due."""
@@ -49,24 +55,21 @@ class Finish:
         await self.observer.finish_warning()
         handed_over = console.hand_over(result.brief())
         if not handed_over:
-            console.print(describe_run(result, self._scheduler.advice))
-        terminated = result.terminated and not result.requeue
-        if terminated and not handed_over and await in_thread(self._is_requeue_due):
-            result = result._replace(requeue=True)
+            console.print(describe_run(result, self._allocation.advice))
+        if result.terminated and not result.requeue and not handed_over:
+            ending = await in_thread(self._allocation.job.why_ending)
+            facts = RequeueFacts(self._recovery.requeue_on, signals=[signal.SIGTERM], ending=ending)
+            result = result._replace(requeue=bool(decide_requeue(facts)))
         flushed = await console.flush(_FLUSH_S if result.requeue else 1)
         if handed_over and (flushed or not result.requeue):
             return result
-        if await self._is_going_nowhere(result):
-            error = (
-                f"not requeued: the job has made no progress in {idle_requeues.LIMIT} starts in a "
-                "row. Check that it resumes from its checkpoints, and has the time to reach a step."
-            )
-            console.say(f"failed: {error}")
-            return await self._amend(result._replace(requeue=False), result.status or 1, error)
         if not result.requeue:
+            await in_thread(
+                lambda: requeue.count_idle_starts(self._allocation, self._recovery, idle=False)
+            )
             return result
-        if status := await self._requeue(result.leave_out):
-            return await self._amend(result, status, "it was not requeued. See the log for why.")
+        if refusal := await self._requeue(result):
+            return await self._amend(result._replace(requeue=False), *refusal)
         self.observer.ended(result._replace(status=0))
         return result._replace(status=0)
 
@@ -76,7 +79,7 @@ class Finish:
         stops, give_up_at = 0, math.inf
         while not await console.flush(_TICK_S):
             if len(signals.stops) > stops:
-                give_up_at = time.monotonic() + (1 if stops else self._options.shutdown_timeout)
+                give_up_at = time.monotonic() + (1 if stops else self._recovery.shutdown_timeout)
                 stops = len(signals.stops)
             if time.monotonic() > give_up_at:
                 if result.status or result.requeue:
@@ -91,27 +94,19 @@ class Finish:
             return await self._amend(result, 1, error)
         return result
 
-    def _is_requeue_due(self) -> bool:
-        return self._scheduler.is_requeue_due("time-limit" in self._options.requeue_on)
+    async def _requeue(self, result: RunResult) -> requeue.Refusal | None:
+        def carry_out() -> requeue.Refusal | None:
+            return requeue.carry_out(
+                self._allocation, self._recovery, result.progressed, say, result.leave_out
+            )
 
-    async def _is_going_nowhere(self, result: RunResult) -> bool:
-        if not (self._options.requeue_on and self._scheduler.job_id and result.run_id):
-            return False
-        idle, requeues = result.requeue and not result.progressed, self._scheduler.requeues
-        counting = in_thread(lambda: idle_requeues.count(result.run_id, requeues, idle))
-        with contextlib.suppress(asyncio.TimeoutError):
-            return await asyncio.wait_for(counting, _STATE_S) >= idle_requeues.LIMIT
-        return False
-
-    async def _requeue(self, leave_out: Sequence[str]) -> int:
-        limit, say, seen = self._options.max_requeues, self._console.say, len(self._signals.seen)
-        requeueing = asyncio.ensure_future(
-            in_thread(lambda: self._scheduler.requeue(limit, say, leave_out))
-        )
+        say, seen = self._console.say, len(self._signals.seen)
+        requeueing = asyncio.ensure_future(in_thread(carry_out))
         while not (await asyncio.wait([requeueing], timeout=_TICK_S))[0]:
             for number in set(self._signals.seen[seen:]).intersection(INTERRUPT_SIGNALS):
-                say(f"not requeued: {signal_name(number)} came first. Submit the job again.")
-                return 128 + number
+                error = f"not requeued: {signal_name(number)} came first. Submit the job again."
+                say(error)
+                return requeue.Refusal(128 + number, error)
         return requeueing.result()
 
     async def _amend(self, result: RunResult, status: int, error: str) -> RunResult:
@@ -122,5 +117,5 @@ class Finish:
 
         self.observer.ended(result._replace(status=status, requeue=False, error=error))
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(in_thread(amend), _STATE_S)
+            await asyncio.wait_for(in_thread(amend), _AMEND_S)
         return result._replace(status=status)

@@ -13,7 +13,7 @@ from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.script import scan
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.long_lines import FRAMES_VARIABLE
-from ddplaunch.options import Options, variable_name
+from ddplaunch.options import Options, Startup, variable_name
 from ddplaunch.plan.environment import RUN_ID_VARIABLE, SECRET_VARIABLE
 from ddplaunch.plan.prepare import Setup, prepare
 from ddplaunch.plan.rank_config import given_run_id
@@ -51,27 +51,29 @@ def launch(
 ) -> RunResult:
     """`arguments` are for the agents of a step; `flags` are the same, parsed."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, no status would be known
-    scheduler = schedulers.detect(env)
-    plan = plan_launch(options, env, scheduler)
+    allocation = schedulers.detect(env)
+    plan = plan_launch(options, env, allocation)
     if plan.given:
         _become_rank(prepare(plan, options, env), flags, entry)
-    if scheduler.stands_by:
+    if allocation.stands_by:
         return RunResult()
     # Warnings wait for our handlers. Other signals must end us while a file server hangs.
     signal.pthread_sigmask(signal.SIG_BLOCK, WARNING_SIGNALS)
-    if (plan := where_starter_is_missing(plan, options)).shape == "shell":
-        if not (options.srun_args or options.run_in):  # else it may exist only in the container
+    if (plan := where_starter_is_missing(plan, options.placement)).shape == "shell":
+        if not (
+            options.placement.srun_args or options.placement.run_in
+        ):  # else it may exist only in the container
             check_exists(entry, env)
         return _start_agents(plan, options, arguments, env)
-    if may_be_only_task(plan, options):
-        plan = plan if siblings.any_come(plan) else as_only_task(plan, options)
+    if may_be_only_task(plan, options.placement):
+        plan = plan if siblings.any_come(plan) else as_only_task(plan, options.placement)
     return _become_agent(prepare(plan, options, env), entry)
 
 
-def through_python_exec(entry: Entry, options: Options, env: Mapping[str, str]) -> Entry:
+def through_python_exec(entry: Entry, startup: Startup, env: Mapping[str, str]) -> Entry:
     """torchrun's PYTHON_EXEC replaces python. That one may lack ddplaunch, so it is a program."""
     python = env.get("PYTHON_EXEC", sys.executable)
-    is_ours_alone = entry.function or options.init == "always"  # torchrun has neither
+    is_ours_alone = entry.function or startup.init == "always"  # torchrun has neither
     if python in ("", sys.executable) or entry.kind == "program" or is_ours_alone:
         return entry
     words = ["-u", *["-m"] * (entry.kind == "module"), entry.target, *entry.arguments]
@@ -106,10 +108,10 @@ def _start_agents(
 def _become_agent(setup: Setup, entry: Entry) -> RunResult:
     options, env = setup.options, setup.env
     try:
-        entry = through_python_exec(entry, options, env)
+        entry = through_python_exec(entry, options.startup, env)
         check_exists(entry, env)
         _check_log_dir(setup.checked())
-        plan = NodePlan(setup, entry, plan_start(options, entry, scan(entry), env))
+        plan = NodePlan(setup, entry, plan_start(options.startup, entry, scan(entry), env))
     except LaunchError as error:
         if setup.launch.size == 1:
             raise
@@ -124,13 +126,13 @@ def _become_agent(setup: Setup, entry: Entry) -> RunResult:
 
 
 def _check_log_dir(setup: Setup) -> None:
-    if pattern := setup.options.log_dir:
-        folder = setup.launch.scheduler.log_folder(pattern)
+    if pattern := setup.options.logging.log_dir:
+        folder = setup.launch.allocation.log_folder(pattern)
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise UsageError(
-                f"cannot make {folder!r} for {setup.options.sources['log_dir']}: "
+                f"cannot make {folder!r} for {setup.options.logging.sources['log_dir']}: "
                 f"{error.strerror}. Name a folder that you can write to."
             ) from None
 
@@ -143,10 +145,12 @@ def _become_rank(setup: Setup, flags: Mapping[str, str], entry: Entry) -> NoRetu
             "Give it to the launcher that set them, or run ddplaunch without that launcher."
         )
     check_exists(entry, setup.env)
-    start = plan_start(setup.checked().options, entry, scan(entry), setup.env)
+    start = plan_start(setup.checked().options.startup, entry, scan(entry), setup.env)
     rank_env = {variable_name(name): text for name, text in flags.items()}
     if run_id := given_run_id(setup.launch):
         rank_env[RUN_ID_VARIABLE] = run_id
-    for number in setup.options.ignore_signals:
+    for number in setup.options.startup.ignore_signals:
         signal.signal(number, signal.SIG_IGN)
-    Order.of(entry, start, setup.options).replace_process({**setup.env, **rank_env})
+    Order.of(entry, start, setup.options.startup, setup.options.recovery.watch).replace_process(
+        {**setup.env, **rank_env}
+    )

@@ -1,47 +1,90 @@
 """The launcher's options: one table behind the flags, their variables and the help."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ddplaunch import debug, parsing
 from ddplaunch.errors import UsageError
 from ddplaunch.processes import SHELL_VARIABLE, WARNING_SIGNALS
+from ddplaunch.wire import record
+
+# In each part, `sources` has the flag or variable behind each field that was set.
 
 
-class Options(NamedTuple):
-    sources: Mapping[str, str] = {}  # field -> the flag or variable that set it
-    idle: tuple[str, ...] = ()  # a warning for each setting that has no effect
+class Placement(NamedTuple):
+    """Where the ranks run: on which nodes and devices, and how many of them."""
+
+    sources: Mapping[str, str] = {}
     nproc_per_node: int | str | None = None
     device: str = "auto"
     devices: tuple[int | None, ...] | None = None
     virtual_local_rank: bool = False
     backend: str | None = None
+    numa_binding: str | None = None
+    nnodes: int | None = None  # the most, if it is a range
+    min_nodes: int | None = None  # set only if that is fewer
+    spare_nodes: int = 0
+    node_rank: int | None = None
+    standalone: bool = False
+    hosts: tuple[str, ...] = ()
+    srun_args: tuple[str, ...] = ()
+    run_in: tuple[str, ...] = ()
+
+
+class Startup(NamedTuple):
+    """How a rank's process comes to run the script."""
+
+    sources: Mapping[str, str] = {}
     module: bool = False
     no_python: bool = False
     init: str = "auto"
     start: str = "auto"
     preload: tuple[str, ...] = ("auto",)
-    numa_binding: str | None = None
+    placeholders: bool = False
     ignore_signals: tuple[int, ...] = WARNING_SIGNALS
     slurm_variables: str = "ranks"
-    watch: bool = True
-    placeholders: bool = False
-    srun_args: tuple[str, ...] = ()
-    run_in: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()
+    role: str = "default"
+
+
+class Network(NamedTuple):
+    """How the nodes find and reach one another."""
+
+    sources: Mapping[str, str] = {}
     interface: tuple[str, ...] = ()
     port_range: range | None = None
     join_timeout: float = 600
+    master_addr: str | None = None
+    master_port: int | None = None
+    local_addr: str | None = None
+    rdzv_endpoint: parsing.Endpoint | None = None
+    rdzv_id: str = "none"
+    rdzv_backend: str = "static"  # any other takes --node-rank as a wish only
+    last_call: float = 5  # once MIN hosts of a range have come, the time for the rest
+
+
+@record
+class Recovery(NamedTuple):
+    """When a run has failed, and what is done about it."""
+
+    sources: Mapping[str, str] = {}
+    watch: bool = True
     timeout: float | None = None
     shutdown_timeout: float = 30
     node_timeout: float = 40
     stall_timeout: float | None = None
-    requeue_on: tuple[str, ...] = ()
-    spare_nodes: int = 0
+    requeue_on: Sequence[str] = ()
     max_restarts: int = 0
     max_requeues: int = 100
+    outlives_nodes: bool = False  # a lost node's ranks may be started again elsewhere
+
+
+class Logging(NamedTuple):
+    """What is printed, and where."""
+
+    sources: Mapping[str, str] = {}
     log_dir: str | None = None
     tag_output: bool = False
+    tag_template: str | None = None
     tee: Mapping[int | None, tuple[int, ...]] = {}
     redirects: Mapping[int | None, tuple[int, ...]] = {}
     local_ranks_filter: tuple[int, ...] | None = None
@@ -49,24 +92,18 @@ class Options(NamedTuple):
     debug: bool = False
     dry_run: bool = False
     json: bool = False
-    nnodes: int | None = None  # the most, if it is a range
-    min_nodes: int | None = None  # set only if that is fewer
-    node_rank: int | None = None
-    master_addr: str | None = None
-    master_port: int | None = None
-    local_addr: str | None = None
-    standalone: bool = False
-    rdzv_endpoint: parsing.Endpoint | None = None
-    rdzv_id: str = "none"
-    rdzv_backend: str = "static"  # any other takes --node-rank as a wish only
-    role: str = "default"
-    tag_template: str | None = None
-    last_call: float = 5  # once MIN hosts of a range have come, the time for the rest
 
-    @property
-    def outlives_nodes(self) -> bool:
-        """Whether a lost node's ranks may be started again elsewhere."""
-        return bool(self.spare_nodes or self.min_nodes or "lost-node" in self.requeue_on)
+
+class Options(NamedTuple):
+    placement: Placement = Placement()
+    startup: Startup = Startup()
+    network: Network = Network()
+    recovery: Recovery = Recovery()
+    logging: Logging = Logging()
+    idle: tuple[str, ...] = ()  # a warning for each setting that has no effect
+
+
+_PARTS: tuple[Any, ...] = (Placement, Startup, Network, Recovery, Logging)
 
 
 class Option(NamedTuple):
@@ -262,7 +299,7 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
         if option.idle:
             idle.append(f"{source} has {option.help}.")
         field = option.field or name.replace("-", "_")
-        if field in Options._fields and value is not None:
+        if any(field in part._fields for part in _PARTS) and value is not None:
             fields[field], sources[field] = value, source
     if (backend := fields.get("rdzv_backend", "static")) not in ("static", "c10d"):
         idle.append(f"{sources['rdzv_backend']}={backend} has no effect. Drop it.")
@@ -272,41 +309,46 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
         idle.append(f"last_call_timeout in {sources['last_call']} has no effect. Drop it.")
     if SHELL_VARIABLE in env:  # this is one of the agents that they have started
         fields |= {"hosts": (), "run_in": ()}
-    options = Options(sources, tuple(idle), **fields)
-    if options.debug:
+    may_change_nodes = fields.get("spare_nodes") or fields.get("min_nodes")
+    fields["outlives_nodes"] = bool(may_change_nodes or "lost-node" in fields.get("requeue_on", ()))
+    placement, startup, network, recovery, logging = (
+        part(_select(sources, part), **_select(fields, part)) for part in _PARTS
+    )
+    options = Options(placement, startup, network, recovery, logging, tuple(idle))
+    _check_together(options, sources)
+    if logging.debug:
         debug.enable()
-    _check_together(options)
     return options
 
 
-def _check_together(options: Options) -> None:
-    def refuse(first: str, second: str) -> UsageError:
-        names = options.sources[first], options.sources[second]
-        return UsageError(f"{names[0]} contradicts {names[1]}. Change or drop one of them.")
+def _select(values: Mapping[str, Any], part: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in part._fields}
 
-    nnodes, devices, nproc = options.nnodes, options.devices, options.nproc_per_node
-    if options.module and options.no_python:
-        raise refuse("module", "no_python")
-    if options.no_python and options.init == "always":
-        raise refuse("init", "no_python")
-    if options.stall_timeout and not options.watch:
-        raise refuse("stall_timeout", "watch")
-    if options.standalone and (options.min_nodes or nnodes or 1) > 1:
-        raise refuse("standalone", "nnodes")
-    if nnodes and (options.node_rank or 0) >= nnodes:
+
+def _check_together(options: Options, sources: Mapping[str, str]) -> None:
+    placement, startup = options.placement, options.startup
+    nnodes, nproc, hosts = placement.nnodes, placement.nproc_per_node, placement.hosts
+    if nnodes and (placement.node_rank or 0) >= nnodes:
         raise UsageError(
-            f"{options.sources['node_rank']}={options.node_rank} does not fit "
-            f"{options.sources['nnodes']}={nnodes}. Number the nodes from 0 to {nnodes - 1}."
+            f"{sources['node_rank']}={placement.node_rank} does not fit "
+            f"{sources['nnodes']}={nnodes}. Number the nodes from 0 to {nnodes - 1}."
         )
-    if options.standalone and options.spare_nodes:
-        raise refuse("standalone", "spare_nodes")
-    if options.hosts and (options.standalone or options.rdzv_endpoint):
-        raise refuse("hosts", "standalone" if options.standalone else "rdzv_endpoint")
-    if options.hosts and options.node_rank is not None:
-        raise refuse("hosts", "node_rank")
-    if options.hosts and nnodes not in (None, len(options.hosts)):
-        raise refuse("hosts", "nnodes")
-    if devices and nproc not in (None, len(devices)):
-        raise refuse("devices", "nproc_per_node")
-    if nproc == "cpu" and options.device == "cuda":
-        raise refuse("nproc_per_node", "device")
+    devices, standalone = placement.devices, placement.standalone
+    contradictions = {
+        ("module", "no_python"): startup.module and startup.no_python,
+        ("init", "no_python"): startup.no_python and startup.init == "always",
+        ("stall_timeout", "watch"): options.recovery.stall_timeout and not options.recovery.watch,
+        ("standalone", "nnodes"): standalone and (placement.min_nodes or nnodes or 1) > 1,
+        ("standalone", "spare_nodes"): standalone and placement.spare_nodes,
+        ("hosts", "standalone"): hosts and standalone,
+        ("hosts", "rdzv_endpoint"): hosts and options.network.rdzv_endpoint,
+        ("hosts", "node_rank"): hosts and placement.node_rank is not None,
+        ("hosts", "nnodes"): hosts and nnodes not in (None, len(hosts)),
+        ("devices", "nproc_per_node"): devices and nproc not in (None, len(devices)),
+        ("nproc_per_node", "device"): nproc == "cpu" and placement.device == "cuda",
+    }
+    for (first, second), holds in contradictions.items():
+        if holds:
+            raise UsageError(
+                f"{sources[first]} contradicts {sources[second]}. Change or drop one of them."
+            )

@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 from ddplaunch.detect.entry import Entry
 from ddplaunch.errors import say
-from ddplaunch.options import Options
+from ddplaunch.options import Startup
 from ddplaunch.plan.start import GroupOwner, Preload, StartPlan
 from ddplaunch.processes import worker_command
 from ddplaunch.wire import encode, record
@@ -28,8 +28,8 @@ class Order(NamedTuple):
     descriptors: Sequence[int] = ()  # a preloader's channel; a rank's pipes, if it has an agent
 
     @classmethod
-    def of(cls, entry: Entry, start: StartPlan, options: Options) -> "Order":
-        return cls(entry, start.group, start.group_expected, options.watch, options.ignore_signals)
+    def of(cls, entry: Entry, start: StartPlan, startup: Startup, watch: bool) -> "Order":
+        return cls(entry, start.group, start.group_expected, watch, startup.ignore_signals)
 
     def command(self) -> list[str]:
         """Build the command line. It ends with the script and its arguments, as `ps` shows it."""

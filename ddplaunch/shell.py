@@ -80,8 +80,8 @@ class _Shell:
         launch: Launch,
         env: Mapping[str, str],
     ) -> None:
-        scheduler = launch.scheduler
-        self._process, self._mark, self._scheduler = process, mark, scheduler
+        allocation = launch.allocation
+        self._process, self._mark, self._allocation = process, mark, allocation
         self._hears_agents, self._passes_signals = starter.carries_output, starter.passes_signals
         self._is_schedulers = launch.agents == "by scheduler"
         self._console = Console(env)
@@ -91,13 +91,14 @@ class _Shell:
         self._blame = b""  # shown only if no agent has a better story
         self._heard_at = time.monotonic()
         self._agents_listen = not starter.carries_output
-        self._warning = None if long_lines.FRAMES_VARIABLE in env else scheduler.shell_warning()
+        self._warning = None if long_lines.FRAMES_VARIABLE in env else allocation.steps.warning()
         self._relays: list[asyncio.Future[None]] = []
-        self._losses = _Losses(lambda hosts: scheduler.drop_nodes(hosts, self._console.say))
+        self._losses = _Losses(lambda hosts: allocation.job.drop_nodes(hosts, self._console.say))
 
     async def run(self, options: Options) -> RunResult:
-        self._warning = None if options.quiet else self._warning
-        finish = Finish(self._console, self._signals, self._scheduler, options)  # records the start
+        self._warning = None if options.logging.quiet else self._warning
+        recovery, log_dir = options.recovery, options.logging.log_dir
+        finish = Finish(self._console, self._signals, self._allocation, recovery, log_dir)
         with self._signals:
             result = await self._await_result()
             for relay in self._relays:
@@ -166,7 +167,7 @@ class _Shell:
                 self._console.say(f"warning: {self._warning}")
         else:
             if stream == 2:
-                piece, blame = self._scheduler.sift(piece)
+                piece, blame = self._allocation.steps.filter_srun_errors(piece)
                 self._blame += blame
             self._console.write(stream, piece, writer=node)
 
@@ -174,14 +175,14 @@ class _Shell:
         self._relays.append(asyncio.ensure_future(self._relay(number)))
 
     async def _relay(self, number: int) -> None:
-        scheduler, process, told = self._scheduler, self._process, False
+        allocation, process, told = self._allocation, self._process, False
         while number in WARNING_SIGNALS and not self._agents_listen:  # it would kill them
             await asyncio.sleep(_TICK_S)
         while process.poll() is None and not await in_thread(lambda: self._tell_agent(number)):
             if not self._is_schedulers:
                 process.send_signal(number)
                 return
-            delivery = await in_thread(lambda: scheduler.signal_agents(process.pid, number))
+            delivery = await in_thread(lambda: allocation.steps.signal_agents(process.pid, number))
             if delivery != "sent" and not self._agents_listen:
                 process.terminate()  # no rank has started
             if delivery != "try again":
@@ -193,5 +194,5 @@ class _Shell:
 
     def _tell_agent(self, number: int) -> bool:
         """One on this node passes it on to all, with no need for the scheduler's controller."""
-        job_id = self._scheduler.job_id
+        job_id = self._allocation.job_id
         return not self._passes_signals and control.signal_agent(job_id, self._mark, number)

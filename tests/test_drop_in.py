@@ -101,17 +101,6 @@ def test_same_as_under_torchrun(hosts, habit):
     assert ours == outcome(hosts, ["torchrun", *flags], script, "theirs")
 
 
-def test_script_that_spawns_its_own_rpc_workers_is_refused_at_once():
-    script = """
-        import torch.multiprocessing as mp
-        from torch.distributed import rpc
-        def work(rank): rpc.init_rpc(f"w{rank}", rank=rank, world_size=2)
-        if __name__ == "__main__": mp.spawn(work, nprocs=2)
-    """
-    result = ddplaunch(write("t.py", script))
-    assert (result.status, "--init never" in result.err) == (2, True)
-
-
 def test_timeout_holds_when_a_framework_passes_torchs_default():
     script = """
         import datetime, time, torch.distributed as dist

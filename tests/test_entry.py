@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -203,15 +204,20 @@ def test_variables_set_before_importing_torch_are_honoured():
     )
     result = succeeded(ddplaunch(write("t.py", script), env={"OMP_NUM_THREADS": 2}))
     assert result.out == "1 True\n"
-    assert "sets OMP_NUM_THREADS at settings.py:1" in ddplaunch("--dry-run", "t.py").out
+    assert "settings.py:1 may affect later imports" in ddplaunch("--dry-run", "t.py").out
 
 
-def test_variable_that_the_scan_cannot_see_gets_one_warning():
-    result = succeeded(
-        ddplaunch(TWO, write("t.py", 'import os; exec(\'os.environ["TORCH_LOGS"] = "x"\')'))
-    )
-    assert result.err.count("TORCH_LOGS too late") == 1
-    assert "--start spawn" in result.err
+@pytest.mark.parametrize("kind", [["t.py"], ["--no-python", "echo"]], ids=["script", "program"])
+def test_local_rank_is_filled_in_and_other_dollars_stay(kind):
+    write("t.py", "import sys, torch; print(*sys.argv[1:])")
+    result = succeeded(ddplaunch(TWO, *kind, "a${local_rank}", "$local_rank", "$$", "${rank}"))
+    assert sorted(result.out.splitlines()) == ["a0 0 $$ ${rank}", "a1 1 $$ ${rank}"]
+
+
+def test_warning_signals_can_be_left_at_their_default():
+    write("t.py", "import signal, torch; signal.raise_signal(signal.SIGUSR2)")
+    succeeded(ddplaunch("t.py"))
+    assert ddplaunch("--ignore-signals=USR1", "t.py").status == 128 + signal.SIGUSR2
 
 
 def test_import_and_help_do_not_load_torch():

@@ -16,7 +16,7 @@ from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
-from ddplaunch.plan.next_step import Situation, next_step
+from ddplaunch.plan.next_step import RequeueFacts, Situation, decide_requeue, next_step
 from ddplaunch.runs.text import describe_run
 from ddplaunch.schedulers.base import Advice
 
@@ -75,7 +75,9 @@ def test_every_order_of_events_ends_with_a_true_status_and_nothing_crosses_attem
     ],
 )
 def test_what_comes_next(failure, wants_requeue, signals, nodes_ready, restarts_left, step):
-    situation = Situation(failure, wants_requeue, frozenset(signals), nodes_ready, restarts_left)
+    situation = Situation(
+        RequeueFacts((), failure, wants_requeue, signals), nodes_ready, restarts_left
+    )
     assert next_step(situation) == step
 
 
@@ -84,7 +86,42 @@ def test_what_comes_next(failure, wants_requeue, signals, nodes_ready, restarts_
     [("hang", 1, "restart"), ("hang", 0, "requeue"), ("error", 0, "finish")],
 )
 def test_hang_is_requeued_once_the_restarts_are_used_up(failure, restarts_left, step):
-    assert next_step(Situation(failure, False, frozenset(), True, restarts_left, ["hang"])) == step
+    assert next_step(Situation(RequeueFacts(["hang"], failure), True, restarts_left)) == step
+
+
+@pytest.mark.parametrize(
+    ("event", "at", "kind"),
+    [(Tick(), 32, "helper"), (protocol.Signalled(signal.SIGTERM), 3, "stopped")],
+)
+def test_restart_that_waits_for_the_old_store_ends_by_its_deadline_or_a_signal(event, at, kind):
+    site = Site("run", "launch", "", 0, {"a": InterfaceSettings("lo", {})})
+    run = Run(Roster([Member("a", "a", "a", 1, [None])], None), site, Limits(30, 30, 1), 0, 0)
+    run.handle(protocol.RankEnded(0, protocol.RankExit(0, "error", 1)), 1, "a")
+    run.handle(protocol.Done(0), 2, "a")
+    assert (run.attempt.number, run.deadline, run.result) == (1, 32, None)
+    run.handle(event, at, "a")
+    assert run.result.failure.kind == kind
+
+
+@pytest.mark.parametrize(
+    ("facts", "reason"),
+    [
+        (RequeueFacts(signals=[signal.SIGTERM], ending="owed"), "owed"),
+        (RequeueFacts(signals=[signal.SIGTERM], ending="out of time"), None),
+        (
+            RequeueFacts(["time-limit"], signals=[signal.SIGTERM], ending="out of time"),
+            "time-limit",
+        ),
+        (RequeueFacts(["time-limit"], signals=[signal.SIGTERM]), None),
+        (RequeueFacts(["lost-node"], "lost node"), "lost-node"),
+        (RequeueFacts(["lost-node"], "lost node", signals=[signal.SIGINT]), None),
+        (RequeueFacts(["hang"], "lost node"), None),
+        (RequeueFacts(abandoned=True), "abandoned"),
+        (RequeueFacts(failure="error", asked=True), None),
+    ],
+)
+def test_why_a_job_is_requeued(facts, reason):
+    assert decide_requeue(facts) == reason
 
 
 @pytest.mark.parametrize(("third_answers", "blamed"), [(True, "b"), (False, "a")])

@@ -17,7 +17,7 @@ from ddplaunch.plan.cpu_binding import plan_bindings
 from ddplaunch.plan.devices import plan_devices
 from ddplaunch.plan.shape import Launch
 from ddplaunch.ranges import compress_numbers
-from ddplaunch.schedulers.base import Scheduler
+from ddplaunch.schedulers.base import Allocation
 
 MODES = ("node", "socket", "exclusive", "core-complex")
 # Cores, NUMA nodes, cores to a cache, and each GPU's node, as lscpu and `nvidia-smi topo -m` have
@@ -69,7 +69,7 @@ def planned(root, mode, visible, mask, variable="CUDA_VISIBLE_DEVICES", env=None
     topology = read_topology(gpus, env or {}, set(mask), str(root))
     options = read_options({"numa-binding": mode, **flags}, {})
     machine = Machine("gpu08", len(mask), None, gpus)
-    local = plan_devices(Launch("local", "", Scheduler()), options, machine, topology)
+    local = plan_devices(Launch("local", "", Allocation()), options.placement, machine, topology)
     return [compress_numbers(device.cpus) for device in local.devices], local.warning
 
 

@@ -44,6 +44,25 @@ def test_signal_ends_a_job_whose_log_is_blocked(unread, number):
     assert json.loads(Path("logs/report.json").read_text())["status"] == 128 + number
 
 
+@pytest.mark.parametrize("name", ["attempt-0/rank-0.log", "report.json"])
+def test_signal_ends_a_job_whose_file_hangs_on_opening(name):
+    Path("logs/attempt-0").mkdir(parents=True)
+    os.mkfifo(f"logs/{name}")
+    flags = ["--shutdown-timeout=1", "--log-dir=logs", "--no-python"]
+    launch = Running(["ddplaunch", *flags, "sh", "-c", "echo up; sleep 600"])
+    launch.wait_for("up\n")
+    launch.process.terminate()
+    assert launch.finish().status == 143
+
+
+def test_signal_ends_a_launch_whose_settings_file_hangs_on_reading():
+    os.mkfifo("nccl.conf")
+    launch = Running(["ddplaunch", "--no-python", "true"], {"NCCL_CONF_FILE": "nccl.conf"})
+    with open("nccl.conf", "w"):  # This returns once the agent has opened it.
+        launch.process.terminate()
+        assert launch.finish().status == 143
+
+
 @pytest.mark.parametrize(
     "launcher", ["ddplaunch", "srun sh -c 'exec \"$@\" >log 2>&1' - ddplaunch"]
 )

@@ -56,15 +56,78 @@ def test_program_that_traps_term_gets_its_time():
 
 def test_ranks_that_only_wait_do_not_get_that_time():
     script = """
-        import signal, time, torch.distributed as dist
+        import signal, time, torch, torch.distributed as dist
         signal.signal(signal.SIGTERM, lambda *_: None)
         pair = dist.new_group([0, 1])
-        if dist.get_rank() == 0: dist.barrier(pair)
-        assert dist.get_rank() != 2
-        while True: time.sleep(0.05)
+        dist.barrier()
+        if dist.get_rank() == 2: time.sleep(1); raise ValueError
+        dist.recv(torch.ones(1), 1 - dist.get_rank(), pair)
     """
     result = ddplaunch("--nproc-per-node=3", "--shutdown-timeout=1h", write("t.py", script))
     assert f"ranks 0-1 on {HOST} were killed: waiting for other ranks" in result.err
+
+
+def test_finaliser_has_no_deadline_and_a_failed_ranks_gets_its_time():
+    script = """
+        import sys, time, torch
+        class Saver:
+            def __init__(self): self.cycle = self
+            def __del__(self):
+                time.sleep(4)
+                print("saved")
+        def main():
+            saver = Saver()
+        main()
+        sys.exit(int(sys.argv[1]))
+    """
+    assert ddplaunch("--shutdown-timeout=1", write("t.py", script), 0)[:2] == (0, "saved\n")
+    assert ddplaunch("t.py", 3)[:2] == (3, "saved\n")
+
+
+HANDLERS = {
+    "function": "warned",
+    "partial": "functools.partial(warned, 0)",
+    "replaces-itself": "lambda *_: (signal.signal(signal.SIGUSR1, signal.SIG_IGN), warned())",
+}
+
+
+@pytest.mark.parametrize("handler", HANDLERS.values(), ids=HANDLERS)
+def test_rank_inside_its_own_handler_is_not_even_sent_term(handler):
+    script = f"""
+        import functools, os, signal, subprocess, sys, time, torch
+        def warned(*_):
+            if os.environ["RANK"] == "0":
+                subprocess.run("touch in; sleep 5; echo requeued", shell=True)
+            while not os.path.exists("in"): time.sleep(0.05)
+            sys.exit(255)
+        signal.signal(signal.SIGUSR1, {handler})
+        time.sleep(1)
+        print("up", file=sys.stderr)
+        time.sleep(600)
+    """
+    launch = Running(["ddplaunch", "--nproc-per-node=2", write("t.py", script)])
+    launch.wait_for("up\n", 2)
+    launch.process.send_signal(signal.SIGUSR1)
+    result = launch.finish()
+    assert (result.status, result.out, "was killed" in result.err) == (255, "requeued\n", False)
+
+
+def test_handler_that_requeues_the_job_itself_gets_its_time(cluster):
+    script = """
+        import os, signal, subprocess, sys, time, torch.distributed as dist
+        def warned(*_):
+            if dist.get_rank() == 0:
+                subprocess.run("sleep 5; scontrol requeue $SLURM_JOB_ID", shell=True)
+            sys.exit(255)
+        signal.signal(signal.SIGUSR1, warned)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        print("start", os.environ.get("SLURM_RESTART_COUNT", 0))
+        time.sleep(0 if "SLURM_RESTART_COUNT" in os.environ else 600)
+    """
+    job = cluster.submit("-N2", shell("exec", "ddplaunch", write("t.py", script)), ".")
+    job.wait_for("start 0", 2)
+    cluster.slurm("scancel", "--signal=USR1", job.id)
+    assert succeeded(job.finish()).out.count("start 1") == 2
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])

@@ -16,7 +16,7 @@ from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.shape import Launch, port_sequence
 from ddplaunch.runs.result import RunResult
-from ddplaunch.schedulers.base import Scheduler
+from ddplaunch.schedulers.base import Allocation
 from ddplaunch.schedulers.slurm.srun_line import count_gpus
 
 NODE_LISTS = (ROOT / "tests/cases/node-lists.tsv").read_text().splitlines()[1:]
@@ -69,10 +69,10 @@ def test_any_option_value_is_taken_or_refused_by_name(name, text):
 
 def test_flag_beats_our_variable_which_beats_torchruns():
     env = {"DDPLAUNCH_MAX_RESTARTS": "2", "PET_MAX_RESTARTS": "3"}
-    assert read_options({"max-restarts": "1"}, env).max_restarts == 1
-    assert read_options({}, env).max_restarts == 2
-    assert read_options({}, {"PET_MAX_RESTARTS": "3"}).max_restarts == 3
-    assert read_options({"start": "fork"}, {"PET_START_METHOD": "spawn"}).start == "fork"
+    assert read_options({"max-restarts": "1"}, env).recovery.max_restarts == 1
+    assert read_options({}, env).recovery.max_restarts == 2
+    assert read_options({}, {"PET_MAX_RESTARTS": "3"}).recovery.max_restarts == 3
+    assert read_options({"start": "fork"}, {"PET_START_METHOD": "spawn"}).startup.start == "fork"
 
 
 @pytest.mark.parametrize(
@@ -116,14 +116,18 @@ def test_two_masks_that_leave_no_gpu_are_named():
     gpus = read_gpus({"ROCR_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "1"}, Grant(), 0, 8)
     with pytest.raises(LaunchError, match=r"ROCR_VISIBLE_DEVICES=1 and CUDA.* leave no GPU"):
         plan_devices(
-            Launch("local", "", Scheduler()), read_options({}, {}), Machine("a", 8, 8, gpus)
+            Launch("local", "", Allocation()),
+            read_options({}, {}).placement,
+            Machine("a", 8, 8, gpus),
         )
 
 
 def test_unbound_tasks_on_an_unconfined_node_take_only_the_jobs_gpus():
     gpus = read_gpus({}, Grant(gpus=2, gpus_per_task=1, unlisted_gpus=("5", "6")), 8, 0)
-    launch = Launch("task", "", Scheduler(), whole_node=False, local_rank=1, local_world_size=2)
-    (device,) = plan_devices(launch, read_options({}, {}), Machine("a", 8, 8, gpus)).devices
+    launch = Launch("task", "", Allocation(), whole_node=False, local_rank=1, local_world_size=2)
+    (device,) = plan_devices(
+        launch, read_options({}, {}).placement, Machine("a", 8, 8, gpus)
+    ).devices
     assert (device.gpu, device.narrowed) == (1, ("CUDA_VISIBLE_DEVICES", "5,6"))
 
 
@@ -146,7 +150,7 @@ def test_interfaces_are_read_when_one_driver_refuses_ethtool(monkeypatch):
 def local_ranks_of(flags, gpus, cpus=8, **launch):
     machine = Machine("a", cpus, None, Gpus(tuple(map(str, range(gpus))), "ROCR_VISIBLE_DEVICES"))
     return plan_devices(
-        Launch("local", "", Scheduler(), **launch), read_options(flags, {}), machine
+        Launch("local", "", Allocation(), **launch), read_options(flags, {}).placement, machine
     )
 
 
@@ -182,7 +186,7 @@ def test_fewer_cpus_than_gpu_ranks_is_a_warning():
 
 
 def test_mpi_variables_go_only_where_an_agent_has_several_ranks():
-    env, options = {"PMI_RANK": "0", "OMP_NUM_THREADS": "5"}, read_options({}, {})
+    env, options = {"PMI_RANK": "0", "OMP_NUM_THREADS": "5"}, read_options({}, {}).logging
     assert node_environment(env, local_ranks_of({}, 1), options) == env
     assert node_environment(env, local_ranks_of({}, 2), options) == {"OMP_NUM_THREADS": "5"}
 

@@ -41,7 +41,9 @@ def configure_everyone(path, as_rank):
         env, host = process["env"], process["host"]
         launch = launch_in(env, as_rank)
         local = plan_devices(
-            launch, OPTIONS, Machine(host, 8, None, read_gpus(env, launch.scheduler.grant(), 0, 0))
+            launch,
+            OPTIONS.placement,
+            Machine(host, 8, None, read_gpus(env, launch.allocation.grant(), 0, 0)),
         )
         setups.append(Setup(launch, OPTIONS, env, host, local))
     launches = [setup.launch for setup in setups]
@@ -108,9 +110,9 @@ SHELLS = {
 def test_shell_starts_a_step_with_the_tasks_that_were_asked_for(path):
     env = json.loads(path.read_text())["processes"][0]["env"]
     launch = launch_in(env)
-    parts = read_components(launch.scheduler.job_id, env)
+    parts = read_components(launch.allocation.job_id, env)
     gpus = [guess_gpus(part, group, env) for group, part in enumerate(parts)]
-    step = plan_step(parts, gpus, OPTIONS, env, ["agent"])
+    step = plan_step(parts, gpus, OPTIONS.placement, OPTIONS.recovery, env, ["agent"])
     assert (launch.shape, step.tasks_per_node, step.gpus) == ("shell", *SHELLS[path.stem])
     assert not [
         name for name in step.env if name.endswith(("PER_TASK", "TRES_BIND", "_GPUS_PER_NODE"))

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 from support.processes import ddplaunch, succeeded, write
 
 from ddplaunch.detect.entry import Entry
+from ddplaunch.detect.script import scan
 from ddplaunch.detect.top_imports import find_top_imports
+from ddplaunch.options import Startup
+from ddplaunch.plan.start import plan_start
 
 
 def plan_of(*words, **how):
@@ -43,7 +46,7 @@ def test_who_starts_the_group(script, group, reason):
     write("lib/__init__.py", "open('ran', 'w')")
     write("lib/train.py", "from .utils import setup")
     write("lib/utils/setup.py", "import torch.distributed as dist\ndist.init_process_group()")
-    assert plan_of("--preload=none", write("t.py", script))["group"] == {
+    assert plan_of("--start=spawn", write("t.py", script))["group"] == {
         "value": group,
         "reason": reason,
     }
@@ -55,15 +58,29 @@ def test_who_starts_the_group(script, group, reason):
     [
         ("import os, torch\nos.environ['MASTER_PORT'] = '1'", "fork", ["torch"]),
         ("import torch\ntorch.optim.AdamW", "fork", ["torch", "torch._dynamo"]),
-        ("import re, torch\nre.compile('')", "fork", ["torch"]),
+        ("import re, yaml, torch\nre.compile('')", "fork", ["yaml", "torch"]),
+        ("import ddplaunch\nctx = ddplaunch.init()", "fork", ["torch"]),
+        ("from ddplaunch import init", "fork", ["torch"]),
+        ("import torch, hypothesis, yaml", "fork", ["torch"]),
+        ("import os, torch\nos.environ.update(TORCH_LOGS='+all')\ntorch.optim", "fork", ["torch"]),
+        ("import os, torch\nos.environ[name] = '1'\ntorch.optim", "fork", ["torch"]),
+        ("import sys, torch\nsys.path.insert(0, '.')\ntorch.optim", "fork", ["torch"]),
         ("import os\nos.environ['ANY'] = '1'\nimport torch", "spawn", []),
+        ("import sys\nsys.path += ['.']\nimport torch", "spawn", []),
         ("from dotenv import load_dotenv\nload_dotenv()\nimport torch", "spawn", []),
-        ("import torch\nfrom os import environ\nenviron.update(TORCH_LOGS='+all')", "spawn", []),
+        ("import hypothesis, torch", "spawn", []),
+        ("import yaml", "spawn", []),
     ],
 )
 def test_how_ranks_start(script, start, preload):
-    plan = plan_of(write("t.py", script))
-    assert (plan["start"]["value"], plan["preload"]["value"]) == (start, preload)
+    entry = Entry("script", str(write("t.py", script)))
+    imports = plan_start(Startup(), entry, scan(entry), {}).preload.imports
+    assert ("fork" if imports else "spawn", [each.module for each in imports]) == (start, preload)
+
+
+def test_dry_run_says_why_ranks_are_spawned():
+    plan = plan_of(write("t.py", "import sys\nsys.path.insert(0, '.')\nimport torch"))
+    assert plan["start"] == {"value": "spawn", "reason": "t.py:2 may affect later imports"}
 
 
 def test_project_module_is_found_on_pythonpath_and_behind_dash_m():
@@ -71,13 +88,13 @@ def test_project_module_is_found_on_pythonpath_and_behind_dash_m():
     write("src/app/__main__.py", "from . import run")
     write("src/app/run.py", "import accelerate")
     assert (
-        plan_of("--preload=none", "-m", "app", env={"PYTHONPATH": "src"})["group"]["reason"]
+        plan_of("--start=spawn", "-m", "app", env={"PYTHONPATH": "src"})["group"]["reason"]
         == "accelerate at run.py:1"
     )
 
 
 def test_profiler_makes_ranks_spawn():
-    plan = plan_of(write("t.py", ""), env={"NSYS_PROFILING_SESSION_ID": 1})
+    plan = plan_of(write("t.py", "import torch"), env={"NSYS_PROFILING_SESSION_ID": 1})
     assert plan["start"]["value"] == "spawn"
 
 
@@ -94,8 +111,8 @@ def test_dry_run_marks_what_only_the_rendezvous_can_know():
     ("before", "is_preloaded"),
     [
         ('"""Doc."""\nimport os, logging\nlog = logging.getLogger(__name__)', True),
-        ("import os\nRANK = int(os.environ.get('RANK', 0))", True),
-        ("import os\nos.environ['A'] = '1'\nos.environ.update(B='2')", True),
+        ("import os\nRANK = int(os.environ.get('RANK', 0))", False),
+        ("import os\nos.environ['A'] = '1'\nos.environ.update(B='2')", False),
         ("from dataclasses import dataclass\n@dataclass\nclass A:\n  def f(self): print()", True),
         ("try:\n  import absent\nexcept ImportError:\n  absent = None", True),
         ("from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n  import absent", True),
@@ -120,28 +137,38 @@ def test_import_is_preloaded_only_if_nothing_before_it_has_an_effect(before, is_
     write("effects.py", "print()")
     top = find_top_imports(Entry("script", str(write("t.py", f"{before}\nimport yaml"))))
     assert ("yaml" in [each.module for each in top.imports]) == is_preloaded
-    assert ("yaml" in dict(top.left)) != is_preloaded
+    assert bool(top.ended_by) != is_preloaded
 
 
 def test_imports_are_found_in_the_order_in_which_they_will_run():
     write("app/__init__.py", "import yaml")
-    write("app/data.py", "from jinja2 import Template\ndef f():\n  import hypothesis")
+    write("app/data.py", "from tqdm import tqdm\ndef f():\n  import hypothesis")
     write(
         "app/train.py",
         "from . import data\nif __name__ == '__main__':\n  import psutil as p\n  p.Process",
     )
     found = find_top_imports(Entry("module", "app.train")).imports
     assert [(each.module, *each.members) for each in found] == [
-        *(("yaml",), ("jinja2", "Template"), ("psutil",), ("psutil", "Process"))
+        ("yaml",),
+        ("tqdm", "tqdm"),
+        ("psutil",),
     ]
 
 
-_STATEMENTS = ("import yaml", "import psutil", "x = 1", "def f(): g()", "g()", "a.b = 1")
+_STATEMENTS = (
+    "import yaml",
+    "import psutil",
+    "x = 1",
+    "def f(): g()",
+    "g()",
+    "a.b = 1",
+    "import pytest",
+)
 
 
 @given(st.lists(st.sampled_from(_STATEMENTS), max_size=8))
 def test_exactly_the_imports_before_the_first_effect_are_preloaded(lines):
     path = write(f"t{uuid.uuid4().hex}.py", "\n".join(lines))
-    quiet = itertools.takewhile(lambda line: line not in ("g()", "a.b = 1"), lines)
+    quiet = itertools.takewhile(lambda line: line not in _STATEMENTS[-3:], lines)
     found = find_top_imports(Entry("script", str(path))).imports
     assert [f"import {each.module}" for each in found] == [n for n in quiet if "import" in n]

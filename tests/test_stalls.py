@@ -109,6 +109,52 @@ def test_time_in_which_the_job_is_suspended_is_no_stall():
     succeeded(launch.finish())
 
 
+def test_stuck_rank_is_named_although_sends_have_made_the_counts_differ():
+    body = """
+        for peer in (1, 2) * 3:
+            if rank == 0: dist.send(torch.ones(1), peer)
+            if rank == peer: dist.recv(torch.ones(1), 0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        loss = model(torch.ones(2)).sum()
+        time.sleep(600) if rank == 0 else loss.backward()
+    """
+    assert verdict_of(stalled(body, 3).err) == HELD_UP.format(0)
+
+
+def test_watch_off_leaves_nothing_of_ours_running_in_a_rank():
+    text = """
+        import faulthandler, os, torch
+        from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
+        loop = torch.utils.data._utils.worker._worker_loop
+        print(len(os.listdir("/proc/self/task")), len(hooks), faulthandler.is_enabled())
+        print(getattr(loop, "__module__", None))
+    """
+    flags, env = ["--init=never", write("t.py", text)], {"OMP_NUM_THREADS": 1}
+    assert ddplaunch(*flags, env=env).out == "2 1 True\nfunctools\n"
+    assert (
+        ddplaunch("--watch=off", *flags, env=env).out
+        == "1 0 False\ntorch.utils.data._utils.worker\n"
+    )
+    refused = ddplaunch("--watch=off", LIMIT, "t.py")
+    assert (refused.status, "--stall-timeout contradicts --watch" in refused.err) == (2, True)
+
+
+def test_watching_keeps_none_of_the_scripts_objects_alive():
+    text = """
+        import sys, time, torch, weakref
+        sys.setswitchinterval(1e-6)
+        class Held: pass
+        def step():
+            held = Held()
+            sum(range(2000))
+            return weakref.ref(held)
+        until = time.monotonic() + 3
+        while time.monotonic() < until:
+            assert step()() is None
+    """
+    succeeded(ddplaunch(write("t.py", text)))
+
+
 def test_restart_acts_on_a_stall():
     body = "time.sleep(600 * (os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'))"
     assert "restart 1 of 1" in succeeded(stalled(body, 2, "--max-restarts=1")).err

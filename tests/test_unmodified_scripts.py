@@ -72,13 +72,26 @@ def test_script_that_reads_slurms_variables_and_sets_its_own_port(cluster):
     assert succeeded(cluster.submit("-N2", body, ".").finish()).out == "gloo 1800 4.0\n" * 4
 
 
-def test_rank_that_disagrees_with_the_plan_is_refused():
+def test_rank_that_is_taken_twice_is_refused():
     script = "import torch.distributed as d; d.init_process_group('gloo', rank=0, world_size=2)"
     result = ddplaunch(TWO, write("t.py", script))
     assert result.status == 1
-    assert re.search(
-        r"rank 1 on \S+ stopped at t.py:1: .*rank=0, but this is rank 1 of 2", result.err
-    )
+    assert re.search(r"stopped at t.py:1: .*given rank=0, which is not free", result.err)
+
+
+def test_group_of_another_size_gets_one_warning():
+    script = """
+    import os, torch.distributed as dist
+    dist.init_process_group("gloo", "tcp://127.0.0.1:0", rank=0, world_size=1)
+    """
+    result = succeeded(ddplaunch(TWO, write("t.py", script)))
+    assert result.err.count("starts a group of 1, but the job has 2 ranks") == 1
+
+
+def test_slurms_variables_can_be_kept(cluster):
+    body = "ddplaunch --quiet --nproc-per-node=2 {} --no-python printenv SLURM_PROCID"
+    both = f"{body.format('')} | sort; {body.format('--slurm-variables=keep')}"
+    assert succeeded(cluster.submit("-N1", f"({both}) 2>&-", ".").finish()).out == "0\n1\n0\n0\n"
 
 
 def test_copies_never_train_alone_in_silence():
@@ -87,20 +100,28 @@ def test_copies_never_train_alone_in_silence():
     assert len(re.findall(r"t.py:2\), but none has started.*--init always", result.err)) == 1
 
 
-def test_script_that_spawns_its_own_ranks_is_told_flags_that_work():
-    script = """
-    import torch, torch.distributed as dist, torch.multiprocessing as mp
+SPAWNS = """
+    import sys, torch, torch.distributed as dist, torch.multiprocessing as mp
+    from torch.distributed import rpc
     def work(rank):
-        dist.init_process_group("gloo", rank=rank, world_size=2)
-        dist.barrier()
+        if sys.argv[2] == "rpc":
+            rpc.init_rpc(f"w{rank}", rank=rank, world_size=2)
+            rpc.shutdown()
+        else:
+            dist.init_process_group("gloo", rank=rank, world_size=2)
+            dist.barrier()
         print("worker", flush=True)
     if __name__ == "__main__":
-        mp.start_processes(work, nprocs=2, start_method="fork")
-    """
-    refused = ddplaunch(TWO, write("t.py", script))
-    assert refused.status == 2
-    flags = re.search(r"launch it with (.*)\.$", refused.err)[1].split()
-    assert succeeded(ddplaunch(*flags, "t.py")).out.count("worker") == 2
+        mp.start_processes(work, nprocs=2, start_method=sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("how", [("fork", "group"), ("spawn", "rpc")], ids="-".join)
+def test_script_that_spawns_its_own_ranks_is_told_flags_that_work(how):
+    refused = ddplaunch(TWO, write("t.py", SPAWNS), *how)
+    assert refused.status == 1
+    flags = re.search(r"launch it with (.*)\.\n", refused.err)[1].split()
+    assert succeeded(ddplaunch(*flags, "t.py", *how)).out.count("worker") == 2
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has FSDP on GPUs only")

@@ -9,6 +9,7 @@ from ddplaunch.lead import events
 from ddplaunch.lead.attempt import Limits
 from ddplaunch.lead.roster import Roster
 from ddplaunch.lead.run import Run
+from ddplaunch.lead.stack_groups import group_live_stacks
 from ddplaunch.lead.stragglers import Stragglers
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
@@ -60,6 +61,37 @@ def test_pauses_that_have_been_usual_get_none():
 @pytest.mark.parametrize(("progress_at", "stop_at"), [([], 200), ([150], 170), ([5, 24, 43], 63)])
 def test_stall_timeout_is_ten_times_as_long_before_the_first_progress(progress_at, stop_at):
     assert story(progress_at, until=10**6, stall_s=20) == [(stop_at, "stop")]
+
+
+def stack(rank, file="/w/train.py", **fields):
+    return protocol.RankStack(rank, [(file, 1 + rank, "step")], **fields)
+
+
+BACKWARD = "/site-packages/torch/autograd/graph.py"
+
+
+@pytest.mark.parametrize(
+    ("stacks", "blamed"),
+    [
+        ([stack(r, calls={"0": n}, uses_gpu=True) for r, n in enumerate([66, 65, 66])], [1]),
+        ([stack(0, calls={"0": 9}), stack(1, BACKWARD, calls={"0": 4})], [0]),
+        ([stack(0, BACKWARD, calls={"0": 9}), stack(1, BACKWARD, calls={"0": 8})], [1]),
+        ([stack(0, BACKWARD, calls={"0": 9}), stack(1, BACKWARD, calls={"0": 9})], []),
+        ([stack(0, calls={"0": 9}, uses_gpu=True), protocol.RankStack(1, ())], [1]),
+        (
+            [
+                stack(0, calls={"0": 5, "1": 3}, uses_gpu=True),
+                stack(1, calls={"0": 4, "2": 8}, uses_gpu=True),
+                stack(2, calls={"0": 4, "2": 7}, uses_gpu=True),
+            ],
+            [2],
+        ),
+    ],
+    ids=["behind", "sends", "inside-torch", "all-wait", "silent", "subgroup"],
+)
+def test_rank_that_the_others_wait_for(stacks, blamed):
+    by_rank = {each.rank: each for each in stacks}
+    assert group_live_stacks(by_rank, by_rank, dict.fromkeys(by_rank, "gpu08"))[1] == blamed
 
 
 def named(seed, shares, seconds):

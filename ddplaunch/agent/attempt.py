@@ -96,6 +96,10 @@ class NodeAttempt:
         elif pid and psutil.pid_exists(pid):
             self._listeners[pid] = psutil.Process(pid).is_running
 
+    @property
+    def progressed(self) -> bool:
+        return self._progress.has_trained or not self._setup.options.recovery.watch
+
     def ignores(self, number: int) -> bool:
         pids = [rank.pid for rank in self._ranks.values() if rank.pid]
         return not self._listeners and all(disposition(pid, number) == "ignored" for pid in pids)
@@ -115,7 +119,7 @@ class NodeAttempt:
             self._fail(f"its agent could not start every rank ({error}); see `ulimit -a`")
         self._all_started = True
         is_program = self._plan.entry.kind == "program"
-        watched = self._ranks.values() if self._setup.options.watch else ()
+        watched = self._ranks.values() if self._setup.options.recovery.watch else ()
         watching = self._start(self._progress.watch(watched, is_program))
         self._bound_teardown()
         for number in set(self.assignment.layout.ranks) - self._ranks.keys():
@@ -166,7 +170,8 @@ class NodeAttempt:
             file = self._console.open_file(path)
         output = Output(self._console, file, alone=config.world_size == 1)
         rank = Rank(config.rank, output, self._on_news)
-        descriptors = [*output.open(plan_routes(config, setup.options)), *rank.their_ends]
+        routes = plan_routes(config, setup.options.logging, setup.options.startup.role)
+        descriptors = [*output.open(routes), *rank.their_ends]
         self._ranks[config.rank] = rank
         order = preloading.ForkRank(config.rank, variables, config.local_rank, device.cpus)
         self._supervisor.order(order, descriptors)
@@ -176,7 +181,7 @@ class NodeAttempt:
     async def _relay(self, number: int) -> None:
         """The preloader passes a signal on only if it did not get it too, as in a whole step."""
         await asyncio.sleep(
-            _OWN_COPY_S if self._setup.launch.scheduler.signals_every_process else 0
+            _OWN_COPY_S if self._setup.launch.allocation.signals_every_process else 0
         )
         if not self.done.done():
             listeners = [pid for pid, runs in self._listeners.items() if runs()]
@@ -190,7 +195,7 @@ class NodeAttempt:
 
     async def _end_leftovers(self) -> None:
         """What the ranks have started may be at work too, such as a last copy of a checkpoint."""
-        shutdown_s, began = self._setup.options.shutdown_timeout, time.monotonic()
+        shutdown_s, began = self._setup.options.recovery.shutdown_timeout, time.monotonic()
         returned = all(rank.exit and rank.exit.kind == "returned" for rank in self._ranks.values())
         wraps_python = self._plan.entry.kind == "program"
 
@@ -248,7 +253,7 @@ class NodeAttempt:
             and self._all_started
             and not any(rank.is_busy for rank in self._ranks.values())
         ):
-            limit_s = max(1, self._setup.options.shutdown_timeout)
+            limit_s = max(1, self._setup.options.recovery.shutdown_timeout)
             self._teardown = asyncio.get_running_loop().call_later(
                 limit_s, self._end_teardown, limit_s
             )

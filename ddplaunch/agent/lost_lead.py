@@ -9,7 +9,9 @@ import time
 from ddplaunch.agent.attempt import NodeAttempt
 from ddplaunch.agent.supervisor import Supervisor
 from ddplaunch.lead.attempt import REAP_S
+from ddplaunch.plan.next_step import RequeueFacts, decide_requeue
 from ddplaunch.plan.prepare import Setup
+from ddplaunch.schedulers import requeue
 from ddplaunch.signals import Signals
 from ddplaunch.threads import in_thread
 
@@ -32,48 +34,49 @@ async def stop_ranks(attempt: NodeAttempt, signals: Signals, shutdown_s: float) 
             attempt.stop(False, 0)
 
 
-class Deputy:
+class LeadLossReporter:
     """The node that speaks for a lead that has fallen silent, where all share one log."""
 
     def __init__(self, setup: Setup, signals: Signals, lead_host: str) -> None:
-        self._host, self._scheduler = setup.host, setup.launch.scheduler
-        self._options, self._signals, self._lead_host = setup.options, signals, lead_host
+        self._host, self._allocation = setup.host, setup.launch.allocation
+        self._recovery, self._signals, self._lead_host = setup.options.recovery, signals, lead_host
         self._log: str | None = None
 
     async def leave_lead_time(self) -> None:
-        """If only this node is deaf, the lead knows better."""
+        """Wait ten seconds, so that a lead that is still alive can report first."""
         await self._pause(_LEAD_TIME_S)
 
     async def is_sure(self) -> bool:
         """A run that has gone on without this node has taken it out of the job."""
-        scheduler = self._scheduler
+        job = self._allocation.job
         return await in_thread(
-            lambda: scheduler.holds(self._host) or scheduler.has_lost(self._lead_host)
+            lambda: job.job_has_node(self._host) or job.has_lost(self._lead_host)
         )
 
-    async def take_over(self, report: str) -> None:
+    async def take_over(self, report: str, progressed: bool) -> None:
         """If the job's script and its srun went with the lead, nobody else writes to the log."""
-        scheduler = self._scheduler
-        self._log = await in_thread(lambda: scheduler.log_of_lost_shell(self._lead_host))
+        job = self._allocation.job
+        self._log = await in_thread(lambda: job.log_of_lost_script(self._lead_host))
         if not self._log:
             return
         await in_thread(lambda: self._append(report))
         # At DOWN, Slurm requeues the job and sends us TERM; but under --no-kill it would run on.
         while not self._signals.stops:
             if await in_thread(self._is_left_running):
-                await in_thread(self._end_job)
+                await in_thread(lambda: self._end_job(progressed))
                 return
             await self._pause(_POLL_S)
 
     def _is_left_running(self) -> bool:
-        return bool(self._scheduler.holds(self._host, without=self._lead_host))
+        return bool(self._allocation.job.job_has_node(self._host, without=self._lead_host))
 
-    def _end_job(self) -> None:
+    def _end_job(self, progressed: bool) -> None:
         def say(text: str) -> None:
             self._append(f"ddplaunch: {text}")
 
-        if self._scheduler.requeue(self._options.max_requeues, say):
-            self._scheduler.cancel()
+        is_due = decide_requeue(RequeueFacts(signals=self._signals.stops, abandoned=True))
+        if not is_due or requeue.carry_out(self._allocation, self._recovery, progressed, say):
+            self._allocation.job.cancel()
 
     def _append(self, text: str) -> None:
         with contextlib.suppress(OSError):

@@ -21,6 +21,7 @@ from ddplaunch.lead import blame
 from ddplaunch.lead.driver import Driver
 from ddplaunch.lead.roster import Roster
 from ddplaunch.plan.assign import Assignment
+from ddplaunch.plan.next_step import RequeueFacts, decide_requeue
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.start_line import start_line
 from ddplaunch.processes import SHELL_VARIABLE, WARNING_SIGNALS, allow_many_files, signal_name
@@ -55,7 +56,10 @@ class _Member:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._console = setup, Console(setup.env, setup.launch.writer)
         self._signals = Signals(self._on_signal)
-        self._finish = Finish(self._console, self._signals, setup.launch.scheduler, setup.options)
+        recovery, log_dir = setup.options.recovery, setup.options.logging.log_dir
+        self._finish = Finish(
+            self._console, self._signals, setup.launch.allocation, recovery, log_dir
+        )
         self._attending: asyncio.Future[Meeting] | None = None
         self._link: Link | None = None
 
@@ -73,8 +77,9 @@ class _Member:
 
     async def _meet(self, again: bool = False) -> Meeting | RunResult:
         setup, self._link = self._setup, None
-        if again and "join_timeout" not in setup.options.sources:
-            setup = setup._replace(options=setup.options._replace(join_timeout=_REJOIN_S))
+        if again and "join_timeout" not in setup.options.network.sources:
+            network = setup.options.network._replace(join_timeout=_REJOIN_S)
+            setup = setup._replace(options=setup.options._replace(network=network))
         try:
             claim_task(setup.launch)
             self._attending = asyncio.ensure_future(self._attend(setup, again))
@@ -111,7 +116,7 @@ class _Agent(_Member):
         self._assignment: Assignment | None = None  # its last, which has no ranks while it waits
         self._stores: dict[str, socket.socket] = {}
         self._driver: Driver | None = None
-        self._told_unheeded = False
+        self._told_unheeded = self._progressed_before = False
         self._tasks: list[asyncio.Future[Any]] = []
 
     async def run(self) -> RunResult:
@@ -124,7 +129,7 @@ class _Agent(_Member):
             return await self._finish.drain(result)
 
     async def _take_part(self) -> RunResult:
-        job_id, mark = self._setup.launch.scheduler.job_id, self._setup.env.get(SHELL_VARIABLE, "")
+        job_id, mark = self._setup.launch.allocation.job_id, self._setup.env.get(SHELL_VARIABLE, "")
         self._supervisor.control_socket = await control.serve(job_id, mark, self._answer)
         if mark and not self._setup.launch.task:  # a container's runtime may outlive our shell
             self._console.when_reader_leaves(lambda: self._signals.take(signal.SIGHUP))
@@ -139,7 +144,7 @@ class _Agent(_Member):
         setup, console = self._setup, self._console
 
         def before_kill(result: RunResult) -> None:
-            console.print(describe_run(result, setup.launch.scheduler.advice))
+            console.print(describe_run(result, setup.launch.allocation.advice))
             self._start(self._write_report(result))
 
         console.announce()
@@ -174,7 +179,7 @@ class _Agent(_Member):
             await self._write_report(result)
             return await self._finish.conclude(result)
         if not launch.shares_log and not self._console.hand_over(result):
-            self._console.print(describe_run(result, launch.scheduler.advice))
+            self._console.print(describe_run(result, launch.allocation.advice))
         return result
 
     async def _outlive_lead(self, met: protocol.Met, silent: bool) -> RunResult:
@@ -184,7 +189,9 @@ class _Agent(_Member):
         if attempt and met.fences:
             await lost_lead.fence(attempt, self._supervisor)
         if attempt:
-            await lost_lead.stop_ranks(attempt, self._signals, self._setup.options.shutdown_timeout)
+            await lost_lead.stop_ranks(
+                attempt, self._signals, self._setup.options.recovery.shutdown_timeout
+            )
         started_at, cut_off = (
             (attempt.started_at, attempt.cut_off) if attempt else (time.time(), ())
         )
@@ -195,26 +202,33 @@ class _Agent(_Member):
         self, result: RunResult, met: protocol.Met, silent: bool
     ) -> RunResult:
         """Where all share one log, one node does."""
-        setup, scheduler = self._setup, self._setup.launch.scheduler
+        setup, allocation = self._setup, self._setup.launch.allocation
         if self._assignment and not self._assignment.reports_lost_lead:
             return result
-        deputy = lost_lead.Deputy(setup, self._signals, met.lead_host)
-        may_be_replaced = silent and met.fences and bool(scheduler.job_id)
+        reporter = lost_lead.LeadLossReporter(setup, self._signals, met.lead_host)
+        may_be_replaced = silent and met.fences and bool(allocation.job_id)
         # Only a shell, which hears the lead too, can tell that a silent one is really gone.
         is_heard = self._console.is_read_by_us or not silent
-        if "lost-node" in setup.options.requeue_on and is_heard and not self._signals.stops:
-            # Only the lead knew of any progress, and this must not pass for a loop of requeues.
-            result = result._replace(requeue=True, leave_out=[met.lead_host], progressed=True)
+        facts = RequeueFacts(
+            setup.options.recovery.requeue_on, "lost node", signals=self._signals.stops
+        )
+        # The lead knew of all progress, but this node knows only of its own ranks'.
+        result = result._replace(progressed=not self._attempt or self._has_progressed())
+        if is_heard and decide_requeue(facts):
+            result = result._replace(requeue=True, leave_out=[met.lead_host])
         if silent:
-            await deputy.leave_lead_time()
-        if may_be_replaced and not await deputy.is_sure():
+            await reporter.leave_lead_time()
+        if may_be_replaced and not await reporter.is_sure():
             self._console.hand_over(result)
             return result
         await self._write_report(result)
         concluded = await self._finish.conclude(result)
         if may_be_replaced:
-            await deputy.take_over(describe_run(result, scheduler.advice))
+            await reporter.take_over(describe_run(result, allocation.advice), result.progressed)
         return concluded
+
+    def _has_progressed(self) -> bool:
+        return self._progressed_before or bool(self._attempt and self._attempt.progressed)
 
     async def _obey(self, link: Link) -> RunResult:
         while True:
@@ -241,9 +255,9 @@ class _Agent(_Member):
                     raise AssertionError(f"the lead sent {order!r}")
 
     def _begin(self, start: protocol.Start, link: Link) -> None:
-        if self._driver and not self._attempt and not self._setup.options.quiet:
+        if self._driver and not self._attempt and not self._setup.options.logging.quiet:
             self._announce(start.assignment, self._driver.roster)
-        self._assignment = start.assignment
+        self._assignment, self._progressed_before = start.assignment, self._has_progressed()
         self._supervisor.store_socket = self._stores.get(start.assignment.address)
         self._attempt = NodeAttempt(start, self._supervisor, link.send)
 
@@ -255,7 +269,7 @@ class _Agent(_Member):
         self._console.say(f"{line}; logs in {folder}" if folder else line)
         warnings = [*setup.options.idle, setup.local.warning, roster.warning()]
         if roster.renumbers and setup.launch.task and not self._console.is_read_by_us:
-            warnings.append(setup.launch.scheduler.advice.without_shell)
+            warnings.append(setup.launch.allocation.advice.without_shell)
         for warning in filter(None, warnings):
             self._console.say(f"warning: {warning}")
 
@@ -265,11 +279,11 @@ class _Agent(_Member):
 
     async def _take_unheeded(self, number: int) -> None:
         """A site may send the job's warning signal in place of pre-emption's TERM."""
-        scheduler, options = self._setup.launch.scheduler, self._setup.options
-        if await in_thread(scheduler.is_preempted):
+        allocation, options = self._setup.launch.allocation, self._setup.options
+        if await in_thread(allocation.job.is_preempted):
             self._signals.take(signal.SIGTERM)
-        heeded = "time-limit" in options.requeue_on or self._plan.start.will_heed_warning
-        if scheduler.job_id and not heeded and not self._told_unheeded:
+        heeded = "time-limit" in options.recovery.requeue_on or self._plan.start.will_heed_warning
+        if allocation.job_id and not heeded and not self._told_unheeded:
             self._told_unheeded = True
             self._console.say(
                 f"warning: nothing handles {signal_name(number)}, so the job will end at its time "
@@ -305,7 +319,7 @@ class _Agent(_Member):
         def write() -> None:
             for path in paths:
                 try:
-                    write_report(path, result, self._setup.launch.scheduler.requeues)
+                    write_report(path, result, self._setup.launch.allocation.requeues)
                 except OSError as error:
                     self._console.say(f"warning: cannot write {path}: {error.strerror}")
 

@@ -20,15 +20,19 @@ class NodePlan(NamedTuple):
 
     def start_preloader(self) -> Preloader:
         setup = self.setup
-        env = node_environment(setup.env, setup.local, setup.options)
-        order = Order.of(self.entry, self.start, setup.options)
+        env = node_environment(setup.env, setup.local, setup.options.logging)
+        order = Order.of(
+            self.entry, self.start, setup.options.startup, setup.options.recovery.watch
+        )
         return start_preloader(order, self.start.preload, env)
 
     def log_folder(self, assignment: Assignment) -> Path | None:
         options = self.setup.options
-        if options.log_dir:
-            return Path(self.setup.launch.scheduler.log_folder(options.log_dir))
-        if any((*options.tee.values(), *options.redirects.values())):  # as torchrun does
+        if options.logging.log_dir:
+            return Path(self.setup.launch.allocation.log_folder(options.logging.log_dir))
+        if any(
+            (*options.logging.tee.values(), *options.logging.redirects.values())
+        ):  # as torchrun does
             name = f"ddplaunch-{os.getuid()}-{assignment.launch_id.replace('/', '_')}"
             return Path(self.setup.env.get("TMPDIR", "/tmp"), name)
         return None

@@ -8,7 +8,7 @@ from string import Template
 from typing import NamedTuple
 
 from ddplaunch.console import Console
-from ddplaunch.options import Options
+from ddplaunch.options import Logging
 from ddplaunch.plan.rank_config import RankConfig
 from ddplaunch.sink import Sink
 
@@ -29,19 +29,19 @@ class Route(NamedTuple):
     logged: bool = False
 
 
-def plan_routes(config: RankConfig, options: Options) -> dict[int, Route]:
+def plan_routes(config: RankConfig, logging: Logging, role: str) -> dict[int, Route]:
     teed, redirected = (
         chosen.get(config.local_rank, chosen.get(None, ()))
-        for chosen in (options.tee, options.redirects)
+        for chosen in (logging.tee, logging.redirects)
     )
-    values = {"role_name": options.role, "rank": config.rank, "local_rank": config.local_rank}
-    tag = Template(options.tag_template or "[rank ${rank}] ").safe_substitute(values)
-    selected = options.local_ranks_filter is None or config.local_rank in options.local_ranks_filter
+    values = {"role_name": role, "rank": config.rank, "local_rank": config.local_rank}
+    tag = Template(logging.tag_template or "[rank ${rank}] ").safe_substitute(values)
+    selected = logging.local_ranks_filter is None or config.local_rank in logging.local_ranks_filter
     return {
         stream: Route(
             shown=selected and (stream in teed or stream not in redirected),
-            tag=os.fsencode(tag) if options.tag_output or stream in teed else b"",
-            logged="log_dir" in options.sources or stream in (*teed, *redirected),
+            tag=os.fsencode(tag) if logging.tag_output or stream in teed else b"",
+            logged="log_dir" in logging.sources or stream in (*teed, *redirected),
         )
         for stream in (1, 2)
     }

@@ -44,7 +44,7 @@ async def stop_rank(
         if now >= look_at:
             before, stack = stack, await rank.stack()
             if rank.in_teardown or (not warned and _only_waits(before, stack)):
-                rank.kill("it was waiting for other ranks")
+                rank.kill("waiting for other ranks")
                 return
             look_at = time.monotonic() + KILL_GRACE_S
         await asyncio.sleep(_TICK_S)

@@ -55,7 +55,7 @@ class Supervisor:
         if self.store_socket:
             self._store_wanted = True
             self._store_gone.clear()
-            debug = self.plan.setup.options.debug
+            debug = self.plan.setup.options.logging.debug
             self.order(preloading.ForkStore(debug), [self.store_socket.fileno()])
 
     async def drop_store(self) -> None:
@@ -101,7 +101,7 @@ class Supervisor:
         ]
         if not done.imports and (planned.imports or done.named):
             warnings.append(f"ranks are spawned, so nothing is preloaded: {done.reason}")
-        if not setup.options.quiet and not (setup.launch.task and setup.launch.task.rank):
+        if not setup.options.logging.quiet and not (setup.launch.task and setup.launch.task.rank):
             for warning in warnings:
                 self.console.say(f"warning: {warning}.")
 

@@ -53,17 +53,17 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         command.append("--every-rank")
     unset = {variable_name(name, p) for p in ("DDPLAUNCH_", "PET_") for name in _PASSED_OVER}
     env = {name: value for name, value in env.items() if name not in {*unset, "PYTHON_EXEC"}}
-    if options.dry_run:
-        return run.main(["--json"] * options.json + command, env)
+    if options.logging.dry_run:
+        return run.main(["--json"] * options.logging.json + command, env)
     status, findings, problems = _examine(command, env)
     if not _speaks(launch):
         # With a failure here, srun or torchrun might kill the one who is about to report it.
         sys.stderr.writelines(f"ddplaunch: error: {p.text} {p.fix}\n" for p in problems if p.fatal)
         return 0 if findings.get("final") else status
     if findings:
-        problems += diagnose(findings, one_command=bool(launch.scheduler.job_id))
+        problems += diagnose(findings, one_command=bool(launch.allocation.job_id))
     report = _report(findings, problems)
-    print(json.dumps(report, indent=2) if options.json else render(report))
+    print(json.dumps(report, indent=2) if options.logging.json else render(report))
     return 0 if report["ok"] else 1
 
 

@@ -10,7 +10,7 @@ from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.script import scan
 from ddplaunch.errors import say
 from ddplaunch.launch import through_python_exec
-from ddplaunch.options import Options
+from ddplaunch.options import Options, Placement
 from ddplaunch.plan.assign import plan_ranks
 from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.network import choose_on_one_machine
@@ -32,29 +32,34 @@ _NOT_PRELOADED = "not_preloaded"  # its reason has a line for each module
 def print_plan(
     options: Options, entry: Entry, arguments: Sequence[str], env: Mapping[str, str]
 ) -> None:
-    if not options.run_in:  # else it may exist only in the container
+    if not options.placement.run_in:  # else it may exist only in the container
         check_exists(entry, env)
-    entry = through_python_exec(entry, options, env)
+    entry = through_python_exec(entry, options.startup, env)
     for warning in options.idle:
         say(f"warning: {warning}")
-    scheduler = schedulers.detect(env)
-    launch = where_starter_is_missing(plan_launch(options, env, scheduler), options)
-    start = plan_start(options, entry, scan(entry), env)
+    allocation = schedulers.detect(env)
+    launch = where_starter_is_missing(plan_launch(options, env, allocation), options.placement)
+    start = plan_start(options.startup, entry, scan(entry), env)
     if launch.shape == "shell":
-        local, own = None, _step(launch, plan_starter(launch, options, arguments, env), options)
+        local, own = (
+            None,
+            _step(launch, plan_starter(launch, options, arguments, env), options.placement),
+        )
     else:
         setup = prepare(launch, options, env).checked()
         local, own = setup.local, _node(setup)
     preload = Preload((), "another launcher starts the ranks") if launch.given else start.preload
-    their_env = node_environment(env, local, options) if local else env
-    preload = try_preload(Order.of(entry, start, options), preload, their_env)
+    their_env = node_environment(env, local, options.logging) if local else env
+    preload = try_preload(
+        Order.of(entry, start, options.startup, options.recovery.watch), preload, their_env
+    )
     rows: list[Row] = [
         ("shape", launch.shape, launch.reason),
         *own,
         *_start(preload),
         ("group", start.group, start.group_reason),
     ]
-    if options.json:
+    if options.logging.json:
         print(json.dumps({name: {"value": value, "reason": why} for name, value, why in rows}))
         return
     for name, value, why in rows:
@@ -80,22 +85,22 @@ def _node_count(count: NodeCount | None, nodes: int) -> Iterator[Row]:
         yield "spare_nodes", nodes - count.most, "the last ones"
 
 
-def _step(launch: Launch, step: Starter, options: Options) -> Iterator[Row]:
+def _step(launch: Launch, step: Starter, placement: Placement) -> Iterator[Row]:
     nodes = len(step.tasks_per_node)
     if launch.agents == "by scheduler":
         yield step.command[0], step.command, ""
         yield "nodes", nodes, "the job's"
         yield "gpus", step.gpus, "the job's, on all nodes"
     elif launch.agents == "over ssh":
-        yield "hosts", list(options.hosts), "over ssh; the first leads"
+        yield "hosts", list(placement.hosts), "over ssh; the first leads"
     if launch.agents != "here":
-        yield from _node_count(plan_node_count(options, nodes), nodes)
-    if options.run_in:
-        yield "run_in", list(options.run_in), "the rows below are for this Python, outside it"
-    if options.devices or options.nproc_per_node:
-        field = "devices" if options.devices else "nproc_per_node"
-        count = len(options.devices) if options.devices else options.nproc_per_node
-        yield "ranks_per_node", count, options.sources[field]
+        yield from _node_count(plan_node_count(placement, nodes), nodes)
+    if placement.run_in:
+        yield "run_in", list(placement.run_in), "the rows below are for this Python, outside it"
+    if placement.devices or placement.nproc_per_node:
+        field = "devices" if placement.devices else "nproc_per_node"
+        count = len(placement.devices) if placement.devices else placement.nproc_per_node
+        yield "ranks_per_node", count, placement.sources[field]
     elif all(step.tasks_per_node):
         yield "ranks_per_node", compress_counts(step.tasks_per_node), "the job's tasks"
     else:
@@ -107,18 +112,19 @@ def _step(launch: Launch, step: Starter, options: Options) -> Iterator[Row]:
 def _node(setup: Setup) -> Iterator[Row]:
     launch, options, env, local = setup.launch, setup.options, setup.env, setup.local
     devices = ["cpu" if device.gpu is None else f"cuda:{device.gpu}" for device in local.devices]
-    threads = node_environment(env, local, options)["OMP_NUM_THREADS"]
+    threads = node_environment(env, local, options.logging)["OMP_NUM_THREADS"]
     yield from _node_count(launch.node_count, launch.size)
     yield "ranks_here", len(local.devices), local.count_reason
     yield "devices", devices, local.device_reason
     own_threads = "1 for GPU ranks, an equal share for CPU ranks"
     yield "threads", threads, "OMP_NUM_THREADS" if "OMP_NUM_THREADS" in env else own_threads
-    if options.numa_binding:
+    if options.placement.numa_binding:
         cpus = [compress_numbers(device.cpus) or "any" for device in local.devices]
         yield (
             "cpus",
             cpus,
-            local.warning or f"{options.sources['numa_binding']}={options.numa_binding}",
+            local.warning
+            or f"{options.placement.sources['numa_binding']}={options.placement.numa_binding}",
         )
     if launch.size > 1 or launch.given:
         later = "the launcher that set RANK decides" if launch.shape == "given" else _LATER
@@ -133,7 +139,7 @@ def _node(setup: Setup) -> Iterator[Row]:
     me = describe_member(setup)
     (layout,), choice = plan_ranks([me]), choose_on_one_machine([me])
     yield "world_size", layout.world_size, "one node"
-    why = options.sources.get("backend") or layout.no_nccl or "each rank has its own GPU"
+    why = options.placement.sources.get("backend") or layout.no_nccl or "each rank has its own GPU"
     yield "backend", layout.backend, why
     why = me.interface_choice.source if me.interface_choice else "one node"
     yield "interface", choice.settings[0].interface, why

@@ -17,7 +17,7 @@ def filled(entry: Entry, options: Options, env: Mapping[str, str], local_id: str
     known = placeholders.of_slurm_job(env)
 
     def job_outside_slurm() -> str:
-        shared = (options.rdzv_id, env.get("TORCHELASTIC_RUN_ID"), env.get(SHELL_VARIABLE))
+        shared = (options.network.rdzv_id, env.get("TORCHELASTIC_RUN_ID"), env.get(SHELL_VARIABLE))
         if name := next((each for each in shared if each and each != "none"), None):
             return name
         if plan_launch(options, env, schedulers.detect(env)).size > 1:

@@ -67,24 +67,24 @@ class _Run:
             arguments = list(map(unescape_colons, arguments))
         given, words = parse(build_parser(), arguments)
         self._options = options = read_options(given, env)
-        self._entry = entry = read_entry(words, options.module, options.no_python)
+        self._entry = entry = read_entry(words, options.startup.module, options.startup.no_python)
         if "PYTHONPATH" in env:
             from ddplaunch.jobfile.snapshot_paths import in_use
 
             if snapshot := in_use(env):
                 snapshot.require()
-        if options.placeholders:
+        if options.startup.placeholders:
             from ddplaunch.cli.placeholders import filled
 
             entry = filled(entry, options, env, self._local_id)
-        if options.dry_run:
+        if options.logging.dry_run:
             from ddplaunch.cli.dry_run import print_plan
 
             ours = arguments[: len(arguments) - len(words)]
             real = [word for word in ours if word not in ("--dry-run", "--dry_run", "--json")]
             print_plan(options, entry, [*real, *words], env)
             return None
-        if options.json:
+        if options.logging.json:
             raise UsageError("--json goes with --dry-run. For a run's record, use --log-dir.")
         from ddplaunch.launch import launch
 

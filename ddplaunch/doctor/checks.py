@@ -40,7 +40,7 @@ class Checks:
         self._world = world.current()
         self._config = self._world.config
         self._speaks = speaks or self._config.rank == 0
-        self._timeout_s = self._config.timeout_s or _TIMEOUT_S
+        self._timeout_s = self._config.recovery.timeout or _TIMEOUT_S
         self._timeout = timedelta(seconds=self._timeout_s)
         self._store = self._connect("notes")
         self._device = torch.device("cpu")  # of the tensors that travel

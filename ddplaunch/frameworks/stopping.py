@@ -23,7 +23,7 @@ def check_version(name: str, version: str, known_majors: Collection[str]) -> Non
 
 
 def stops_on_term() -> bool:
-    return "time-limit" in world.current().config.requeue_on
+    return "time-limit" in world.current().config.recovery.requeue_on
 
 
 def listen() -> Stopper:

@@ -192,7 +192,7 @@ class Recorder(Observer):
 
 def _harmless_values(entry: Entry, options: Options) -> dict[str, str]:
     """Any argument may be a secret, but hardly a short number, or one that names a folder."""
-    named = placeholders.names_in(entry.arguments) if options.placeholders else ()
+    named = placeholders.names_in(entry.arguments) if options.startup.placeholders else ()
     names = {name.lstrip("-").replace("-", "_") for name in named}
     return {
         key: value

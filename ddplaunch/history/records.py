@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
-from ddplaunch.runs.state import make_folder, state_path, write_file
+from ddplaunch.state import make_folder, state_path, write_file
 
 VERSION = 1
 MAX_JOBS, MAX_OTHER_RUNS, MAX_LAUNCHES = 1000, 100, 200

@@ -39,7 +39,12 @@ def of_scontrol(entry: Entry, options: Options, env: Mapping[str, str]) -> Itera
 
     main = project.main_file(entry, os.getcwd()) or ""
     script = scan(Entry("script", main) if entry.kind == "program" else entry)
-    if options.requeue_on or entry.function or script.calls_init or script.calls_should_stop:
+    if (
+        options.recovery.requeue_on
+        or entry.function
+        or script.calls_init
+        or script.calls_should_stop
+    ):
         yield (
             f"scontrol is not on PATH on {os.uname().nodename}, so this job cannot requeue itself. "
             "Start ddplaunch where Slurm's commands are, outside any container."

@@ -16,8 +16,8 @@ from ddplaunch.jobfile import project, sweep, units
 from ddplaunch.jobfile.job import Job
 from ddplaunch.jobfile.snapshot_paths import Snapshot
 from ddplaunch.jobfile.submit import Submission
-from ddplaunch.runs.state import state_path
 from ddplaunch.schedulers.slurm import queue
+from ddplaunch.state import state_path
 from ddplaunch.threads import in_background
 
 _PATIENCE_S = 10

@@ -66,7 +66,7 @@ def build(settings: Settings) -> Job:
     entry = launcher_options.entry(whole["script"], options, str(sbatch.get("chdir", "")))
     arguments = _arguments(whole["args"]) if "args" in whole else []
     setup = "\n".join(whole["setup"].texts("setup")) if "setup" in whole else ""
-    if options.placeholders:
+    if options.startup.placeholders:
         _check_placeholders(arguments, tasks, whole.get("args", settings.launch["placeholders"]))
     if "python" not in whole:
         setup_python.warn_if_activated(setup)

@@ -9,7 +9,7 @@ from ddplaunch.errors import UsageError
 from ddplaunch.jobfile import script_kind, units
 from ddplaunch.jobfile.directives import Directives
 from ddplaunch.jobfile.source import Node, suggest
-from ddplaunch.options import OPTIONS, Options, read_options
+from ddplaunch.options import OPTIONS, Options, Placement, read_options
 
 TAKE_WORDS = tuple(name for name, option in OPTIONS.items() if option.parse is parsing.words)
 _NOT_IN_A_JOB = {
@@ -47,7 +47,7 @@ def read(options: dict[str, Node], sbatch: Directives) -> tuple[Options, list[st
             "nnodes takes only MIN:MAX here, as Slurm gives the nodes. "
             "Use nodes, among the job's own settings."
         )
-    _check_nodes(parsed, options, sbatch)
+    _check_nodes(parsed.placement, options, sbatch)
 
     flags = []
     for name, text in texts.items():
@@ -58,7 +58,7 @@ def read(options: dict[str, Node], sbatch: Directives) -> tuple[Options, list[st
     return parsed, flags
 
 
-def _check_nodes(parsed: Options, options: dict[str, Node], sbatch: Directives) -> None:
+def _check_nodes(parsed: Placement, options: dict[str, Node], sbatch: Directives) -> None:
     """Against the fewest nodes that the job may get. Spares are among them."""
     if "nodes" not in sbatch and sbatch.keys() & {"ntasks", "gpus", "nodelist", "nodefile"}:
         return  # Slurm works out the count
@@ -80,13 +80,13 @@ def entry(script: Node, options: Options, working_folder: str) -> Entry:
     """What the job runs. A script's path starts at the working folder."""
     target = script.path("script")
     # A module or a program may be there only after the job's setup, so those are not looked for.
-    if options.no_python:
+    if options.startup.no_python:
         script_kind.check_program(os.path.join(working_folder, target), script)
-    if options.module or options.no_python:
-        return read_entry([target], options.module, options.no_python)
+    if options.startup.module or options.startup.no_python:
+        return read_entry([target], options.startup.module, options.startup.no_python)
     found = read_entry([os.path.join(working_folder, target)])
     try:
-        if not options.run_in:  # else it may be in the image
+        if not options.placement.run_in:  # else it may be in the image
             check_exists(found, {})
     except UsageError as error:
         raise script.error(str(error)) from None

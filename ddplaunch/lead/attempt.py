@@ -16,6 +16,7 @@ from ddplaunch.lead.stack_groups import group_live_stacks
 from ddplaunch.lead.stack_requests import StackRequests
 from ddplaunch.lead.stragglers import Stragglers
 from ddplaunch.lead.watchdog import Watchdog
+from ddplaunch.options import Recovery
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.processes import INTERRUPT_SIGNALS, KILL_GRACE_S, WARNING_SIGNALS
 from ddplaunch.protocol import RankExit, RankStack
@@ -53,6 +54,20 @@ class Limits(NamedTuple):
     requeue_on: Sequence[str] = ()
     fences: bool = False  # a lost node's ranks may be started again elsewhere
     hosts_may_leave: bool = False  # a signal to one of them is meant for that one
+
+    @classmethod
+    def of(cls, recovery: Recovery, grace_s: float | None, hosts_may_leave: bool) -> "Limits":
+        return cls(
+            shutdown_s=recovery.shutdown_timeout,
+            grace_s=grace_s or recovery.shutdown_timeout,
+            max_restarts=recovery.max_restarts,
+            silence_s=recovery.node_timeout,
+            stall_s=recovery.stall_timeout,
+            watches=recovery.watch,
+            requeue_on=recovery.requeue_on,
+            fences=recovery.outlives_nodes,
+            hosts_may_leave=hosts_may_leave,
+        )
 
 
 class Node(NamedTuple):

@@ -35,25 +35,15 @@ class Driver:
         on_restart: Callable[[int], None],
     ) -> None:
         self._gathered, self._console, self._before_kill = gathered, console, before_kill
-        self._scheduler, options = setup.launch.scheduler, setup.options
-        self._debug, self._on_restart = options.debug, on_restart
-        self._watches_clock, self._warned = "time-limit" in options.requeue_on, asyncio.Event()
+        launch, allocation = setup.launch, setup.launch.allocation
+        self._job, self._advice = allocation.job, allocation.advice
+        self._debug, self._on_restart = setup.options.logging.debug, on_restart
+        limits = Limits.of(setup.options.recovery, allocation.grace_s, launch.admits_late)
+        self._watches_clock, self._warned = "time-limit" in limits.requeue_on, asyncio.Event()
         self._began = now = time.monotonic()
-        grace_s = self._scheduler.grace_s(options)
-        limits = Limits(
-            shutdown_s=options.shutdown_timeout,
-            grace_s=grace_s,
-            max_restarts=options.max_restarts,
-            silence_s=options.node_timeout,
-            stall_s=options.stall_timeout,
-            watches=options.watch,
-            requeue_on=options.requeue_on,
-            fences=options.outlives_nodes,
-            hosts_may_leave=setup.launch.admits_late,
-        )
         for link in gathered.links.values():
-            link.allow_silence(options.node_timeout)
-        self._silence_s, self._are_tasks = options.node_timeout, setup.launch.task is not None
+            link.allow_silence(limits.silence_s)
+        self._silence_s, self._are_tasks = limits.silence_s, launch.task is not None
         self.roster = Roster(gathered.members, setup.launch.node_count)
         self._run = Run(self.roster, gathered.site, limits, now, time.time() - now)
         self._queries: dict[int, asyncio.Future[list[str]]] = {}
@@ -120,7 +110,7 @@ class Driver:
         """The limit may be changed while the job runs, so it is asked for again."""
         while self._watches_clock:
             self._warned.clear()
-            left_s = await in_thread(self._scheduler.seconds_left)
+            left_s = await in_thread(self._job.seconds_left)
             if left_s is not None and left_s <= _LAST_S + 1:
                 self._post(events.OutOfTime())
                 return
@@ -130,7 +120,7 @@ class Driver:
 
     def _ask_scheduler(self) -> None:
         async def ask() -> None:
-            if (after_s := await in_thread(self._scheduler.kill_wait_s)) is not None:
+            if (after_s := await in_thread(self._job.kill_wait_s)) is not None:
                 self._post(events.KillExpected(after_s))
             await asyncio.sleep(1)  # the other nodes report the same TERM
 
@@ -140,7 +130,7 @@ class Driver:
     async def _check_contact(self) -> None:
         reached = None
         if self._are_tasks:
-            reached = await in_thread(lambda: self._scheduler.holds(self.roster.lead.host))
+            reached = await in_thread(lambda: self._job.job_has_node(self.roster.lead.host))
         self._post(events.Contact(reached))
 
     def _carry_out(self) -> None:
@@ -157,7 +147,7 @@ class Driver:
                     self._on_restart(so_far.restarts)
                     last = so_far.attempts[-1]
                     shown = last if after_fault else last._replace(failure=None, cut_off=())
-                    self._console.print(describe_attempt(shown, self._scheduler.advice))
+                    self._console.print(describe_attempt(shown, self._advice))
                 case events.CheckContact():
                     if not self._checking or self._checking.done():
                         self._checking = asyncio.ensure_future(self._check_contact())

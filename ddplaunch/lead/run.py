@@ -11,7 +11,7 @@ from ddplaunch.lead.changes import NodeChanges
 from ddplaunch.lead.events import Effect, Event, Say
 from ddplaunch.lead.roster import Lineup, Roster
 from ddplaunch.plan.assign import Site
-from ddplaunch.plan.next_step import Situation, next_step
+from ddplaunch.plan.next_step import RequeueFacts, Situation, next_step
 from ddplaunch.processes import WARNING_SIGNALS
 from ddplaunch.protocol import RankStack
 from ddplaunch.ranges import compress_hosts, ranks_named
@@ -169,20 +169,23 @@ class Run:
         self._attempts.append(self._record(failure))
         self._progressed |= attempt.progressed
         lineup, helps = changes.propose(attempt, failure)
-        situation = Situation(
+        facts = RequeueFacts(
+            requeue_on=self._limits.requeue_on,
             failure=failure.kind if failure else None,
-            wants_requeue=attempt.wants_requeue,
-            signals=frozenset() if changes.leavers() else attempt.signal_numbers,
+            asked=attempt.wants_requeue,
+            signals=() if changes.leavers() else attempt.signal_numbers,
+        )
+        situation = Situation(
+            facts=facts,
             nodes_ready=bool(lineup) and not attempt.busy,
             restarts_left=self._limits.max_restarts - self._restarts,
-            requeue_on=self._limits.requeue_on,
             other_nodes_help=helps,
         )
         step = next_step(situation)
         if lineup and step in ("restart", "change nodes"):
             self._go_on(lineup, is_restart=step == "restart")
             return
-        if not lineup and not situation.signals and failure and (why := changes.why_no_lineup()):
+        if not lineup and not facts.signals and failure and (why := changes.why_no_lineup()):
             self._emit(Say(f"the run cannot go on: {why}"))
         elif next_step(situation._replace(nodes_ready=True, other_nodes_help=False)) == "restart":
             self._emit(Say("no restart: it needs every node, with the old ranks gone"))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ddplaunch.detect.machine import Machine
 from ddplaunch.errors import LaunchError, UsageError
-from ddplaunch.options import Options
+from ddplaunch.options import Placement
 from ddplaunch.plan.gpu_choice import Binding, RankDevice, binding, rank_device
 from ddplaunch.plan.shape import Launch
 
@@ -22,27 +22,27 @@ class LocalRanks(NamedTuple):
 
 
 def plan_devices(
-    launch: Launch, options: Options, machine: Machine, topology: "Topology | None" = None
+    launch: Launch, placement: Placement, machine: Machine, topology: "Topology | None" = None
 ) -> LocalRanks:
-    gpus = _usable_gpus(launch, options, machine)
+    gpus = _usable_gpus(launch, placement, machine)
     cpus = min(machine.cpus, machine.allocated_cpus or machine.cpus)
     if launch.whole_node:
-        count, count_reason = _rank_count(launch, options, gpus, cpus, machine.host)
+        count, count_reason = _rank_count(launch, placement, gpus, cpus, machine.host)
         on_node, local_ranks = count, range(count)
     else:
         count_reason, local_rank = "this process is one rank", launch.local_rank or 0
         on_node = launch.local_world_size or local_rank + 1
         local_ranks = range(local_rank, local_rank + 1)
-        _check_task_count(launch, options, on_node)
+        _check_task_count(launch, placement, on_node)
         # A task's affinity mask may be its own share already, or the whole node's.
         cpus = min(machine.cpus * on_node, machine.allocated_cpus or machine.cpus)
     bound = binding(launch, machine.gpus)
-    indices, device_reason = _devices(options, machine, gpus, on_node, bound)
-    devices = tuple(rank_device(indices, n, launch, options, machine.gpus) for n in local_ranks)
+    indices, device_reason = _devices(placement, machine, gpus, on_node, bound)
+    devices = tuple(rank_device(indices, n, launch, placement, machine.gpus) for n in local_ranks)
     on_gpus = sum(index is not None for index in indices)
-    if options.backend and needs_gpus(options.backend) and on_gpus < on_node:
+    if placement.backend and needs_gpus(placement.backend) and on_gpus < on_node:
         raise LaunchError(
-            f"{options.sources['backend']}={options.backend} needs a GPU for every rank, but "
+            f"{placement.sources['backend']}={placement.backend} needs a GPU for every rank, but "
             f"{machine.host} runs ranks on the CPU ({device_reason}). "
             "Ask for GPUs, or use --backend gloo."
         )
@@ -50,11 +50,11 @@ def plan_devices(
     if cpus < on_gpus:
         warning = (
             f"{machine.host} has {cpus} CPUs for {on_gpus} GPU ranks, which will starve them. "
-            f"{launch.scheduler.advice.more_cpus}."
+            f"{launch.allocation.advice.more_cpus}."
         )
     threads = 1 if any(device.gpu is not None for device in devices) else max(1, cpus // on_node)
     local = LocalRanks(devices, threads, count_reason, device_reason, warning)
-    if not options.numa_binding:
+    if not placement.numa_binding:
         return local
     if not topology:
         return local._replace(warning=warning or "--numa-binding has no effect off Linux.")
@@ -62,7 +62,9 @@ def plan_devices(
     if not launch.whole_node and machine.cpus < (machine.allocated_cpus or 0):
         # The scheduler has given this task CPUs of its own, which it need not share.
         candidates, local_ranks = [candidates[local_ranks[0]]], range(1)
-    return _with_cpus(local, options.numa_binding, topology, candidates, local_ranks, machine.host)
+    return _with_cpus(
+        local, placement.numa_binding, topology, candidates, local_ranks, machine.host
+    )
 
 
 def _with_cpus(
@@ -89,67 +91,67 @@ def needs_gpus(backend: str) -> bool:
     return "nccl" in backend.lower() and "cpu:" not in backend.lower()
 
 
-def _usable_gpus(launch: Launch, options: Options, machine: Machine) -> int:
+def _usable_gpus(launch: Launch, placement: Placement, machine: Machine) -> int:
     """In a job that was given no GPU, those that it can see are someone else's."""
     gpus = machine.gpus
-    insists = options.device == "cuda" or options.nproc_per_node == "gpu" or options.devices
-    allocated = gpus.variable or gpus.allocated or not launch.scheduler.job_id
+    insists = placement.device == "cuda" or placement.nproc_per_node == "gpu" or placement.devices
+    allocated = gpus.variable or gpus.allocated or not launch.allocation.job_id
     return len(gpus.visible) if allocated or insists else 0
 
 
 def _rank_count(
-    launch: Launch, options: Options, gpus: int, cpus: int, host: str
+    launch: Launch, placement: Placement, gpus: int, cpus: int, host: str
 ) -> tuple[int, str]:
-    asked = options.nproc_per_node
-    if options.devices:
-        return len(options.devices), options.sources["devices"]
+    asked = placement.nproc_per_node
+    if placement.devices:
+        return len(placement.devices), placement.sources["devices"]
     if asked == "gpu" and not gpus:
         raise LaunchError(f"--nproc-per-node gpu, but {host} has no GPU. Give a number instead.")
     if asked is not None:
         count = asked if isinstance(asked, int) else cpus if asked == "cpu" else gpus or cpus
-        return count, f"{options.sources['nproc_per_node']}={asked}"
+        return count, f"{placement.sources['nproc_per_node']}={asked}"
     if launch.job_tasks:
         return launch.job_tasks, "the job's tasks on this node"
     return (gpus, "one for each GPU") if gpus else (1, "no GPU, and no count was asked for")
 
 
-def _check_task_count(launch: Launch, options: Options, on_node: int) -> None:
-    asked = options.nproc_per_node
+def _check_task_count(launch: Launch, placement: Placement, on_node: int) -> None:
+    asked = placement.nproc_per_node
     if isinstance(asked, int) and asked not in (1, on_node) and launch.shape != "local":
         raise UsageError(
-            f"{options.sources['nproc_per_node']}={asked}, but this process is already one of "
+            f"{placement.sources['nproc_per_node']}={asked}, but this process is already one of "
             f"{on_node} ranks on its node ({launch.reason}). Drop it, or start one task a node."
         )
-    if options.devices and len(options.devices) < on_node:
+    if placement.devices and len(placement.devices) < on_node:
         raise UsageError(
-            f"{options.sources['devices']} names {len(options.devices)} devices for {on_node} "
+            f"{placement.sources['devices']} names {len(placement.devices)} devices for {on_node} "
             "ranks on this node. Name one for each."
         )
 
 
 def _devices(
-    options: Options, machine: Machine, gpus: int, ranks: int, bound: Binding
+    placement: Placement, machine: Machine, gpus: int, ranks: int, bound: Binding
 ) -> tuple[tuple[int | None, ...], str]:
     """A GPU index, or None, for each local rank."""
-    if options.device == "cpu" or options.nproc_per_node == "cpu":
-        field = "device" if options.device == "cpu" else "nproc_per_node"
-        return (None,) * ranks, f"{options.sources[field]}=cpu"
-    if machine.gpus.problem and set(options.devices or [0]) != {None}:
+    if placement.device == "cpu" or placement.nproc_per_node == "cpu":
+        field = "device" if placement.device == "cpu" else "nproc_per_node"
+        return (None,) * ranks, f"{placement.sources[field]}=cpu"
+    if machine.gpus.problem and set(placement.devices or [0]) != {None}:
         raise LaunchError(
             f"{machine.host} sees no GPU: {machine.gpus.problem}. "
             "Make them visible, or use --device cpu."
         )
-    if options.devices:
-        highest = max((index for index in options.devices if index is not None), default=-1)
+    if placement.devices:
+        highest = max((index for index in placement.devices if index is not None), default=-1)
         if highest >= gpus:
             raise LaunchError(
-                f"{options.sources['devices']} names GPU {highest}, but {machine.host} has "
+                f"{placement.sources['devices']} names GPU {highest}, but {machine.host} has "
                 f"{gpus} GPUs. Count them from 0, or add --device cpu."
             )
-        return options.devices, options.sources["devices"]
-    if not gpus and options.device == "cuda":
+        return placement.devices, placement.sources["devices"]
+    if not gpus and placement.device == "cuda":
         raise LaunchError(
-            f"{options.sources['device']}=cuda, but {machine.host} has no GPU. "
+            f"{placement.sources['device']}=cuda, but {machine.host} has no GPU. "
             "Ask for one, as with --gpus-per-node=1, or use --device cpu."
         )
     if not gpus:

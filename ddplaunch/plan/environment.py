@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ddplaunch.options import Options
+from ddplaunch.options import Logging
 from ddplaunch.plan.devices import LocalRanks
 from ddplaunch.schedulers.torchrun import describes_mpi_task
 
@@ -16,11 +16,11 @@ DEBUG_VARIABLES = {
 }
 
 
-def node_environment(env: Mapping[str, str], local: LocalRanks, options: Options) -> dict[str, str]:
+def node_environment(env: Mapping[str, str], local: LocalRanks, logging: Logging) -> dict[str, str]:
     def is_dropped(name: str) -> bool:
         # MPI's variables describe one task, and it would take each rank for that task.
         misleads = len(local.devices) > 1 and describes_mpi_task(name)
         return misleads or name.startswith((SECRET_VARIABLE, "DDPLAUNCH_INTERNAL_"))
 
-    defaults = {"OMP_NUM_THREADS": str(local.threads), **(DEBUG_VARIABLES if options.debug else {})}
+    defaults = {"OMP_NUM_THREADS": str(local.threads), **(DEBUG_VARIABLES if logging.debug else {})}
     return defaults | {name: value for name, value in env.items() if not is_dropped(name)}

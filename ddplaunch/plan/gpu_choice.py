@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ddplaunch.detect.machine import Gpus
-from ddplaunch.options import Options
+from ddplaunch.options import Placement
 from ddplaunch.plan.shape import Launch
 
 # Whose are the GPUs that a process sees: the whole node's, its own, or those of some tasks?
@@ -40,12 +40,12 @@ def binding(launch: Launch, gpus: Gpus) -> Binding:
 
 
 def rank_device(
-    indices: Sequence[int | None], local_rank: int, launch: Launch, options: Options, gpus: Gpus
+    indices: Sequence[int | None], local_rank: int, launch: Launch, placement: Placement, gpus: Gpus
 ) -> RankDevice:
     """`indices` has each local rank's GPU, among those that this process sees."""
     if (index := indices[local_rank]) is None:
         return RankDevice()
-    bound = "none" if options.devices and len(gpus.visible) > 1 else binding(launch, gpus)
+    bound = "none" if placement.devices and len(gpus.visible) > 1 else binding(launch, gpus)
     entry, variable = gpus.visible[index], gpus.variable or "CUDA_VISIBLE_DEVICES"
     if bound == "pool":  # device cgroups number every set from 0, so the files tell them apart
         return RankDevice(0, " ".join([*gpus.visible, *gpus.files]), pool=len(gpus.visible))
@@ -57,10 +57,10 @@ def rank_device(
         return RankDevice(index, gpu_id)
     # A script that calls init() may have started CUDA, after which the variable is not read.
     in_order = all(each in (None, n) for n, each in enumerate(indices))
-    reorders = bool(options.devices) and not in_order and not launch.in_rank
+    reorders = bool(placement.devices) and not in_order and not launch.in_rank
     distinct = None not in indices and len(set(indices)) == len(indices)
     # A process can use one MIG instance only.
-    if options.virtual_local_rank or entry.startswith("MIG-") or (reorders and not distinct):
+    if placement.virtual_local_rank or entry.startswith("MIG-") or (reorders and not distinct):
         return RankDevice(0, gpu_id, (variable, entry))
     if reorders:
         listed = ",".join(gpus.visible[each or 0] for each in indices)

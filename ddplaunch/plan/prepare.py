@@ -35,14 +35,14 @@ _NO_RANKS = LocalRanks((), 1, "", "")
 
 
 def prepare(launch: Launch, options: Options, env: Mapping[str, str]) -> Setup:
-    machine = read_machine(env, launch.scheduler.grant())
+    machine = read_machine(env, launch.allocation.grant())
     setup = Setup(launch, options, env, machine.host, _NO_RANKS)
     topology = None
-    if options.numa_binding and hasattr(os, "sched_getaffinity"):
+    if options.placement.numa_binding and hasattr(os, "sched_getaffinity"):
         from ddplaunch.detect.topology import read_topology
 
         topology = read_topology(machine.gpus, env, os.sched_getaffinity(0))
     try:
-        return setup._replace(local=plan_devices(launch, options, machine, topology))
+        return setup._replace(local=plan_devices(launch, options.placement, machine, topology))
     except LaunchError as problem:
         return setup.failing(problem)

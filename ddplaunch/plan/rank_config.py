@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
+from ddplaunch.options import Recovery
 from ddplaunch.plan.assign import Assignment, Layout, NetworkVerdict, pooled_gpu_id
 from ddplaunch.plan.environment import RUN_ID_VARIABLE
 from ddplaunch.plan.gpu_choice import RankDevice
@@ -37,13 +38,9 @@ class RankConfig(NamedTuple):
     run_id: str
     launch_id: str
     restart_count: int
-    timeout_s: float | None
-    shutdown_timeout_s: float
-    max_requeues: int
     requeues: int
-    requeue_on: Sequence[str]
+    recovery: Recovery
     debug: bool
-    watch: bool
     visibility: Sequence[str | None]  # the variables that list GPUs, as they were planned with
     agent_socket: str | None  # the name of its agent's control socket
 
@@ -51,7 +48,7 @@ class RankConfig(NamedTuple):
 def given_run_id(launch: Launch) -> str | None:
     """None if the launcher has no id for its run, so that the ranks must agree on one."""
     theirs = launch.given and launch.given.run_id
-    return launch.scheduler.run_id() or (theirs if theirs and theirs != "none" else None)
+    return launch.allocation.run_id() or (theirs if theirs and theirs != "none" else None)
 
 
 def assignment_as_given(setup: Setup, run_id: str) -> Assignment:
@@ -64,13 +61,13 @@ def assignment_as_given(setup: Setup, run_id: str) -> Assignment:
     nodes = given.num_nodes or max(1, given.world_size // on_node)
     node_rank = given.rank // on_node if given.node_rank is None else given.node_rank
     node_ranks = range(given.rank - local_rank, given.rank - local_rank + on_node)
-    devices = options.devices or (local.devices[0].gpu,)
+    devices = options.placement.devices or (local.devices[0].gpu,)
     no_nccl = None
     if local.devices[0].gpu is None or None in devices:
         no_nccl = "ranks are on the CPU"
     elif len(set(devices)) < len(devices):
         no_nccl = "ranks share a GPU"
-    backend = options.backend or ("gloo" if no_nccl else "nccl")
+    backend = options.placement.backend or ("gloo" if no_nccl else "nccl")
     world = (nodes, given.world_size, compress_counts([on_node] * nodes), backend, no_nccl)
     layout = Layout([given.rank], node_ranks, node_rank, *world)
     store = launch.lead_host or "", launch.ports[0]
@@ -102,13 +99,9 @@ def plan_configs(
             run_id=assignment.run_id,
             launch_id=assignment.launch_id,
             restart_count=attempt,
-            timeout_s=options.timeout,
-            shutdown_timeout_s=options.shutdown_timeout,
-            max_requeues=options.max_requeues,
-            requeues=setup.launch.scheduler.requeues,
-            requeue_on=options.requeue_on,
-            debug=options.debug,
-            watch=options.watch,
+            requeues=setup.launch.allocation.requeues,
+            recovery=options.recovery,
+            debug=options.logging.debug,
             visibility=[setup.env.get(name) for name in VISIBILITY_VARIABLES],
             agent_socket=agent_socket,
         )
@@ -128,7 +121,7 @@ def rank_variables(
         "LOCAL_RANK": local_rank,
         "GROUP_RANK": config.node_rank,
         "ROLE_RANK": config.rank,
-        "ROLE_NAME": options.role,
+        "ROLE_NAME": options.startup.role,
         "WORLD_SIZE": config.world_size,
         "LOCAL_WORLD_SIZE": config.local_world_size,
         "GROUP_WORLD_SIZE": config.num_nodes,
@@ -138,7 +131,7 @@ def rank_variables(
         RUN_ID_VARIABLE: config.run_id,
         "TORCHELASTIC_RUN_ID": config.launch_id,
         "TORCHELASTIC_RESTART_COUNT": config.restart_count,
-        "TORCHELASTIC_MAX_RESTARTS": options.max_restarts,
+        "TORCHELASTIC_MAX_RESTARTS": options.recovery.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_ERROR_FILE": os.devnull,
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
@@ -156,5 +149,7 @@ def rank_variables(
     variables[ADDED_VARIABLE] = "\n".join(f"{name}={value}" for name, value in added.items())
     tasks = (config.rank, local_rank, config.world_size, layout.node_ranks, layout.ranks_per_node)
     place = RankPlace(*tasks, config.node_rank, config.num_nodes, assignment.hosts)
-    variables |= setup.launch.scheduler.rank_variables(place, options.slurm_variables == "ranks")
+    variables |= setup.launch.allocation.rank_variables(
+        place, options.startup.slurm_variables == "ranks"
+    )
     return {name: str(value) for name, value in variables.items()}

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from ddplaunch import parsing
 from ddplaunch.errors import UsageError
-from ddplaunch.options import Options
-from ddplaunch.schedulers.base import Scheduler, Shell, Task
+from ddplaunch.options import Network, Options, Placement
+from ddplaunch.schedulers.base import Allocation, Shell, Task
 from ddplaunch.schedulers.node_count import NodeCount, plan_node_count
 from ddplaunch.schedulers.torchrun import GivenRank, is_stray, read_given_rank
 
@@ -28,7 +28,7 @@ class Launch(NamedTuple):
 
     shape: Literal["local", "shell", "task", "hosts", "given"]
     reason: str
-    scheduler: Scheduler
+    allocation: Allocation
     given: GivenRank | None = None
     identity: str = ""  # equal for all members of a launch, and for no other launch
     size: int = 1  # members of the roll call
@@ -48,7 +48,7 @@ class Launch(NamedTuple):
 
     @property
     def task(self) -> Task | None:
-        return self.scheduler.task if self.shape == "task" else None
+        return self.allocation.task if self.shape == "task" else None
 
     @property
     def shares_log(self) -> bool:
@@ -74,93 +74,97 @@ def port_sequence(identity: str, allowed: range | None) -> tuple[int, ...]:
 
 
 def plan_launch(
-    options: Options, env: Mapping[str, str], scheduler: Scheduler, as_rank: bool = False
+    options: Options, env: Mapping[str, str], allocation: Allocation, as_rank: bool = False
 ) -> Launch:
     """`as_rank` is for init(), where this process is a rank and starts no others."""
-    if options.hosts and not as_rank:
-        return _over_ssh(options, scheduler)
-    launch = _shape(options, env, scheduler, as_rank)._replace(in_rank=as_rank)
+    if options.placement.hosts and not as_rank:
+        return _over_ssh(options.placement, allocation)
+    launch = _shape(options, env, allocation, as_rank)._replace(in_rank=as_rank)
     if as_rank or launch.shape == "shell":
         return launch
-    if options.run_in:
-        return _around_container(launch, options)
+    if options.placement.run_in:
+        return _around_container(launch, options.placement)
     if launch.given:
         return launch
-    if not launch.whole_node and (options.spare_nodes or options.min_nodes):
+    if not launch.whole_node and (options.placement.spare_nodes or options.placement.min_nodes):
+        field = "spare_nodes" if options.placement.spare_nodes else "nnodes"
         raise UsageError(
-            f"{options.sources['spare_nodes' if options.spare_nodes else 'nnodes']} needs one "
+            f"{options.placement.sources[field]} needs one "
             f"ddplaunch on each node, but this is {launch.reason}, which has several. Let "
             "ddplaunch start them: write `exec ddplaunch`, with no srun."
         )
-    return launch._replace(node_count=plan_node_count(options, launch.size))
+    return launch._replace(node_count=plan_node_count(options.placement, launch.size))
 
 
-def _over_ssh(options: Options, scheduler: Scheduler) -> Launch:
-    if scheduler.job_id or scheduler.task:
+def _over_ssh(placement: Placement, allocation: Allocation) -> Launch:
+    if allocation.job_id or allocation.task:
         raise UsageError(
-            f"{options.sources['hosts']} is for hosts with no scheduler, but one has started this "
-            "process and gives it its nodes. Drop it."
+            f"{placement.sources['hosts']} is for hosts with no scheduler, but one has started "
+            "this process and gives it its nodes. Drop it."
         )
-    plan_node_count(options, len(options.hosts))  # for its errors
-    return Launch("shell", options.sources["hosts"], scheduler, agents="over ssh")
+    plan_node_count(placement, len(placement.hosts))  # for its errors
+    return Launch("shell", placement.sources["hosts"], allocation, agents="over ssh")
 
 
-def _around_container(launch: Launch, options: Options) -> Launch:
+def _around_container(launch: Launch, placement: Placement) -> Launch:
     if launch.task or launch.given:
         raise UsageError(
-            f"{options.sources['run_in']} needs ddplaunch to start the agents, but another "
+            f"{placement.sources['run_in']} needs ddplaunch to start the agents, but another "
             f"launcher has ({launch.reason}). Write `exec ddplaunch --run-in ...` alone."
         )
-    return Launch("shell", options.sources["run_in"], launch.scheduler, agents="here")
+    return Launch("shell", placement.sources["run_in"], launch.allocation, agents="here")
 
 
-def _shape(options: Options, env: Mapping[str, str], scheduler: Scheduler, as_rank: bool) -> Launch:
-    if options.standalone:
-        return Launch("local", options.sources["standalone"], scheduler, whole_node=not as_rank)
+def _shape(
+    options: Options, env: Mapping[str, str], allocation: Allocation, as_rank: bool
+) -> Launch:
+    placement, network = options.placement, options.network
+    if placement.standalone:
+        return Launch("local", placement.sources["standalone"], allocation, whole_node=not as_rank)
     # Kubernetes operators number nodes in RANK and WORLD_SIZE, to be passed to these flags.
-    names_nodes = not as_rank and (options.nnodes or options.node_rank is not None)
+    names_nodes = not as_rank and (placement.nnodes or placement.node_rank is not None)
     launched = "TORCHELASTIC_RUN_ID" in env
-    in_job, task, given = bool(scheduler.job_id), scheduler.task, None
-    stray = not as_rank and is_stray(env, options.nproc_per_node is not None)
+    in_job, task, given = bool(allocation.job_id), allocation.task, None
+    stray = not as_rank and is_stray(env, placement.nproc_per_node is not None)
     if (launched and "RANK" in env) or not (names_nodes or stray):
         given = read_given_rank(env, scheduled=in_job or task is not None)
     if given and (launched or not in_job or (as_rank and _was_started_inside(task, given))):
-        return _as_given(given, scheduler, options)
-    if task and (as_rank or not _meets_at_endpoint(task, options)):
-        return _as_task(scheduler, task, options, env, as_rank)
-    several = not as_rank and (options.nnodes or 1) > 1
-    if several and (not in_job or task or options.node_rank is not None):
-        return _as_host(scheduler, options)
-    if scheduler.unjoinable:
+        return _as_given(given, allocation, network)
+    if task and (as_rank or not _meets_at_endpoint(task, placement, network)):
+        return _as_task(allocation, task, placement, network, env, as_rank)
+    several = not as_rank and (placement.nnodes or 1) > 1
+    if several and (not in_job or task or placement.node_rank is not None):
+        return _as_host(allocation, placement, network)
+    if allocation.unjoinable:
         raise UsageError(
-            f"{scheduler.unjoinable}, so a launcher has started several of this process, but it "
+            f"{allocation.unjoinable}, so a launcher has started several of this process, but it "
             "does not say how they can meet. Use srun, torchrun, or the mpirun of Open MPI or "
             "MPICH; or set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT; or let each "
             "run alone with DDPLAUNCH_STANDALONE=1."
         )
     if as_rank:
-        return Launch("local", "no launcher started this process", scheduler, whole_node=False)
-    if shell := scheduler.shell():
-        return _as_shell(shell, scheduler)
-    if options.node_rank:
-        raise UsageError(f"{options.sources['node_rank']} needs the node count. Add --nnodes.")
-    return Launch("local", "no Slurm job, and no other node was named", scheduler)
+        return Launch("local", "no launcher started this process", allocation, whole_node=False)
+    if shell := allocation.shell():
+        return _as_shell(shell, allocation)
+    if placement.node_rank:
+        raise UsageError(f"{placement.sources['node_rank']} needs the node count. Add --nnodes.")
+    return Launch("local", "no Slurm job, and no other node was named", allocation)
 
 
-def where_starter_is_missing(launch: Launch, options: Options) -> Launch:
+def where_starter_is_missing(launch: Launch, placement: Placement) -> Launch:
     """A shell that lacks its scheduler's command, as in a container, runs its one node in place."""
     if launch.shape != "shell" or launch.agents != "by scheduler":
         return launch
-    if not (in_place := launch.scheduler.without_starter()):
+    if not (in_place := launch.allocation.steps.without_command()):
         return launch
-    launch = _as_shell(in_place, launch.scheduler)
-    return _around_container(launch, options) if options.run_in else launch
+    launch = _as_shell(in_place, launch.allocation)
+    return _around_container(launch, placement) if placement.run_in else launch
 
 
-def _as_shell(shell: Shell, scheduler: Scheduler) -> Launch:
+def _as_shell(shell: Shell, allocation: Allocation) -> Launch:
     if shell.in_place:
-        return Launch("local", shell.reason, scheduler, job_tasks=shell.tasks)
-    return Launch("shell", shell.reason, scheduler)
+        return Launch("local", shell.reason, allocation, job_tasks=shell.tasks)
+    return Launch("shell", shell.reason, allocation)
 
 
 def _was_started_inside(task: Task | None, given: GivenRank) -> bool:
@@ -174,34 +178,39 @@ def _was_started_inside(task: Task | None, given: GivenRank) -> bool:
     return not same and task.one_per_node
 
 
-def _meets_at_endpoint(task: Task, options: Options) -> bool:
+def _meets_at_endpoint(task: Task, placement: Placement, network: Network) -> bool:
     """One srun for each node, or mpirun, with torchrun's flags to join them."""
-    has_endpoint = bool(options.rdzv_endpoint or options.master_addr)
-    return has_endpoint and (options.nnodes or 0) > 1 >= len(task.hosts)
+    has_endpoint = bool(network.rdzv_endpoint or network.master_addr)
+    return has_endpoint and (placement.nnodes or 0) > 1 >= len(task.hosts)
 
 
-def _chosen_port(options: Options) -> tuple[int | None, str | None]:
-    if options.rdzv_endpoint and options.rdzv_endpoint.port:
-        port, source = options.rdzv_endpoint.port, options.sources["rdzv_endpoint"]
-    elif options.master_port:
-        port, source = options.master_port, options.sources["master_port"]
+def _chosen_port(network: Network) -> tuple[int | None, str | None]:
+    if network.rdzv_endpoint and network.rdzv_endpoint.port:
+        port, source = network.rdzv_endpoint.port, network.sources["rdzv_endpoint"]
+    elif network.master_port:
+        port, source = network.master_port, network.sources["master_port"]
     else:
         return None, None
-    if options.port_range and port not in options.port_range:
+    if network.port_range and port not in network.port_range:
         raise UsageError(
-            f"port {port} from {source} is outside {options.sources['port_range']}. "
-            f"Choose one from {options.port_range[0]} to {options.port_range[-1]}, or none."
+            f"port {port} from {source} is outside {network.sources['port_range']}. "
+            f"Choose one from {network.port_range[0]} to {network.port_range[-1]}, or none."
         )
     return port, source
 
 
 def _as_task(
-    scheduler: Scheduler, task: Task, options: Options, env: Mapping[str, str], as_rank: bool
+    allocation: Allocation,
+    task: Task,
+    placement: Placement,
+    network: Network,
+    env: Mapping[str, str],
+    as_rank: bool,
 ) -> Launch:
-    is_fixed = task.hosts and not as_rank and not options.min_nodes
-    if is_fixed and options.nnodes not in (None, len(task.hosts)):
+    is_fixed = task.hosts and not as_rank and not placement.min_nodes
+    if is_fixed and placement.nnodes not in (None, len(task.hosts)):
         raise UsageError(
-            f"{options.sources['nnodes']}={options.nnodes}, but this step has "
+            f"{placement.sources['nnodes']}={placement.nnodes}, but this step has "
             f"{len(task.hosts)} nodes. Drop it: the scheduler gives the count."
         )
     whole_node = not as_rank and task.one_per_node
@@ -210,23 +219,23 @@ def _as_task(
         raise UsageError(
             f"RANK={stated_rank} contradicts {task.rank_variable}={task.rank}. Unset RANK."
         )
-    identity = f"{task.identity}/{options.rdzv_id}"
-    port, source = _chosen_port(options)
-    renumbered = whole_node and options.node_rank is not None
+    identity = f"{task.identity}/{network.rdzv_id}"
+    port, source = _chosen_port(network)
+    renumbered = whole_node and placement.node_rank is not None
     # Beside torchrun's flags, WORLD_SIZE often counts nodes, and torchrun overwrites it.
-    overwritten = whole_node and (options.nnodes or options.nproc_per_node)
+    overwritten = whole_node and (placement.nnodes or placement.nproc_per_node)
     overwritten = overwritten or (whole_node and env.get("WORLD_SIZE") == str(task.size))
     return Launch(
         "task",
         f"task {task.rank} of {task.name}",
-        scheduler,
+        allocation,
         identity=identity,
         size=task.size,
-        lead_host=next(iter(task.hosts), options.rdzv_endpoint and options.rdzv_endpoint.host),
+        lead_host=next(iter(task.hosts), network.rdzv_endpoint and network.rdzv_endpoint.host),
         # Should the user's port be taken, the others are where the lead says so.
-        ports=((port,) if port else ()) + port_sequence(identity, options.port_range),
+        ports=((port,) if port else ()) + port_sequence(identity, network.port_range),
         port_source=source,
-        node_rank=options.node_rank if renumbered else task.node_rank,
+        node_rank=placement.node_rank if renumbered else task.node_rank,
         rank=None if renumbered else task.rank,
         local_rank=None if whole_node else task.local_rank,
         local_world_size=None if whole_node else task.local_size,
@@ -236,59 +245,59 @@ def _as_task(
     )
 
 
-def may_be_only_task(launch: Launch, options: Options) -> bool:
+def may_be_only_task(launch: Launch, placement: Placement) -> bool:
     """Job scripts for torchrun often start it from each node's first task, and idle the others."""
-    task, names_nodes = launch.task, options.nnodes and options.node_rank is not None
+    task, names_nodes = launch.task, placement.nnodes and placement.node_rank is not None
     return bool(
         task and names_nodes and task.local_rank == 0 and min(task.hosts.values(), default=0) > 1
     )
 
 
-def as_only_task(launch: Launch, options: Options) -> Launch:
+def as_only_task(launch: Launch, placement: Placement) -> Launch:
     alone: dict[str, Any] = dict.fromkeys(("rank", "local_rank", "local_world_size", "world_size"))
     return launch._replace(
-        size=options.nnodes or 1, node_rank=options.node_rank, whole_node=True, **alone
+        size=placement.nnodes or 1, node_rank=placement.node_rank, whole_node=True, **alone
     )
 
 
-def _as_host(scheduler: Scheduler, options: Options) -> Launch:
-    if options.rdzv_backend not in ("static", "c10d"):
+def _as_host(allocation: Allocation, placement: Placement, network: Network) -> Launch:
+    if network.rdzv_backend not in ("static", "c10d"):
         raise UsageError(
-            f"with {options.sources['rdzv_backend']}={options.rdzv_backend} the endpoint is "
+            f"with {network.sources['rdzv_backend']}={network.rdzv_backend} the endpoint is "
             "none of the hosts. Use c10d, or run `torchrun ... -m ddplaunch train.py`."
         )
-    host = options.rdzv_endpoint.host if options.rdzv_endpoint else options.master_addr
+    host = network.rdzv_endpoint.host if network.rdzv_endpoint else network.master_addr
     if host is None:
         raise UsageError(
-            f"{options.sources['nnodes']}={options.nnodes} needs a place to meet. "
+            f"{placement.sources['nnodes']}={placement.nnodes} needs a place to meet. "
             "Give every host the same --rdzv-endpoint HOST:PORT, naming one of them."
         )
-    port, source = _chosen_port(options)
-    default = _RDZV_PORT if options.rdzv_endpoint else _MASTER_PORT
-    port = port or (options.port_range[0] if options.port_range else default)
+    port, source = _chosen_port(network)
+    default = _RDZV_PORT if network.rdzv_endpoint else _MASTER_PORT
+    port = port or (network.port_range[0] if network.port_range else default)
     return Launch(
         "hosts",
-        f"one of {options.nnodes} hosts that meet at {host}:{port}",
-        scheduler,
-        identity=f"hosts/{options.rdzv_id}",
-        size=options.nnodes or 1,
+        f"one of {placement.nnodes} hosts that meet at {host}:{port}",
+        allocation,
+        identity=f"hosts/{network.rdzv_id}",
+        size=placement.nnodes or 1,
         lead_host=host,
         ports=(port,),
         port_source=source or "the endpoint",
-        node_rank=options.node_rank,
+        node_rank=placement.node_rank,
     )
 
 
-def _as_given(given: GivenRank, scheduler: Scheduler, options: Options) -> Launch:
+def _as_given(given: GivenRank, allocation: Allocation, network: Network) -> Launch:
     return Launch(
         "given" if given.has_store else "hosts",
         f"RANK={given.rank} and WORLD_SIZE={given.world_size} are set",
-        scheduler,
+        allocation,
         given,
-        identity=f"ranks/{given.run_id or options.rdzv_id}/{given.restart_count}",
+        identity=f"ranks/{given.run_id or network.rdzv_id}/{given.restart_count}",
         size=given.world_size,
-        lead_host=options.master_addr,
-        ports=(options.master_port or _MASTER_PORT,),
+        lead_host=network.master_addr,
+        ports=(network.master_port or _MASTER_PORT,),
         port_source="MASTER_PORT",
         node_rank=given.node_rank,
         rank=given.rank,

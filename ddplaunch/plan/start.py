@@ -9,7 +9,7 @@ from ddplaunch.detect.preload_list import imports_torch
 from ddplaunch.detect.script import Script
 from ddplaunch.detect.top_imports import Import, find_top_imports
 from ddplaunch.errors import UsageError
-from ddplaunch.options import Options
+from ddplaunch.options import Startup
 from ddplaunch.wire import record
 
 # A profiler that sets one of these starts CUDA, or hooks it, as the process begins.
@@ -40,25 +40,25 @@ class StartPlan(NamedTuple):
     will_heed_warning: bool  # even one that comes before it listens
 
 
-def plan_start(options: Options, entry: Entry, script: Script, env: Mapping[str, str]) -> StartPlan:
-    group, group_reason = _group(options, entry, script)
+def plan_start(startup: Startup, entry: Entry, script: Script, env: Mapping[str, str]) -> StartPlan:
+    group, group_reason = _group(startup, entry, script)
     return StartPlan(
-        preload=_preload(options, entry, script, env),
+        preload=_preload(startup, entry, script, env),
         group=group,
         group_reason=group_reason,
-        group_expected=script.starts_group if options.init == "auto" else None,
+        group_expected=script.starts_group if startup.init == "auto" else None,
         will_heed_warning=bool(script.calls_should_stop or script.uses_lightning),
     )
 
 
-def _preload(options: Options, entry: Entry, script: Script, env: Mapping[str, str]) -> Preload:
-    named = [name for name in options.preload if name not in ("auto", "none")]
-    if why := _why_spawn(options, entry, env):
+def _preload(startup: Startup, entry: Entry, script: Script, env: Mapping[str, str]) -> Preload:
+    named = [name for name in startup.preload if name not in ("auto", "none")]
+    if why := _why_spawn(startup, entry, env):
         return Preload((), why, named=named)
     for name in named:
         if not find_module(name.partition(".")[0], [entry.first_path, *sys.path]):
             raise UsageError(
-                f"{options.sources['preload']} names {name!r}, but {sys.executable} finds no such "
+                f"{startup.sources['preload']} names {name!r}, but {sys.executable} finds no such "
                 "module. Check the name, or install its package."
             )
     top = find_top_imports(entry, named)
@@ -75,14 +75,14 @@ def _preload(options: Options, entry: Entry, script: Script, env: Mapping[str, s
         return None if module.partition(".")[0] in script.imported_first else script.changes_imports
 
     if not any(imports_torch(each.module) for each in imports):
-        if options.start != "fork" and (not named or change_before("torch")):
+        if startup.start != "fork" and (not named or change_before("torch")):
             return Preload((), top.ended_by or "the script does not import torch", named=named)
-        reason = options.sources["start" if options.start == "fork" else "preload"]
+        reason = startup.sources["start" if startup.start == "fork" else "preload"]
         add_early("torch", None)
-    if options.preload == ("none",):
+    if startup.preload == ("none",):
         imports = [each for each in imports if each.module.partition(".")[0] == "torch"]
         imports = imports or [Import("torch", early=True)]
-        left = {LATER_IMPORTS: f"{options.sources['preload']}=none"}
+        left = {LATER_IMPORTS: f"{startup.sources['preload']}=none"}
     for name in named:
         if all(each.module != name for each in imports):
             add_early(name, change_before(name))
@@ -91,20 +91,20 @@ def _preload(options: Options, entry: Entry, script: Script, env: Mapping[str, s
     return Preload(imports, reason, left, named)
 
 
-def _why_spawn(options: Options, entry: Entry, env: Mapping[str, str]) -> str | None:
+def _why_spawn(startup: Startup, entry: Entry, env: Mapping[str, str]) -> str | None:
     if entry.kind == "program":
         return "--no-python"
-    if options.start == "spawn":
-        return options.sources["start"]
+    if startup.start == "spawn":
+        return startup.sources["start"]
     if sys.platform != "linux":
         return "fork is safe on Linux only"
     profiler = next((name for name in _PROFILER_VARIABLES if name in env), None)
-    return f"a profiler set {profiler}" if profiler and options.start == "auto" else None
+    return f"a profiler set {profiler}" if profiler and startup.start == "auto" else None
 
 
-def _group(options: Options, entry: Entry, script: Script) -> tuple[GroupOwner, str]:
-    if options.init != "auto":
-        return "ours" if options.init == "always" else "script", f"--init {options.init}"
+def _group(startup: Startup, entry: Entry, script: Script) -> tuple[GroupOwner, str]:
+    if startup.init != "auto":
+        return "ours" if startup.init == "always" else "script", f"--init {startup.init}"
     if entry.kind == "program":
         return "script", "--no-python"
     if script.starts_group:

@@ -12,11 +12,11 @@ from ddplaunch.ranges import compress_hosts
 def start_line(
     setup: Setup, assignment: Assignment, members: Sequence[Member], spares: Sequence[Member] = ()
 ) -> str:
-    scheduler, on_gpus = setup.launch.scheduler, any(d.gpu_id for d in setup.local.devices)
+    allocation, on_gpus = setup.launch.allocation, any(d.gpu_id for d in setup.local.devices)
     where = f"on {compress_hosts(member.host for member in members)}"
     if spares:
         where += f", with {compress_hosts(spare.host for spare in spares)} to spare"
     started = ", ".join(
-        [*scheduler.job_words(), f"started {time.strftime('%Y-%m-%d %H:%M:%S')} {where}"]
+        [*allocation.job_words(), f"started {time.strftime('%Y-%m-%d %H:%M:%S')} {where}"]
     )
     return f"{assignment.summary(on_gpus)}; {started}"

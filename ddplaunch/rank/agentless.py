@@ -10,13 +10,20 @@ from ddplaunch import schedulers
 from ddplaunch.debug import ignoring
 from ddplaunch.errors import say
 from ddplaunch.rank import devices, stores
+from ddplaunch.rank.progress import Sampler
 from ddplaunch.rank.world import World
+from ddplaunch.schedulers import requeue
 from ddplaunch.threads import in_hidden_thread
 
 _SAVING = timedelta(minutes=30)  # for the other ranks to leave, whatever --timeout says
 
+_sampler: Sampler | None = None
+
 
 def install_agentless_hooks(world: World) -> None:
+    global _sampler
+    if world.config.recovery.requeue_on and world.config.recovery.watch:
+        _sampler = Sampler(world)  # The guard against endless requeues asks whether it has trained.
     atexit.register(_leave, world, _GroupEnder(world))
 
 
@@ -31,10 +38,10 @@ class _GroupEnder:
         """If the deadline passes, the rank exits all the same, with the script's own status."""
         config = self._world.config
         self._due.set()
-        if not self._done.wait(max(1, config.shutdown_timeout_s)):
+        if not self._done.wait(max(1, config.recovery.shutdown_timeout)):
             say(
                 f"warning: rank {config.rank} leaves its process group unended, after waiting "
-                f"{config.shutdown_timeout_s:g} s for the other ranks (--shutdown-timeout)"
+                f"{config.recovery.shutdown_timeout:g} s for the other ranks (--shutdown-timeout)"
             )
 
     def _end(self) -> None:
@@ -53,10 +60,11 @@ def ask_for_requeue(world: World) -> None:
     def requeue_last() -> None:
         with ignoring(RuntimeError):  # a rank that died never says that it left
             world.store.wait(["left"], _SAVING)
-        scheduler = schedulers.detect(schedulers.without_inherited(os.environ))
-        if status := scheduler.requeue(world.config.max_requeues, say):
-            _exit_with(status)
+        allocation = schedulers.detect(schedulers.without_inherited(os.environ))
+        if refusal := requeue.carry_out(allocation, world.config.recovery, progressed, say):
+            _exit_with(refusal.status)
 
+    progressed = _sampler is None or bool(_sampler.sample(()))
     if world.store.add("requeue", 1) == 1:
         world.after_leaving.append(requeue_last)
 

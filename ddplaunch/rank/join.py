@@ -54,7 +54,7 @@ def join(env: Mapping[str, str], flags: Mapping[str, str]) -> Joined:
     setup = prepare(launch, options, env)
     joined = _as_given(setup.checked()) if launch.shape == "given" else _meet(setup)
     bind_to_cpus(setup.local.devices[0].cpus)
-    if options.debug:
+    if options.logging.debug:
         os.environ.update({name: env.get(name, value) for name, value in DEBUG_VARIABLES.items()})
         torch.distributed.set_debug_level_from_env()
     return joined
@@ -78,7 +78,7 @@ def _meet(setup: Setup) -> Joined:
         with contextlib.suppress(LaunchError):  # so that the others need not wait for us
             in_background(lambda: asyncio.run(_attend(setup))).result()
     setup.checked()
-    if launch.shape == "local" and (idle := launch.scheduler.idle_tasks_warning()):
+    if launch.shape == "local" and (idle := launch.allocation.idle_tasks_warning()):
         say(f"warning: {idle}")
     assignment, listener, links = in_background(lambda: asyncio.run(_attend(setup))).result()
     (config,) = plan_configs(setup, assignment, launch.given.restart_count if launch.given else 0)
@@ -97,7 +97,7 @@ async def _attend(setup: Setup) -> tuple[Assignment, socket.socket | None, list[
             await link.flush()
     start = await receive(own_link)
     assert isinstance(start, protocol.Start)
-    if gathered and setup.launch.size > 1 and not setup.options.quiet:
+    if gathered and setup.launch.size > 1 and not setup.options.logging.quiet:
         say(start_line(setup, start.assignment, gathered.members))
     for link in (own_link, *links):
         link.close()

@@ -143,8 +143,8 @@ class World:
 
     def _with_timeout(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Frameworks pass torch's own default, which is no choice of the user's."""
-        if self.config.timeout_s and arguments.get("timeout") in _TORCH_TIMEOUTS:
-            return arguments | {"timeout": timedelta(seconds=self.config.timeout_s)}
+        if self.config.recovery.timeout and arguments.get("timeout") in _TORCH_TIMEOUTS:
+            return arguments | {"timeout": timedelta(seconds=self.config.recovery.timeout)}
         return arguments
 
     def _init(self, arguments: dict[str, Any], before_script: bool = False) -> None:

@@ -4,11 +4,13 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 
+from ddplaunch import wire
 from ddplaunch.errors import UsageError
 from ddplaunch.options import Options
 from ddplaunch.plan.shape import OUR_PORTS, Launch
 from ddplaunch.processes import escape_colons
 from ddplaunch.remote.container import agent_command
+from ddplaunch.remote.orders import SshPlan
 from ddplaunch.schedulers.base import Starter
 
 
@@ -16,26 +18,27 @@ def plan_starter(
     launch: Launch, options: Options, arguments: Sequence[str], env: Mapping[str, str]
 ) -> Starter:
     if launch.agents == "by scheduler":
-        return launch.scheduler.starter(
-            options, agent_command(options.run_in, arguments, deaf=True)
-        )
+        agent = agent_command(options.placement.run_in, arguments, deaf=True)
+        return launch.allocation.steps.plan(options.placement, options.recovery, agent)
     arguments = list(map(escape_colons, arguments))  # as an agent expects them from any shell
     if launch.agents == "here":
-        _require(options.run_in[0], options.sources["run_in"], env)
-        return Starter(agent_command(options.run_in, arguments), dict(env), [0], 0, True)
-    _require("ssh", options.sources["hosts"], env)
+        _require(options.placement.run_in[0], options.placement.sources["run_in"], env)
+        return Starter(agent_command(options.placement.run_in, arguments), dict(env), [0], 0, True)
+    _require("ssh", options.placement.sources["hosts"], env)
     command = [sys.executable, "-m", "ddplaunch.remote.over_ssh", _plan(options), *arguments]
-    return Starter(command, dict(env), [0] * len(options.hosts), 0, True, passes_signals=True)
+    return Starter(
+        command, dict(env), [0] * len(options.placement.hosts), 0, True, passes_signals=True
+    )
 
 
 def _plan(options: Options) -> str:
-    from ddplaunch import wire
-    from ddplaunch.remote.orders import SshPlan
-
-    nodes = f"{options.min_nodes or len(options.hosts)}:{len(options.hosts)}"
-    ports = options.port_range or OUR_PORTS
-    limits = (options.node_timeout, options.shutdown_timeout)
-    plan = SshPlan(options.hosts, nodes, (ports.start, ports.stop), options.run_in, *limits)
+    count = len(options.placement.hosts)
+    nodes = f"{options.placement.min_nodes or count}:{count}"
+    ports = options.network.port_range or OUR_PORTS
+    limits = (options.recovery.node_timeout, options.recovery.shutdown_timeout)
+    plan = SshPlan(
+        options.placement.hosts, nodes, (ports.start, ports.stop), options.placement.run_in, *limits
+    )
     return wire.encode(plan).decode().rstrip()
 
 

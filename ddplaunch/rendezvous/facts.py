@@ -13,14 +13,18 @@ from ddplaunch.plan.prepare import Setup
 def describe_member(setup: Setup) -> Member:
     launch, options, env = setup.launch, setup.options, setup.env
     interface = None
-    if options.interface:
-        interface = Setting(options.sources["interface"], ",".join(options.interface))
-    elif options.local_addr:
-        address = next(iter(interfaces.resolve(options.local_addr)), options.local_addr)
-        interface = Setting(options.sources["local_addr"], address)
+    if options.network.interface:
+        interface = Setting(
+            options.network.sources["interface"], ",".join(options.network.interface)
+        )
+    elif options.network.local_addr:
+        address = next(
+            iter(interfaces.resolve(options.network.local_addr)), options.network.local_addr
+        )
+        interface = Setting(options.network.sources["local_addr"], address)
     elif env.get("GLOO_SOCKET_IFNAME"):
         interface = Setting("GLOO_SOCKET_IFNAME", env["GLOO_SOCKET_IFNAME"])
-    master = options.master_addr
+    master = options.network.master_addr
     addressed = interfaces.read_interfaces()
     cards = [card for card in addressed if card.running]
     # Virtual machines restored from one snapshot differ in nothing but their addresses.
@@ -38,14 +42,14 @@ def describe_member(setup: Setup) -> Member:
         local_rank=launch.local_rank,
         world_size=launch.world_size,
         torch=torch_version(),
-        backend=options.backend,
-        may_share_gpus=bool(options.devices),
+        backend=options.placement.backend,
+        may_share_gpus=bool(options.placement.devices),
         problem=str(setup.problem) if setup.problem else None,
         gpu_pool=sum(device.pool for device in setup.local.devices),
-        node_rank_is_wish=launch.whole_node and options.rdzv_backend != "static",
+        node_rank_is_wish=launch.whole_node and options.network.rdzv_backend != "static",
         interfaces=cards,
         addressed=[card.name for card in addressed],
         interface_choice=interface,
         nccl_choice=interfaces.nccl_interface_setting(env),
-        address_choice=Setting(options.sources["master_addr"], master) if master else None,
+        address_choice=Setting(options.network.sources["master_addr"], master) if master else None,
     )

@@ -65,7 +65,7 @@ class Search:
         return (
             f"{self._me.host} cannot reach the lead, {lead}: "
             f"{'; '.join(tried) or 'its name does not resolve'}. "
-            f"{self._launch.scheduler.advice.find_lead}Check that ddplaunch runs on "
+            f"{self._launch.allocation.advice.find_lead}Check that ddplaunch runs on "
             f"{lead}; behind a firewall, give its open ports with --port-range."
         )
 
@@ -120,9 +120,12 @@ class Search:
             failures = filter(None, map(self._failure, named))
             if self._answered or any(failure.reason == "refused" for failure in failures):
                 return  # the lead is only late, and the scheduler need not hear from every node
-        names = iter(self._launch.scheduler.lead_names())
-        while (name := await in_thread(lambda: next(names, None))) is not None:
+        allocation, task = self._launch.allocation, self._launch.task
+        for name in allocation.lead_names:
             await self._by_name(name)
+        if task and task.hosts:
+            lead = next(iter(task.hosts))
+            await self._by_name(await in_thread(lambda: allocation.job.node_address(lead)))
 
     async def _by_address_file(self) -> None:
         file = address_file.AddressFile(self._launch.identity, self._env)

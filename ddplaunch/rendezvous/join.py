@@ -46,13 +46,13 @@ class _Attendee:
     ) -> None:
         launch, env, self._may_lead = setup.launch, setup.env, may_lead
         self._setup, self._me, self._say = setup, me, say
-        self._launch, self._options, self._env = launch, setup.options, env
+        self._launch, self._network, self._env = launch, setup.options.network, env
         self._search = Search(launch, env, me) if launch.size > 1 else None
         self._link: Link | None = None
         self._cleanup = contextlib.ExitStack()
 
     async def attend(self) -> Meeting:
-        timeout_s = self._options.join_timeout
+        timeout_s = self._network.join_timeout
         if self._me.problem:
             timeout_s = min(timeout_s, _BRIEF_S)
         with self._cleanup:
@@ -130,7 +130,7 @@ class _Attendee:
                 return await leading  # type: ignore[no-any-return]
             leading.cancel()
         elif is_here and not (await asyncio.wait([finding], timeout=_BRIEF_S))[0]:
-            with sockets.listen_anywhere(address, self._options.port_range, name) as free:
+            with sockets.listen_anywhere(address, self._network.port_range, name) as free:
                 fix = f"Give every host another, such as {free.getsockname()[1]}."
             raise LaunchError(f"{self._port_is_taken()} {fix}")
         return await self._follow(await finding, address)
@@ -155,7 +155,7 @@ class _Attendee:
 
         if not self._launch.local_rank and not address:  # one member tests for its whole node
             try:
-                listener = sockets.listen_anywhere("", self._options.port_range, me.host)
+                listener = sockets.listen_anywhere("", self._network.port_range, me.host)
             except LaunchError as error:
                 me = me._replace(problem=str(error))
             else:

@@ -75,7 +75,7 @@ class Latecomers:
         return probe.with_verdicts(networks, failures)
 
     def _move_store(self, address: str) -> None:
-        ports, host = self._setup.options.port_range, self._lead.host
+        ports, host = self._setup.options.network.port_range, self._lead.host
         store = self._stores[address] = sockets.listen_anywhere(address, ports, host)
         self._site = self._site._replace(store_address=address, store_port=store.getsockname()[1])
         self._on_loopback = []

@@ -66,7 +66,7 @@ class _NobodyComes(LaunchError):
 
 class Server:
     def __init__(self, setup: Setup, me: Member, say: Callable[[str], None]) -> None:
-        self._launch, self._options, self._env = setup.launch, setup.options, setup.env
+        self._launch, self._network, self._env = setup.launch, setup.options.network, setup.env
         self._setup, self._me, self._say = setup, me, say
         self._secret = setup.env.get(SECRET_VARIABLE, "")
         self._addresses = [i.address for i in me.interfaces if network.is_routable(i.address)]
@@ -78,11 +78,18 @@ class Server:
         self._lifelines: defaultdict[str, asyncio.Future[Lifeline]] = defaultdict(asyncio.Future)
         count, options = setup.launch.node_count, setup.options
         self._admits_late = setup.launch.admits_late
-        self._needed = count.least if count and options.min_nodes and self._admits_late else 0
+        self._needed = (
+            count.least if count and options.placement.min_nodes and self._admits_late else 0
+        )
         self._seats = setup.launch.size - 1  # whoever finds none has to wait for the meeting
         self._last_call: asyncio.TimerHandle | None = None
         self._latecomers: asyncio.Future[Latecomers] = asyncio.Future()
-        self._met = Met(me.host, options.node_timeout, options.outlives_nodes, self._admits_late)
+        self._met = Met(
+            me.host,
+            options.recovery.node_timeout,
+            options.recovery.outlives_nodes,
+            self._admits_late,
+        )
 
     async def run(self, listener: socket.socket | None, own_link: Link) -> Gathered | None:
         """Tells every member that they have met, or why not. `own_link` leads to the lead's own."""
@@ -119,7 +126,7 @@ class Server:
                 return
             elif not self._last_call:
                 loop = asyncio.get_running_loop()
-                self._last_call = loop.call_later(self._options.last_call, self._call_last)
+                self._last_call = loop.call_later(self._network.last_call, self._call_last)
 
     def _call_last(self) -> None:
         self._seats = 0
@@ -244,7 +251,7 @@ class Server:
         self._inbox.put_nowait((self._me, _NobodyComes(content["error"])))
 
     async def _settle(self) -> Gathered:
-        members, options, self._seats = self._membership.members, self._options, 0
+        members, self._seats = self._membership.members, 0
         plan_ranks(members)  # for its errors, which all members must hear
         networks: list[network.Network] = []
         if network.on_one_machine(members):
@@ -254,11 +261,13 @@ class Server:
         if choice.warning:
             self._say(f"warning: {choice.warning}")
         # Held from now on: a port that was only found free could go to another job.
-        store_socket = sockets.listen_anywhere(choice.address, options.port_range, self._me.host)
+        store_socket = sockets.listen_anywhere(
+            choice.address, self._network.port_range, self._me.host
+        )
         fresh_id = self._me.token[:12]
         site = Site(
-            run_id=self._launch.scheduler.run_id() or fresh_id,
-            launch_id=options.rdzv_id if "rdzv_id" in options.sources else fresh_id,
+            run_id=self._launch.allocation.run_id() or fresh_id,
+            launch_id=self._network.rdzv_id if "rdzv_id" in self._network.sources else fresh_id,
             store_address=choice.address,
             store_port=store_socket.getsockname()[1],
             interfaces={m.token: s for m, s in zip(members, choice.settings, strict=True)},

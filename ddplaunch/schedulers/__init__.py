@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from ddplaunch.schedulers import mpi, slurm
-from ddplaunch.schedulers.base import Scheduler
+from ddplaunch.schedulers.base import Allocation
 from ddplaunch.schedulers.slurm.inherited import without_inherited
 
 __all__ = ["detect", "without_inherited"]
 
 
-def detect(env: Mapping[str, str]) -> Scheduler:
+def detect(env: Mapping[str, str]) -> Allocation:
     """The innermost one: mpirun may run inside a Slurm job."""
-    outer = slurm.detect(env) or Scheduler()
+    outer = slurm.detect(env) or Allocation()
     return mpi.detect(env, outer) or outer

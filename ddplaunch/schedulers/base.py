@@ -1,12 +1,14 @@
 """What the rest of ddplaunch may know of a scheduler. The defaults describe having none."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from ddplaunch.detect.machine import Grant
-from ddplaunch.options import Options
+from ddplaunch.options import Placement, Recovery
 
 Delivery = Literal["sent", "no agents", "try again"]
+# Why the scheduler has sent TERM. With "owed", it has promised the job a requeue.
+Ending = Literal["out of time", "owed"]
 
 
 class Task(NamedTuple):
@@ -72,132 +74,124 @@ class Advice(NamedTuple):
     without_shell: str = ""  # for a run that may lose nodes, in tasks that we did not start
 
 
-# The members of Scheduler that are about the allocation, whoever has started the tasks in it.
-JOB_MEMBERS = (
-    *("job_id", "requeues", "run_id", "log_folder", "shares_folder", "rank_variables"),
-    *("grace_s", "kill_wait_s", "requeue", "is_preempted", "seconds_left", "is_requeue_due"),
-    *("holds", "has_lost", "log_of_lost_shell", "cancel", "job_words"),
-)
+class JobControl:
+    """Questions and orders to the scheduler's controller. Each may block, so use a thread."""
+
+    def node_address(self, host: str) -> str:
+        return ""
+
+    def kill_wait_s(self) -> float | None:
+        """After a TERM, return how long after it KILL will come, or None if it will not."""
+        return None
+
+    def seconds_left(self) -> float | None:
+        """Return the time until the limit or the end of a grace time, if that is known."""
+        return None
+
+    def is_preempted(self) -> bool:
+        """Tell whether the job is in the grace time of a pre-emption."""
+        return False
+
+    def why_ending(self) -> Ending | None:
+        """After a TERM, say whether the time limit or pre-emption has sent it."""
+        return None
+
+    def requeue(
+        self, max_requeues: int, say: Callable[[str], None], leave_out: Sequence[str]
+    ) -> int:
+        """Requeue the job. Return the exit status, which is 0 only if the job will run again."""
+        say("not requeued: this is no Slurm job. Run the same command again to resume.")
+        return 1
+
+    def cancel(self) -> None:
+        pass
+
+    def job_has_node(self, host: str, without: str = "") -> bool | None:
+        """Tell whether the job runs on `host` but not on `without`; None if we cannot ask."""
+        return None
+
+    def has_lost(self, host: str) -> bool:
+        """Tell whether the scheduler too gets no answer from this host."""
+        return False
+
+    def log_of_lost_script(self, host: str) -> str | None:
+        """Return the job's log file, if the job's own script ran on `host`."""
+        return None
+
+    def drop_nodes(self, hosts: Sequence[str], say: Callable[[str], None]) -> None:
+        """Take lost nodes out of the job, which is to go on."""
 
 
-class Scheduler:
+class StepStarter:
+    """How an outer launcher starts an agent on each node, and reaches those agents."""
+
+    def without_command(self) -> Shell | None:
+        """Say what to do if the starting command is missing here, or return None if it is there."""
+        return None
+
+    def plan(self, placement: Placement, recovery: Recovery, agent: Sequence[str]) -> Starter:
+        raise NotImplementedError
+
+    def warning(self) -> str | None:
+        return None
+
+    def signal_agents(self, starter_pid: int, number: int) -> Delivery:
+        """Have the scheduler deliver a signal. This may block."""
+        raise NotImplementedError
+
+    def filter_srun_errors(self, stderr: bytes) -> tuple[bytes, bytes]:
+        """Split the starter's lines into those to show, and those that blame nodes at random."""
+        return stderr, b""
+
+
+class Allocation:
+    """The facts of the job that this process runs in. None of its methods blocks."""
+
     job_id = ""  # empty unless this process runs in an allocation, whose GPUs alone are ours
     requeues = 0
     signals_every_process = False  # so ranks may have had a signal before we pass it on
     stands_by = False  # another task runs this command for the whole node
     unjoinable: str | None = None  # the variable of a launcher whose processes we cannot join
+    grace_s: float | None = None  # for ranks to stop after a TERM, in place of --shutdown-timeout
+    lead_names: Sequence[str] = ()  # more names or addresses at which the lead may be
     advice = Advice()
+    job = JobControl()
+    steps = StepStarter()
 
     @property
     def task(self) -> Task | None:
+        return None
+
+    def shell(self) -> Shell | None:
         return None
 
     def grant(self) -> Grant:
         return Grant()
 
     def job_words(self) -> list[str]:
-        """For the start-up line."""
+        """Describe the job for the start-up line."""
         return []
 
     def run_id(self) -> str | None:
-        """An id that outlasts requeues."""
+        """Return an id that outlasts requeues."""
         return None
 
     def log_folder(self, pattern: str) -> str:
-        """--log-dir, with the scheduler's placeholders filled in."""
+        """Fill in the scheduler's placeholders in --log-dir."""
         return pattern
 
     def shares_folder(self, pattern: str) -> bool:
-        """Whether sibling jobs that were given this --log-dir are likely to write there too."""
+        """Tell whether sibling jobs with this --log-dir are likely to write there too."""
         return False
 
     def rank_variables(self, place: RankPlace, rewrite: bool) -> Mapping[str, object]:
-        """Its own variables, rewritten to agree with the rank that we have given."""
+        """Return the scheduler's variables for a rank, rewritten to agree with it if asked."""
         return {}
 
     def has_set(self, variable: str) -> bool:
-        """Whether the variable came with the job, and so from no launcher inside it."""
+        """Tell whether the variable came with the job, and so from no launcher inside it."""
         return False
-
-    def lead_names(self) -> Iterable[str]:
-        """More names or addresses at which the lead may be. It may block."""
-        return ()
 
     def idle_tasks_warning(self) -> str | None:
-        """For init() in a process that runs alone."""
+        """Return a warning for init() in a process that runs alone in a larger job."""
         return None
-
-    def grace_s(self, options: Options) -> float:
-        """How long ranks may go on after a TERM from outside, once one of them has failed."""
-        return options.shutdown_timeout
-
-    def kill_wait_s(self) -> float | None:
-        """Asked after a TERM: how long after it KILL will come, if it will. It may block."""
-        return None
-
-    def requeue(
-        self, max_requeues: int, say: Callable[[str], None], leave_out: Sequence[str] = ()
-    ) -> int:
-        """Returns the exit status, which is 0 only if the job will run again. It may block."""
-        say("not requeued: this is no Slurm job. Run the same command again to resume.")
-        return 1
-
-    def is_preempted(self) -> bool:
-        """Whether the job is in the grace time of a pre-emption. It may block."""
-        return False
-
-    def seconds_left(self) -> float | None:
-        """Until the time limit, or the end of a grace time; None if not known. It may block."""
-        return None
-
-    def is_requeue_due(self, at_time_limit: bool) -> bool:
-        """Asked after a TERM: whether the scheduler owes the job a requeue, or else, given
-        `at_time_limit`, whether the time limit or pre-emption sent it. It may block.
-        """
-        return False
-
-    # When a node is lost. Each of these may block.
-
-    def holds(self, host: str, without: str = "") -> bool | None:
-        """Whether the scheduler answers, and says that the job runs on `host` but not `without`.
-
-        None if there is no way to ask.
-        """
-        return None
-
-    def has_lost(self, host: str) -> bool:
-        """Whether the scheduler too gets no answer from it."""
-        return False
-
-    def log_of_lost_shell(self, host: str) -> str | None:
-        """The job's log file, if the job's own script ran on `host`."""
-        return None
-
-    def cancel(self) -> None:
-        pass
-
-    # For a shell. A scheduler that returns none needs none of the methods after this one.
-
-    def shell(self) -> Shell | None:
-        return None
-
-    def shell_warning(self) -> str | None:
-        return None
-
-    def without_starter(self) -> Shell | None:
-        """What a shell does if the starting command is missing here; None if it is there."""
-        return None
-
-    def starter(self, options: Options, agent: Sequence[str]) -> Starter:
-        raise NotImplementedError
-
-    def signal_agents(self, starter_pid: int, number: int) -> Delivery:
-        """It may block."""
-        raise NotImplementedError
-
-    def drop_nodes(self, hosts: Sequence[str], say: Callable[[str], None]) -> None:
-        """Take lost nodes out of the job, which is to go on. It may block."""
-
-    def sift(self, stderr: bytes) -> tuple[bytes, bytes]:
-        """Split the starter's lines into those to show, and those that blame nodes at random."""
-        return stderr, b""

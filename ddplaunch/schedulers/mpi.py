@@ -2,13 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ddplaunch import parsing
 from ddplaunch.detect.machine import Grant
 from ddplaunch.errors import UsageError
-from ddplaunch.schedulers.base import JOB_MEMBERS, Scheduler, Task
+from ddplaunch.schedulers.base import Allocation, Task
 
 
 class _Origin(NamedTuple):
@@ -55,9 +55,12 @@ _SIZES = (
 )
 # Above 0, so does each of these, for launchers that give no size.
 _RANKS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
+_OF_THE_JOB = """
+    job_id requeues grace_s job job_words run_id log_folder shares_folder rank_variables
+""".split()
 
 
-def detect(env: Mapping[str, str], outer: Scheduler) -> Scheduler | None:
+def detect(env: Mapping[str, str], outer: Allocation) -> Allocation | None:
     """Marks `outer` as unjoinable if some launcher of this kind says too little."""
     signs = [
         name
@@ -93,14 +96,14 @@ def _read_task(flavour: _Flavour, origin: _Origin, env: Mapping[str, str]) -> Ta
     )
 
 
-class Mpi(Scheduler):
+class Mpi(Allocation):
     """It starts the tasks. The job around it, if there is one, does the rest."""
 
     signals_every_process = True
 
-    def __init__(self, task: Task, mpirun_names: list[str], outer: Scheduler) -> None:
-        self._task, self._mpirun_names, self._outer = task, mpirun_names, outer
-        for name in JOB_MEMBERS:
+    def __init__(self, task: Task, mpirun_names: list[str], outer: Allocation) -> None:
+        self._task, self.lead_names, self._outer = task, mpirun_names, outer
+        for name in _OF_THE_JOB:
             setattr(self, name, getattr(outer, name))
         self.advice = outer.advice._replace(
             more_cpus="Give mpirun --bind-to none",
@@ -114,6 +117,3 @@ class Mpi(Scheduler):
     def grant(self) -> Grant:
         # mpirun may hand on the first host's name, and gives no task a GPU of its own.
         return self._outer.grant()._replace(host=None, gpus_per_task=0)
-
-    def lead_names(self) -> Iterable[str]:
-        return self._mpirun_names

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ddplaunch.errors import UsageError
-from ddplaunch.options import Options
+from ddplaunch.options import Placement
 
 
 class NodeCount(NamedTuple):
@@ -11,22 +11,22 @@ class NodeCount(NamedTuple):
     most: int  # any others wait as spares
 
 
-def plan_node_count(options: Options, nodes: int) -> NodeCount | None:
+def plan_node_count(placement: Placement, nodes: int) -> NodeCount | None:
     """None if every node must train. The spares are among `nodes`."""
-    if not options.spare_nodes and not options.min_nodes:
+    if not placement.spare_nodes and not placement.min_nodes:
         return None
-    left, has = nodes - options.spare_nodes, f"{nodes} node{'s' * (nodes > 1)}"
+    left, has = nodes - placement.spare_nodes, f"{nodes} node{'s' * (nodes > 1)}"
     if left < 1:
         raise UsageError(
-            f"{options.sources['spare_nodes']}={options.spare_nodes} leaves none of the job's "
+            f"{placement.sources['spare_nodes']}={placement.spare_nodes} leaves none of the job's "
             f"{has} to train. Ask for more nodes: the spares are among them."
         )
-    if not options.min_nodes or not options.nnodes:
+    if not placement.min_nodes or not placement.nnodes:
         return NodeCount(left, left)
-    if left < options.min_nodes:
-        spares = f", {options.spare_nodes} of them spare" * bool(options.spare_nodes)
+    if left < placement.min_nodes:
+        spares = f", {placement.spare_nodes} of them spare" * bool(placement.spare_nodes)
         raise UsageError(
-            f"{options.sources['nnodes']}={options.min_nodes}:{options.nnodes}, but the job has "
-            f"{has}{spares}. Lower that minimum, or ask for more nodes."
+            f"{placement.sources['nnodes']}={placement.min_nodes}:{placement.nnodes}, but "
+            f"the job has {has}{spares}. Lower that minimum, or ask for more nodes."
         )
-    return NodeCount(options.min_nodes, min(left, options.nnodes))
+    return NodeCount(placement.min_nodes, min(left, placement.nnodes))

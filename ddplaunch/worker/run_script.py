@@ -59,7 +59,7 @@ def _set_up(order: Order, forked: bool, monitor: RankMonitor | None, teardown: T
     if monitor and order.descriptors:
         monitor.sampler = progress.Sampler(current)
         loader_workers.install(watched=True)
-    if order.descriptors and "time-limit" in current.config.requeue_on:
+    if order.descriptors and "time-limit" in current.config.recovery.requeue_on:
         after_import("transformers.trainer", transformers.install)
     if current.config.debug:
         debug.install_checks()

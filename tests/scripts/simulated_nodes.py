@@ -19,7 +19,7 @@ from ddplaunch.plan.shape import plan_launch
 from ddplaunch.processes import allow_many_files
 from ddplaunch.protocol import Start
 from ddplaunch.rendezvous.join import attend
-from ddplaunch.schedulers.base import Scheduler
+from ddplaunch.schedulers.base import Allocation
 
 role, size = sys.argv[1], int(sys.argv[2])
 step = {
@@ -33,7 +33,7 @@ step = {
 LAUNCH = plan_launch(Options(), step, schedulers.detect(step))
 
 
-class Simulated(Scheduler):
+class Simulated(Allocation):
     task = None
 
     def __init__(self, task):
@@ -41,13 +41,13 @@ class Simulated(Scheduler):
 
 
 async def node(n):
-    scheduler = Simulated(LAUNCH.task._replace(rank=n, node_rank=n, leads=n == 0))
+    allocation = Simulated(LAUNCH.task._replace(rank=n, node_rank=n, leads=n == 0))
     cards = [
         Interface(name, [f"10.{subnet}.{n // 250}.{n % 250 + 1}"], 16, 10_000, name == "ib0")
         for name, subnet in (("eth0", 80), ("ib0", 81))
     ]
     me = Member(f"n{n}", f"stack{n}", f"token{n}", size, [None], node_rank=n, interfaces=cards)
-    launch = LAUNCH._replace(scheduler=scheduler, rank=n, node_rank=n)
+    launch = LAUNCH._replace(allocation=allocation, rank=n, node_rank=n)
     link, _, gathered = await attend(Setup(launch, Options(), os.environ, me.host, None), me, print)
     if gathered:
         for member, part in zip(

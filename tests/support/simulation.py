@@ -13,7 +13,7 @@ from collections import defaultdict
 
 from ddplaunch import protocol
 from ddplaunch.lead import events
-from ddplaunch.lead.attempt import Limits
+from ddplaunch.lead.attempt import Limits, Phase
 from ddplaunch.lead.roster import Roster
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
@@ -63,6 +63,8 @@ class Simulation:
         for _ in range(MAX_STEPS):
             if self.run.result:
                 return self.run.result
+            phase = self.run.attempt.phase
+            assert phase is Phase.RUNNING or self.run.deadline < math.inf, f"{phase} could hang"
             due = self._agenda[0][0] if self._agenda else math.inf
             assert min(due, self.run.deadline) < math.inf, "the lead waits for nothing"
             self.now = max(self.now, min(due, self.run.deadline))
@@ -131,7 +133,10 @@ class Simulation:
         if node in self.lost:
             return
         if isinstance(order, protocol.DropStore):
-            self._tell(node, protocol.StoreDropped(attempt))
+            if dice.random() < 0.95:
+                self._tell(node, protocol.StoreDropped(attempt))
+            else:
+                self.troubled.add(attempt)
         elif isinstance(order, protocol.Start):
             self._start(node, attempt, order.assignment.layout.ranks)
         assert self._attempt_on.get(node) == attempt or isinstance(order, protocol.DropStore)

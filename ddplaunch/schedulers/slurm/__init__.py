@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from ddplaunch.schedulers.base import Scheduler
+from ddplaunch.schedulers.base import Allocation
 
 
-def detect(env: Mapping[str, str]) -> Scheduler | None:
+def detect(env: Mapping[str, str]) -> Allocation | None:
     if "SLURM_JOB_ID" not in env:
         return None
-    from ddplaunch.schedulers.slurm.scheduler import Slurm
+    from ddplaunch.schedulers.slurm.allocation import Slurm
 
     return Slurm(env)

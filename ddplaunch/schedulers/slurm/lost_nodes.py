@@ -1,7 +1,6 @@
 """Keep a job alive when one of its nodes is lost. Its owner may do all of this."""
 
 import contextlib
-import re
 import tempfile
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from ddplaunch.errors import LaunchError
 from ddplaunch.ranges import compress_hosts, expand_hosts
 from ddplaunch.schedulers.slurm import commands
-from ddplaunch.schedulers.slurm.commands import ControllerAway, Record
+from ddplaunch.schedulers.slurm.commands import ControllerAway
 
 _RETRY_S = 2
 
@@ -46,26 +45,3 @@ def drop(
                 f"({str(error).splitlines()[-1].rstrip('.')}). The run goes on, but once that node "
                 "is DOWN, Slurm requeues or ends the job. Submit with --no-kill to keep it."
             )
-
-
-def held_hosts(parts: Sequence[Record], requeues: int) -> set[str]:
-    """Empty unless this start of the job is still running."""
-    running = (p for p in parts if p["JobState"] in commands.RUNNING)
-    return {
-        host for part in running if int(part["Restarts"]) <= requeues for host in hosts_in(part)
-    }
-
-
-def has_stopped_answering(host: str, env: Mapping[str, str]) -> bool:
-    with contextlib.suppress(LaunchError):
-        return bool(re.search(r"\bState=\S*(DOWN|NOT_RESP|\*)", commands.show("node", host, env)))
-    return False
-
-
-def log_of_lost_shell(job_id: str, host: str, env: Mapping[str, str]) -> str | None:
-    """The job's log, if its batch script ran on `host`, so that nothing else can write there."""
-    with contextlib.suppress(LaunchError):
-        shown = commands.show("job", job_id, env)
-        if any(job.get("BatchHost") == host for job in commands.parse_jobs(shown, job_id)[:1]):
-            return next(iter(re.findall(r"(?m)^   StdErr=(/.*)$", shown)), None)
-    return None

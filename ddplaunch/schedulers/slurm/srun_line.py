@@ -1,15 +1,18 @@
-"""Decide the srun line that gives one task on each node all of that node's GPUs and CPUs."""
+"""Start a step that gives one task on each node all of that node's GPUs and CPUs."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from shutil import which
 
-from ddplaunch.errors import UsageError
-from ddplaunch.options import Options
+from ddplaunch.errors import LaunchError, UsageError
+from ddplaunch.options import Placement, Recovery
 from ddplaunch.processes import escape_colons
 from ddplaunch.ranges import compress_counts
-from ddplaunch.schedulers.base import Starter
+from ddplaunch.schedulers.base import Delivery, Shell, Starter, StepStarter
 from ddplaunch.schedulers.node_count import plan_node_count
-from ddplaunch.schedulers.slurm.env import SAVED_TASKS, Component
+from ddplaunch.schedulers.slurm import commands
+from ddplaunch.schedulers.slurm.env import SAVED_TASKS, Component, read_components
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
 # srun would take these as requests for each task, and silently hand it only a part of its node.
@@ -20,6 +23,52 @@ _INHERITED_REQUESTS = re.compile(
     r"|EXACT|EXCLUSIVE|MEM_BIND(_\w+)?|STD(OUT|ERR)MODE)|SRUN_(CPUS_PER_TASK|OUTPUT|ERROR))(_(HET|PACK)_GROUP_[0-9]+)?"
 )
 _DIVERTS_OUTPUT = re.compile(r"-[oe].*|--(output|error)(=.*)?")
+# Every agent exits with the job's status, so these lines would blame each node in turn.
+_SRUN_BLAME = rb"(?m)^srun: error: \S+: tasks? [\d,-]+: Exited with exit code \d+\n"
+_NO_BINDING = b"srun: cluster configuration lacks support for cpu binding\n"  # we asked for none
+
+
+class Srun(StepStarter):
+    def __init__(self, job_id: str, env: Mapping[str, str]) -> None:
+        self._job_id, self._env = job_id, env
+
+    def without_command(self) -> Shell | None:
+        """In a container that has no srun, a job of one node runs in place."""
+        if which("srun", path=self._env.get("PATH")):
+            return None
+        parts = read_components(self._job_id, self._env)
+        if (nodes := sum(part.nodes for part in parts)) > 1:
+            raise LaunchError(
+                f"job {self._job_id} has {nodes} nodes, but srun is not on PATH here. Put srun "
+                "outside the container: `srun apptainer exec IMAGE ddplaunch train.py`."
+            )
+        reason = f"job {self._job_id} has one node, and there is no srun"
+        return Shell(reason, True, parts[0].tasks_per_node[0])
+
+    def plan(self, placement: Placement, recovery: Recovery, agent: Sequence[str]) -> Starter:
+        parts = read_components(self._job_id, self._env)
+        records = commands.show_job_if_possible(self._job_id, self._env)
+        gpus, others = gpus_of(parts, records, self._env), other_gres_of(parts, records)
+        return plan_step(parts, gpus, placement, recovery, self._env, agent, others)
+
+    def warning(self) -> str | None:
+        is_batch = self._env.get("ENVIRONMENT") == "BATCH" and "SLURM_TASK_PID" in self._env
+        if not is_batch or self._env["SLURM_TASK_PID"] == str(os.getpid()):
+            return None
+        return (
+            "the batch script does not exec ddplaunch itself, so a cancel, the time limit or "
+            "pre-emption would lose the ranks' last output, the report and any requeue; a wrapper "
+            "such as `conda run` may too. Write `exec ddplaunch`."
+        )
+
+    def signal_agents(self, starter_pid: int, number: int) -> Delivery:
+        return commands.signal_step(self._job_id, starter_pid, number, self._env)
+
+    def filter_srun_errors(self, stderr: bytes) -> tuple[bytes, bytes]:
+        if b"srun: " not in stderr:
+            return stderr, b""
+        shown = re.sub(_SRUN_BLAME, b"", stderr).replace(_NO_BINDING, b"")
+        return shown, b"".join(re.findall(_SRUN_BLAME, stderr))
 
 
 def gpus_of(
@@ -70,18 +119,19 @@ def guess_gpus(component: Component, group: int, env: Mapping[str, str]) -> int:
 def plan_step(
     components: Sequence[Component],
     gpus: Sequence[int],
-    options: Options,
+    placement: Placement,
+    recovery: Recovery,
     env: Mapping[str, str],
     command: Sequence[str],
     other_gres: Sequence[str] = (),
 ) -> Starter:
     nodes = sum(component.nodes for component in components)
-    plan_node_count(options, nodes)  # for its errors
-    if options.nnodes not in (None, nodes) and not options.min_nodes:
+    plan_node_count(placement, nodes)  # for its errors
+    if placement.nnodes not in (None, nodes) and not placement.min_nodes:
         raise UsageError(
-            f"{options.sources['nnodes']}={options.nnodes}, but the job has {nodes} nodes. Drop "
-            f"it, or use a part of the job with `srun -N{options.nnodes} --ntasks-per-node=1 "
-            "ddplaunch ...`."
+            f"{placement.sources['nnodes']}={placement.nnodes}, but the job has {nodes} nodes. "
+            f"Drop it, or use a part of the job with `srun -N{placement.nnodes} "
+            "--ntasks-per-node=1 ddplaunch ...`."
         )
     srun = ["srun"]
     for group, (component, total) in enumerate(zip(components, gpus, strict=True)):
@@ -91,11 +141,11 @@ def plan_step(
         # A site's --kill-on-bad-exit would kill the lead before it has reported.
         srun += ["--cpu-bind=none", "--export=ALL", "--kill-on-bad-exit=0"]
         # Nor may the step end with a node, or some time after a lost node's agent has.
-        srun += ["--no-kill", "--wait=0"] if options.outlives_nodes else []
+        srun += ["--no-kill", "--wait=0"] if recovery.outlives_nodes else []
         srun += [f"--gpus={total}"] if total else []
         # A step that asks for any GRES gets none that it does not name.
         srun += [f"--gres={gres}" for gres in other_gres[group : group + 1] if gres and total]
-        srun += [*options.srun_args, *map(escape_colons, command)]
+        srun += [*placement.srun_args, *map(escape_colons, command)]
     tasks = [count for component in components for count in component.tasks_per_node]
     step_env = {
         name: value
@@ -106,5 +156,5 @@ def plan_step(
     if len({name.split("_")[3] for name in memory}) > 1:  # one is inherited; srun refuses both
         step_env = {name: value for name, value in step_env.items() if name not in memory}
     step_env[SAVED_TASKS] = compress_counts(tasks)
-    diverted = any(map(_DIVERTS_OUTPUT.fullmatch, options.srun_args))
+    diverted = any(map(_DIVERTS_OUTPUT.fullmatch, placement.srun_args))
     return Starter(srun, step_env, tasks, sum(gpus), carries_output=not diverted)
