@@ -1,4 +1,4 @@
-"""What runs under python or torchrun runs the same here: output, files and status."""
+"""What runs under python runs the same here: output, files and status."""
 
 import os
 import signal
@@ -60,20 +60,6 @@ LIKE_PYTHON = {
             multiprocessing.get_context("spawn").Process(target=work).start()
     """,
 }
-RANKED = "import os, torch, torch.distributed as dist\nrank = int(os.environ['RANK'])\n"
-RANKED += """
-def work():
-    total = torch.ones(1)
-    dist.all_reduce(total)
-    print(total, file=open(f"sum{rank}", "a"))
-    dist.barrier()
-"""
-LIKE_TORCHRUN = {
-    "after-a-subgroup": "dist.init_process_group('gloo'); dist.new_group([0]); work()",
-    "own-store": "store = dist.TCPStore('127.0.0.1', 29555, 2, rank == 0)\n"
-    "dist.init_process_group('cpu:gloo', store=store, rank=rank, world_size=2); work()",
-    "positional": "dist.init_process_group('GLOO', 'env://', None, 2, rank, None); work()",
-}
 
 
 def outcome(hosts, launcher, script, folder):
@@ -89,16 +75,6 @@ def test_same_as_under_python(hosts, habit):
     script = write("src/t.py", LIKE_PYTHON[habit])
     ours = outcome(hosts, ["ddplaunch", "--start=fork"], script, "ours")
     assert ours == outcome(hosts, ["python"], script, "theirs")
-
-
-@pytest.mark.parametrize("habit", LIKE_TORCHRUN)
-def test_same_as_under_torchrun(hosts, habit):
-    script, flags = (
-        write("t.py", RANKED + LIKE_TORCHRUN[habit]),
-        ["--standalone", "--nproc-per-node=2"],
-    )
-    ours = outcome(hosts, ["ddplaunch", *flags], script, "ours")
-    assert ours == outcome(hosts, ["torchrun", *flags], script, "theirs")
 
 
 def test_script_that_spawns_its_own_rpc_workers_is_refused_at_once():

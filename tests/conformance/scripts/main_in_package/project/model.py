@@ -1,0 +1,3 @@
+import torch
+
+WEIGHTS = torch.ones(2)

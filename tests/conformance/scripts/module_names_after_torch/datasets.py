@@ -1,0 +1,3 @@
+import os
+
+WHOSE = f"the data of rank {os.environ.get('RANK')}"

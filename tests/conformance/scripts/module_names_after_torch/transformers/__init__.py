@@ -1,0 +1,3 @@
+import os
+
+WHOSE = f"the models of rank {os.environ.get('RANK')}"

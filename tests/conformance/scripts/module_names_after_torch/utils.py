@@ -1,0 +1,3 @@
+import os
+
+WHOSE = f"the helpers of rank {os.environ.get('RANK')}"
