@@ -1,12 +1,12 @@
 """A script that can also start its own ranks runs when that branch is not taken."""
 
-import os
+import argparse
 
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
 
-def worker(rank, size):
+def worker(rank=-1, size=-1):
     dist.init_process_group("gloo", rank=rank, world_size=size)
     print(f"trained as rank {dist.get_rank()}\n", end="")
     dist.barrier()
@@ -14,7 +14,9 @@ def worker(rank, size):
 
 
 if __name__ == "__main__":
-    if "RANK" in os.environ:
-        worker(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--gpus", type=int, default=0)
+    if gpus := parser.parse_args().gpus:
+        mp.spawn(worker, args=(gpus,), nprocs=gpus)
     else:
-        mp.spawn(worker, args=(2,), nprocs=2)
+        worker()
