@@ -9,11 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ddplaunch.history.records import JobRecord, LaunchRecord
-from ddplaunch.jobfile.log_paths import Log
+from ddplaunch.jobfile.log_paths import NO_TASK, Log
 from ddplaunch.schedulers.slurm.queue import ENDED, TaskState
 
 _TAIL_BYTES, _LONGEST_LINE = 4096, 400
-_NO_TASK = "4294967294"  # what %a stands for outside an array
 
 
 class Task(NamedTuple):
@@ -118,7 +117,7 @@ def _logs(
     places: list[TaskState | LaunchRecord] = [*launches, *filter(None, [slurm])]
     own_id = next((each.own_id for each in places if each.own_id), "") if task else job.job_id
     host = next((each.host for each in reversed(places) if each.host), "").partition(".")[0]
-    known = {**shared_placeholders(job), "a": task or _NO_TASK, "j": own_id, "J": own_id, "N": host}
+    known = {**shared_placeholders(job), "a": task or NO_TASK, "j": own_id, "J": own_id, "N": host}
     paths = []
     for log in map(Log._make, job.logs):
         path = log.path({letter: value for letter, value in known.items() if value})

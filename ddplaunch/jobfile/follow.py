@@ -6,50 +6,51 @@ import time
 from collections.abc import Mapping, Set
 
 from ddplaunch.errors import LaunchError, say
+from ddplaunch.jobfile.log_paths import NO_TASK
 from ddplaunch.jobfile.submit import Submission
 from ddplaunch.jobfile.units import array_tasks
-from ddplaunch.schedulers.slurm import commands, queue
+from ddplaunch.ranges import compress_numbers
+from ddplaunch.schedulers.slurm import queue
+from ddplaunch.schedulers.slurm.queue import TaskState
 
-_FORGOTTEN = "FORGOTTEN_BY_SLURM"  # not a success, since nobody knows
+_FORGOTTEN = "FORGOTTEN_BY_SLURM"  # This is no success, since nobody knows how the task ended.
 _ENDED = {*queue.ENDED, _FORGOTTEN}
 READ_INTERVAL_S = 0.25
 # The controller is shared, so a job that stays as it is gets asked about less and less often.
 _LONGEST_ASK_INTERVAL_S = 10
 
-Record = dict[str, str]
+States = dict[str, TaskState]  # by task number, which is empty outside an array
 
 
 def follow(job: Submission, env: Mapping[str, str], chosen: Set[str] | None = None) -> int:
-    """Return the job's status; for an array, that of the first `chosen` task that failed."""
-    is_alone = len(chosen or ()) == 1
-    asked_for = f"{job.job_id}_{min(chosen)}" if chosen and is_alone else job.job_id
+    """Stream a job's logs until it ends, and return the status of its first task that failed."""
     if job.cluster:
         env = {**env, "SLURM_CLUSTERS": job.cluster}
-    tasks: dict[str, Record] = {}  # kept here, as Slurm soon forgets those that have ended
+    is_alone = len(chosen or ()) == 1
+    known: States = {}  # Slurm soon forgets the tasks that have ended, so they are kept here.
     tails: dict[str, Tail] = {}
     changed_at = time.monotonic()
     while True:
-        shown = _ask(asked_for, env)
-        records = [record for record in shown if _is_chosen(record, chosen)]
-        unfinished = {key for key, task in tasks.items() if task["JobState"] not in _ENDED}
-        gone = [tasks.pop(key) for key in unfinished - set(map(_key, records))] if shown else []
-        # A range of tasks that wait is gone whenever one of them starts.
-        if forgotten := [task for task in gone if _key(task).isdecimal()]:
-            records += _recall(job.job_id, forgotten, env)
-        for record in records:
-            before, tasks[_key(record)] = tasks.get(_key(record)), record
-            if before and _describe(before) == _describe(record):
+        states = _ask(job.job_id, known, env)
+        changes: dict[str, list[str]] = {}
+        for task, state in states.items():
+            if chosen and task not in chosen:
                 continue
-            for path in _log_paths(job, record):
-                tag = None if is_alone else record.get("ArrayTaskId")
-                tail = tails.setdefault(path, Tail(path, tag))
-                tail.ended = record["JobState"] in _ENDED
+            before, known[task] = known.get(task), state
+            if before and _describe(before) == _describe(state):
+                continue
+            changes.setdefault(_describe(state), []).append(task)
+            for path in _log_paths(job, task, state):
+                tail = tails.setdefault(path, Tail(path, None if is_alone else task))
+                tail.ended = state.state in _ENDED
                 tail.copy()
-            say(_describe(record))
+        for change, tasks in changes.items():
+            numbers = f"_{compress_numbers(map(int, tasks))}" if tasks[0] else ""
+            say(f"job {job.job_id}{numbers}: {change}")
             changed_at = time.monotonic()
-        if shown and all(record["JobState"] in _ENDED for record in records):
-            in_order = sorted(tasks.values(), key=_task_number)
-            return next(filter(None, map(_status, in_order)), int(not tasks))
+        if states and all(state.state in _ENDED for state in known.values()):
+            statuses = [known[task].status for task in sorted(known, key=lambda n: int(n or 0))]
+            return next(filter(None, statuses), 0) if known else 1
         interval_s = min((time.monotonic() - changed_at) / 5, _LONGEST_ASK_INTERVAL_S)
         for _ in range(2 + int(interval_s / READ_INTERVAL_S)):
             time.sleep(READ_INTERVAL_S)
@@ -58,72 +59,49 @@ def follow(job: Submission, env: Mapping[str, str], chosen: Set[str] | None = No
                     tail.copy()
 
 
-def _key(record: Record) -> str:
-    """Not a task's own id, which changes when it leaves the queue."""
-    return record.get("ArrayTaskId", record["JobId"])
-
-
-def _is_chosen(record: Record, chosen: Set[str] | None) -> bool:
-    """Tasks that wait share a record."""
-    tasks = map(str, array_tasks(record.get("ArrayTaskId", "")))
-    return not chosen or not chosen.isdisjoint(tasks)
-
-
-def _ask(job_id: str, env: Mapping[str, str]) -> list[Record]:
-    """The job's records, one for each array task; none while the controller is away."""
+def _ask(job_id: str, known: States, env: Mapping[str, str]) -> States:
+    """Ask squeue about a job, then sacct. Return nothing while the controller is away."""
     try:
-        return commands.show_job(job_id, env)
+        queued = queue.queued(job_id, env)
     except LaunchError as error:
-        if "Invalid job id" in str(error):
-            if records := commands.accounted_jobs(job_id, env):
-                return records
-            raise LaunchError(
-                f"Slurm no longer knows job {job_id}. See how it ended with `sacct -j {job_id}`."
-            ) from None
         say(f"still waiting for Slurm: {error}")
-    return []
+        return {}
+    # Under a short MinJobAge, a task may end and be forgotten between two questions.
+    gone = [task for task in known if task not in queued and known[task].state not in _ENDED]
+    if queued and not gone:
+        return queued
+    accounted: States = {}
+    for _, tasks, state in queue.accounted([job_id], env):
+        for task in list(map(str, array_tasks(tasks))) or [""]:
+            # A task's own line is newer than that of the range in which it waited.
+            if task == tasks or task not in accounted:
+                accounted[task] = state
+    if not queued and not accounted:
+        raise LaunchError(
+            f"Slurm no longer knows job {job_id}. See how it ended with `sacct -j {job_id}`."
+        )
+    for task in gone:
+        queued[task] = accounted.get(task) or known[task]._replace(state=_FORGOTTEN, status=1)
+    return queued or accounted
 
 
-def _recall(job_id: str, forgotten: list[Record], env: Mapping[str, str]) -> list[Record]:
-    """Under a short MinJobAge, a task may end and be forgotten between two questions."""
-    known = {_key(record): record for record in commands.accounted_jobs(job_id, env)}
-    unknown = {"JobState": _FORGOTTEN, "ExitCode": "0:0"}
-    return [known.get(_key(task), task | unknown) for task in forgotten]
-
-
-def _log_paths(job: Submission, record: Record) -> list[str]:
-    if "BatchHost" not in record:
-        return []  # it has not started
-    own = {
-        **dict.fromkeys("Jj", record["JobId"]),
-        "a": record.get("ArrayTaskId", "4294967294"),
-        "N": record["BatchHost"].partition(".")[0],
-    }
+def _log_paths(job: Submission, task: str, state: TaskState) -> list[str]:
+    if not state.host:  # The task has not started.
+        return []
+    host = state.host.partition(".")[0]
+    own = {"J": state.own_id, "j": state.own_id, "a": task or NO_TASK, "N": host}
     return [log.path(job.placeholders | own) for log in job.logs]
 
 
-def _describe(record: Record) -> str:
-    name, state = record["JobId"], record["JobState"]
-    if "ArrayTaskId" in record:
-        name = f"{record['ArrayJobId']}_{record['ArrayTaskId']}"
-    detail = ""
-    if state == "PENDING" and record["Reason"] != "None":
-        detail = f" ({record['Reason']})"
-    elif state == "RUNNING":
-        detail = f" on {record['NodeList']}"
-    elif state in _ENDED and _status(record):
-        detail = f" with status {_status(record)}"
-    requeues = f", after requeue {record['Restarts']}" if record["Restarts"] != "0" else ""
-    return f"job {name}: {state.lower().replace('_', ' ')}{detail}{requeues}"
-
-
-def _task_number(record: Record) -> int:
-    number = record.get("ArrayTaskId", "")
-    return int(number) if number.isdecimal() else sys.maxsize
-
-
-def _status(record: Record) -> int:
-    return queue.exit_status(record["ExitCode"], record["JobState"])
+def _describe(task: TaskState) -> str:
+    text = task.state.lower().replace("_", " ")
+    if task.state == "PENDING" and task.reason:
+        text += f" ({task.reason})"
+    elif task.state == "RUNNING":
+        text += f" on {task.nodes}"
+    elif task.state in _ENDED and task.status:
+        text += f" with status {task.status}"
+    return f"{text}, after requeue {task.requeues}" if task.requeues else text
 
 
 class Tail:

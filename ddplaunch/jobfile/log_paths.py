@@ -9,6 +9,8 @@ from typing import NamedTuple
 from ddplaunch.errors import UsageError
 from ddplaunch.schedulers.slurm.file_names import fill_in
 
+NO_TASK = "4294967294"  # Slurm puts this for %a outside an array.
+
 
 class Log(NamedTuple):
     """One of sbatch's file name patterns, and the folder that it is relative to."""

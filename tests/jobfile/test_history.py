@@ -50,7 +50,9 @@ def test_sweep_is_shown_read_and_resubmitted_also_once_slurm_has_forgotten_it(hi
     assert re.fullmatch(r"rank 0 on gpu\d+ exited with status 3", tasks[1]["reason"])
     assert tasks[2]["reason"] == "no such module"
     assert history.tasks(job, env=history.forgetful())[:3] == tasks[:3]
-    accounting = history.forgetful(f'echo "{job}_[3%2]|{job}|CANCELLED by 0|0:0|00:00:00"')
+    accounting = history.forgetful(
+        f'echo "{job}_[3%2]|{job}|CANCELLED by 0|0:0|00:00:00|None assigned"'
+    )
     assert history.tasks("task", env=accounting)[3]["state"] == "cancelled"
 
     assert "\n[1] ran -t hf_abc --code 3\n" in history.out("logs", job)

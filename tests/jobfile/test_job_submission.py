@@ -137,12 +137,12 @@ def test_job_cancelled_before_it_ran_is_no_success(cluster):
 
 
 def test_follow_outlasts_a_controller_that_is_away_but_not_one_that_forgot_the_job(cluster):
-    scontrol = """#!/bin/bash
+    squeue = """#!/bin/bash
         echo >> calls
         (($(wc -l < calls) > 2)) || { echo "Unable to contact slurm controller" >&2; exit 1; }
-        PATH=${PATH#*:} exec scontrol show job 999999
+        PATH=${PATH#*:} exec squeue --jobs=999999
     """
-    path = f"{write('bin/scontrol', scontrol, 0o755).parent.absolute()}:{cluster.env['PATH']}"
+    path = f"{write('bin/squeue', squeue, 0o755).parent.absolute()}:{cluster.env['PATH']}"
     result = start(cluster, "--follow", "--hold", "train.py", env={"PATH": path}).finish()
     assert result.status == 1
     assert re.search("still waiting for Slurm: Unable .*\n.*no longer knows job", result.err)
@@ -180,8 +180,38 @@ def test_json_describes_the_submission_and_stays_out_of_the_job(cluster):
 
 
 def test_follow_asks_accounting_about_a_job_that_slurm_has_forgotten(cluster):
-    write("bin/sacct", '#!/bin/bash\necho "7|7|FAILED|3:0|gpu08"\n', 0o755)
-    scontrol = "#!/bin/bash\nPATH=${PATH#*:} exec scontrol show job 999999\n"
-    path = f"{write('bin/scontrol', scontrol, 0o755).parent.absolute()}:{cluster.env['PATH']}"
-    result = start(cluster, "--follow", "--hold", "train.py", env={"PATH": path}).finish()
-    assert (result.status, "failed with status 3" in result.err) == (3, True)
+    write("bin/sacct", '#!/bin/bash\necho "7|7|FAILED|3:0|00:00:01|gpu[08-09]"\n', 0o755)
+    write("gpu08.log", "ran\n")
+    squeue = "#!/bin/bash\nPATH=${PATH#*:} exec squeue --jobs=999999\n"
+    path = f"{write('bin/squeue', squeue, 0o755).parent.absolute()}:{cluster.env['PATH']}"
+    flags = ["--follow", "--hold", "--output=%N.log", "train.py"]
+    result = start(cluster, *flags, env={"PATH": path}).finish()
+    assert result[:2] == (3, "ran\n") and "failed with status 3" in result.err
+
+
+@pytest.mark.parametrize(
+    ("accounting", "status", "said"),
+    [
+        ("echo '7_0|8|FAILED|3:0|00:00:01|gpu08'", 3, "job 7_0: failed with status 3"),
+        ("exit 1", 1, "job 7_0: forgotten by slurm"),
+    ],
+)
+def test_follow_on_another_cluster_misses_no_task_that_is_forgotten(accounting, status, said):
+    squeue = r"""#!/bin/bash
+        [[ $SLURM_CLUSTERS = far ]] || { echo "Invalid job id" >&2; exit 1; }
+        row() { printf '%s\x1f' "$1" 7 "$2" N/A "$3" 0 0:01 0 None gpu08 gpu08; echo $'\x1e'; }
+        echo "CLUSTER: far"
+        if [[ -e asked ]]; then row 7 1 COMPLETED; else row 8 0 RUNNING; row 7 1 RUNNING; fi
+        : > asked
+    """
+    write("bin/squeue", squeue, 0o755)
+    write("bin/sacct", f"#!/bin/bash\n{accounting}\n", 0o755)
+    folder = write("bin/sbatch", "#!/bin/bash\necho '7;far'\n", 0o755).parent.absolute()
+    result = sbatch(
+        "--follow",
+        "--array=0-1",
+        "train.py",
+        env={"PATH": f"{folder}:{Path(sys.executable).parent}"},
+    )
+    assert result.status == status and said in result.err
+    assert "job 7_0-1: running on gpu08" in result.err

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from ddplaunch.errors import LaunchError
-from ddplaunch.ranges import expand_hosts
 from ddplaunch.schedulers.base import Delivery
 
 Record = dict[str, str]
@@ -134,22 +133,3 @@ def signal_step(job_id: str, srun_pid: int, number: int, env: Mapping[str, str])
     except LaunchError:  # the job is ending, and its steps have had their signal
         return "no agents"
     return "sent"
-
-
-def accounted_jobs(job_id: str, env: Mapping[str, str]) -> list[Record]:
-    """What accounting knows of a job that the controller has forgotten, in scontrol's keys."""
-    fields = "--format=JobIDRaw,JobID,State,ExitCode,NodeList"
-    try:
-        rows = call(["sacct", "-nPX", f"--jobs={job_id}", fields], env).splitlines()
-    except LaunchError:
-        return []
-    records = []
-    for number, name, state, code, nodes in (row.split("|") for row in rows if row.count("|") == 4):
-        record = {"JobId": number, "JobState": state.partition(" ")[0], "ExitCode": code}
-        record |= {"NodeList": nodes, "Reason": "None", "Restarts": "0"}
-        if "_" in name:
-            record["ArrayJobId"], record["ArrayTaskId"] = name.split("_")
-        with contextlib.suppress(ValueError):
-            record["BatchHost"] = expand_hosts(nodes)[0]
-        records.append(record)
-    return records

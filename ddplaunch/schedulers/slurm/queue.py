@@ -1,10 +1,12 @@
 """What squeue and sacct know of many jobs, in one call each."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ddplaunch.errors import LaunchError
+from ddplaunch.ranges import expand_hosts
 from ddplaunch.schedulers.slurm import commands
 
 ENDED = {
@@ -14,8 +16,11 @@ ENDED = {
 # A job's name and paths may hold any printable character, and a line break.
 _FIELD_END, _ROW_END = "\x1f", "\x1e"
 _NOTHING = ("N/A", "n/a", "(null)", "None")
-_OF_A_TASK = "JobID ArrayJobID ArrayTaskID HetJobOffset State exit_code TimeUsed RestartCnt Reason"
-_OF_A_JOB = "BatchHost BatchFlag SubmitTime Name Command WorkDir STDOUT STDERR"
+_OF_A_TASK = """
+    JobID ArrayJobID ArrayTaskID HetJobOffset State exit_code TimeUsed RestartCnt Reason
+    BatchHost NodeList
+"""
+_OF_A_JOB = "BatchFlag SubmitTime Name Command WorkDir STDOUT STDERR"
 _ASKED_FOR = """
     Partition Account QOS TimeLimit Feature NumNodes NumTasks NTPerNode cpus-per-task
     cpus-per-tres tres-per-node tres-per-job tres-per-task
@@ -35,6 +40,7 @@ class TaskState(NamedTuple):
     own_id: str = ""  # what %j stands for
     host: str = ""
     reason: str = ""
+    nodes: str = ""
 
 
 def exit_status(exit_code: str, state: str) -> int:
@@ -81,15 +87,27 @@ def own_task(env: Mapping[str, str]) -> Row | None:
     return next((row for row in rows if row["JobID"] == own_id), None)
 
 
+def queued(job_id: str, env: Mapping[str, str]) -> dict[str, TaskState]:
+    """Return the state of each task of one job, or nothing if the controller has forgotten it."""
+    try:
+        rows = _squeue([f"--jobs={job_id}", "--array"], _OF_A_TASK.split(), env)
+    except LaunchError as error:
+        if "Invalid job id" not in str(error):
+            raise
+        return {}
+    return {row["ArrayTaskID"]: state_of(row) for row in rows if row["ArrayJobID"] == job_id}
+
+
 def state_of(row: Row) -> TaskState:
     return TaskState(
-        row["State"],
-        exit_status(row["exit_code"] or "0", row["State"]),
-        _seconds(row["TimeUsed"]),
-        int(row["RestartCnt"] or 0),
-        row["JobID"],
-        row["BatchHost"],
-        row["Reason"],
+        state=row["State"],
+        status=exit_status(row["exit_code"] or "0", row["State"]),
+        elapsed_s=_seconds(row["TimeUsed"]),
+        requeues=int(row["RestartCnt"] or 0),
+        own_id=row["JobID"],
+        host=row["BatchHost"],
+        reason=row["Reason"],
+        nodes=row["NodeList"],
     )
 
 
@@ -100,18 +118,21 @@ def _seconds(clock: str) -> int:
 
 def accounted(job_ids: Iterable[str], env: Mapping[str, str]) -> list[tuple[str, str, TaskState]]:
     """Each job's id, its tasks as in `3` or `[0-7%2]`, and their state. None with no accounting."""
-    fields = "--format=JobID,JobIDRaw,State,ExitCode,Elapsed"
+    fields = "--format=JobID,JobIDRaw,State,ExitCode,Elapsed,NodeList"
     try:
         output = commands.call(
             ["sacct", "-nPX", f"--jobs={','.join(job_ids)}", fields], _plain(env)
         )
     except LaunchError:
         return []
-    pattern = r"(?m)^(\d+)(?:\+0)?(?:_([^|]+))?\|(\d+)\|(\w+)[^|]*\|(\d+:\d+)\|([^|\n]*)$"
-    return [
-        (job_id, tasks, TaskState(state, exit_status(code, state), _seconds(clock), 0, own_id))
-        for job_id, tasks, own_id, state, code, clock in re.findall(pattern, output)
-    ]
+    pattern = r"(?m)^(\d+)(?:\+0)?(?:_([^|]+))?\|(\d+)\|(\w+)[^|]*\|(\d+:\d+)\|(.*)\|(.*)$"
+    found = []
+    for job_id, tasks, own_id, state, code, clock, nodes in re.findall(pattern, output):
+        known = TaskState(state, exit_status(code, state), _seconds(clock), own_id=own_id)
+        with contextlib.suppress(ValueError):  # A job that never ran has "None assigned".
+            known = known._replace(host=expand_hosts(nodes)[0], nodes=nodes)
+        found.append((job_id, tasks, known))
+    return found
 
 
 def cluster_name(env: Mapping[str, str]) -> str:
