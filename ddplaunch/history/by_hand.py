@@ -11,11 +11,6 @@ from ddplaunch.jobfile import project
 from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.queue import Row
 
-_AS_SHOWN = {"Partition": "partition", "Account": "account", "QOS": "qos", "Feature": "constraint"}
-_AS_SHOWN |= {"ReqNodes": "nodelist", "ExcNodes": "exclude", "Reservation": "reservation"}
-_GPUS = {"cpus-per-tres": "cpus-per-gpu", "tres-per-job": "gpus", "tres-per-task": "gpus-per-task"}
-_MEMORY = {"NODE": "mem", "CPU": "mem-per-cpu", "GPU": "mem-per-gpu"}
-
 
 def from_queue(row: Row, cluster: str) -> JobRecord:
     is_batch = row["BatchFlag"] != "0"
@@ -45,7 +40,6 @@ def from_inside(row: Row, cluster: str, env: Mapping[str, str]) -> JobRecord:
         tasks=_array_tasks(env) if row["ArrayTaskID"] else [],
         job_file_digest=digest,
         heterogeneous=bool(row["HetJobOffset"]),
-        request={} if row["HetJobOffset"] else _request(row, env),
     )
 
 
@@ -80,31 +74,3 @@ def _array_tasks(env: Mapping[str, str]) -> list[str]:
             if len(tasks) == count:
                 return list(map(str, tasks))
     return []
-
-
-def _request(row: Row, env: Mapping[str, str]) -> dict[str, str]:
-    def entries(field: str) -> list[str]:
-        return [each.replace("=", ":") for each in re.findall(r"gres[:/]([^,]+)", row[field])]
-
-    def count(field: str) -> int:
-        return int(row[field]) if row[field].isdecimal() else 0
-
-    request = {"job-name": row["Name"], "chdir": row["WorkDir"], "nodes": row["NumNodes"]}
-    request |= {option: row[field] for field, option in _AS_SHOWN.items()}
-    request |= dict(zip(("output", "error"), _log_patterns(row), strict=False))
-    request["time"] = row["TimeLimit"] if row["TimeLimit"][:1].isdecimal() else ""
-    request["gres"] = ",".join(entries("tres-per-node"))
-    for field, option in _GPUS.items():
-        request[option] = ",".join(each[4:] for each in entries(field) if each.startswith("gpu:"))
-    if count("NTPerNode"):
-        request["ntasks-per-node"] = row["NTPerNode"]
-    elif request["gpus-per-task"] or ("SLURM_NTASKS" in env and count("NumTasks") > 1):
-        request["ntasks"] = row["NumTasks"]
-    if count("cpus-per-task") > 1 and not request["cpus-per-gpu"]:
-        request["cpus-per-task"] = row["cpus-per-task"]
-    # squeue does not say what its figure is per. Of two variables, one is another job's.
-    memory = {name: env[v] for per, name in _MEMORY.items() if (v := f"SLURM_MEM_PER_{per}") in env}
-    request |= memory if len(memory) == 1 else {}
-    exclusive = {"NO": "", "USER": "user", "MCS": "mcs"}.get(row["OverSubscribe"])
-    request = {option: value for option, value in request.items() if value}
-    return request if exclusive is None else request | {"exclusive": exclusive}

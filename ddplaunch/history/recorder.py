@@ -175,7 +175,7 @@ class Recorder(Observer):
         requeues = int(env.get("SLURM_RESTART_COUNT", 0))
         # Slurm's word is better, as a job inherits these from an array task that submits it.
         known = placeholders.of_slurm_job(env)
-        row = queue.own_task(env)
+        row = queue.one_task(self._launch.own_id, env)
         job_id = row["ArrayJobID"] if row else known["job"]
         task = row["ArrayTaskID"] if row else known.get("task", "")
         folder = JobFolder.of(job_id, cluster)

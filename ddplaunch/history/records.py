@@ -33,7 +33,7 @@ class JobRecord(NamedTuple):
     heterogeneous: bool = False
     job_file: str = ""  # not its text, which may hold secrets
     job_file_digest: str = ""
-    request: Mapping[str, str] = {}  # sbatch's options, which may have come from its command line
+    request: Mapping[str, str] = {}  # sbatch's options, in the records of earlier releases
     commit: str = ""
     uncommitted: bool = False
     snapshot: str = ""

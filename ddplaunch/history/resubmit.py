@@ -7,15 +7,17 @@ from collections.abc import Mapping, Sequence
 
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.history import records, submission
-from ddplaunch.history.by_hand import job_file_digest
+from ddplaunch.history.by_hand import from_queue, job_file_digest
 from ddplaunch.history.records import JobFolder, JobRecord
 from ddplaunch.history.survey import Survey
 from ddplaunch.history.tasks import Task
 from ddplaunch.jobfile import project
 from ddplaunch.jobfile.directives import found_in
+from ddplaunch.jobfile.log_paths import Log
 from ddplaunch.jobfile.snapshot_paths import Snapshot
 from ddplaunch.jobfile.submit import Submission, submit
 from ddplaunch.ranges import compress_numbers
+from ddplaunch.schedulers.slurm import queue
 
 
 def resubmit(word: str, only_failed: bool, env: Mapping[str, str]) -> Submission | None:
@@ -48,15 +50,21 @@ def resubmit(word: str, only_failed: bool, env: Mapping[str, str]) -> Submission
             f"job {job.job_id} was submitted in {job.folder}: {error.strerror}. "
             "Restore that folder, or submit a new job."
         ) from None
-    options = _options(job, found_in(text), numbers)
-    again = job._replace(submitted_at=time.time(), resubmits=job.job_id)
+    _, percent, at_once = found_in(text).get("array", "").partition("%")
+    array = f"{numbers}{percent}{at_once}" if numbers else ""
+    again = job._replace(submitted_at=time.time(), resubmits=job.job_id, request={})
     code = JobFolder.of(job.job_id, job.cluster).read(records.CODE, records.CodeRecord)
     _warn_of_differences(job, code)
     if code and not job.snapshot:
         again, watched = submission.with_commit(again, code.root)
         code = code._replace(files=project.fingerprint(code.root, [*code.files, *watched]))
     env = {**survey.env_for(job.cluster), "PWD": job.folder}
-    sent = submit(text, env, options, job.job_file if job.by_hand else None)
+    sent = submit(text, env, array, job.job_file if job.by_hand else "")
+    # Slurm knows the name and the logs best, as it reads more spellings of them than we do.
+    if job.by_hand and (row := queue.one_task(sent.job_id, env)):
+        found = from_queue(row, job.cluster)
+        logs = [Log(folder, pattern) for folder, pattern in found.logs]
+        sent = sent._replace(logs=logs, placeholders=sent.placeholders | {"x": found.name})
     submission.record(again, code, sent, env, latest)
     return sent
 
@@ -112,27 +120,18 @@ def _job_file(job: JobRecord, numbers: str) -> str:
     return text
 
 
-def _options(job: JobRecord, in_file: Mapping[str, str], numbers: str) -> dict[str, str]:
-    """For sbatch's command line, which beats the file."""
-    options = dict(job.request)
-    for name, choice in (("nodes", "-"), ("partition", ",")):  # Slurm shows what it chose
-        if choice in in_file.get(name, ""):
-            options.pop(name, None)
-    if "gpus-per-node" in in_file:  # which Slurm shows as --gres
-        gres = options.pop("gres", "").split(",")
-        options["gpus-per-node"] = ",".join(each[4:] for each in gres if each.startswith("gpu:"))
-        options["gres"] = ",".join(each for each in gres if not each.startswith("gpu:"))
-    _, percent, at_once = in_file.get("array", "").partition("%")
-    options["array"] = numbers and f"{numbers}{percent}{at_once}"
-    return {name: value for name, value in options.items() if value or name == "exclusive"}
-
-
 def _warn_of_differences(job: JobRecord, code: records.CodeRecord | None) -> None:
     if job.by_hand:
+        todays_code = "" if job.snapshot else " and the code as it is now"
         say(
             f"warning: job {job.job_id} came from plain sbatch, so the new one gets this shell's "
-            f"variables{' and the code as it is now' * (not job.snapshot)}. Of options on "
-            "sbatch's command line, only its resources, name and logs are kept."
+            f"variables{todays_code}. Options typed on sbatch's command line are not kept, except "
+            "the array's tasks. To keep one, write it in the job file as a #SBATCH line."
+        )
+    if job.request:
+        options = " ".join(f"--{name}={value}".rstrip("=") for name, value in job.request.items())
+        say(
+            f"warning: job {job.job_id} ran with {options}. The new one has only what its file asks."
         )
     if code and (changed := project.changed_files(code.root, code.files)):
         say(

@@ -30,16 +30,16 @@ def check(text: str, env: Mapping[str, str]) -> None:
     commands.call(["sbatch", "--test-only"], _sbatch_env(found_in(text), env), text)
 
 
-def submit(
-    text: str, env: Mapping[str, str], options: Mapping[str, str] = {}, path: str | None = None
-) -> Submission:
-    """`options` beat the file's lines. With `path`, that is the user's own file of this text."""
-    directives = found_in(text) | dict(options)
-    command = ["sbatch", "--parsable"]
-    command += [f"--{name}={value}" if value else f"--{name}" for name, value in options.items()]
-    command += [path] if path else []
+def submit(text: str, env: Mapping[str, str], array: str = "", path: str = "") -> Submission:
+    """Submit `text`, or the user's own file of that text at `path`. `array` beats the file's."""
+    directives, command = found_in(text), ["sbatch", "--parsable"]
+    if array:
+        directives["array"] = array
+        command.append(f"--array={array}")
+    if path:
+        command.append(path)
     logs = logs_of(directives)
-    known = {"u": getpass.getuser(), "x": directives.get("job-name", "sbatch")}
+    known = {"u": getpass.getuser(), "x": directives.get("job-name", Path(path).name or "sbatch")}
     with contextlib.ExitStack() as stack:
         for log in logs:
             stack.enter_context(_log_folder(log, known))

@@ -85,13 +85,13 @@ def test_sweep_is_shown_read_and_resubmitted_also_once_slurm_has_forgotten_it(hi
 
 
 @pytest.mark.parametrize("launch", ["ddplaunch", "srun --ntasks-per-node=1 ddplaunch"])
-def test_array_written_by_hand_is_shown_read_and_resubmitted_as_it_was_asked_for(history, launch):
+def test_array_written_by_hand_is_shown_read_and_resubmitted(history, launch):
     program("task", 'echo "$2 $SLURM_JOB_NUM_NODES $SLURM_GPUS_ON_NODE"; [[ $6 = 1 || -e ok ]]')
-    text = f"""#SBATCH --gpus-per-node=2 --nodes=1
+    text = f"""#SBATCH --gpus-per-node=1 --nodes=2 -J 'a|b'
         {launch} --placeholders --device cpu --no-python ./task \\
             --out '{{name}}/{{job}}/{{task}}/{{lr}}' --steps 5 --lr $((SLURM_ARRAY_TASK_ID + 1))
         echo over"""
-    options = ["--hold", "--array=0-1", "-J", "a|b", "-N2", "--gpus-per-node=1", "job.sh"]
+    options = ["--hold", "--array=0-1", "job.sh"]
     job = by_hand(history, text, *options)
     assert facts(history.tasks(), "id", "state") == [(f"{job}_{n}", "pending") for n in "01"]
     history.release(job)
@@ -109,20 +109,25 @@ def test_array_written_by_hand_is_shown_read_and_resubmitted_as_it_was_asked_for
     assert "[0]" not in again.out
 
 
-@pytest.mark.parametrize(
-    ("options", "ranks"),
-    [("--exclusive --gpus-per-node=1 -x gpu08", 4), ("-N2 -n3 --gpus-per-task=1 -c2 --mem=1G", 3)],
-)
-def test_resubmission_has_what_sbatchs_command_line_asked_for(history, options, ranks):
-    line = "exec ddplaunch --device=cpu --no-python echo rank"
-    job = by_hand(history, line, "--time=5", *options.split(), "job.sh")
+@pytest.mark.parametrize("header", ["", "#SBATCH --out=%x-%j.log"])
+def test_resubmission_warns_that_typed_options_are_lost_and_its_own_log_is_found(history, header):
+    text = f"{header}\nexec ddplaunch --no-python printenv SLURM_JOB_NAME"
+    job = by_hand(history, text, "-J", "typed", "--output=typed.log", "job.sh")
     history.wait(job)
+    # An earlier release recorded what the job had asked for.
+    (record,) = (path for path in state_files() if path.name == "job-as-found.json")
+    request = {"job-name": "typed", "output": "typed.log", "exclusive": ""}
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"request": request}))
+
     again = history.run("resubmit", job, "--follow")
-    assert again.out.splitlines().count("rank") == ranks
-    fields = "--Format=NumNodes,NumCPUs,MinMemory,TimeLimit,ExcNodes,Name"
-    both = f"--jobs={job},{re.search('batch job (.*)', again.err)[1]}"
-    first, second = history.cluster.slurm("squeue", "-h", "-t", "all", both, fields).splitlines()
-    assert first == second
+    assert again.status == 0 and again.out.endswith("\njob.sh\n"), again
+    assert "Options typed on sbatch's command line are not kept" in again.err
+    assert "ran with --job-name=typed --output=typed.log --exclusive. " in again.err
+    new = re.search(r"Submitted batch job (\d+)", again.err)[1]
+    log = Path(f"job.sh-{new}.log" if header else f"slurm-{new}.out").absolute()
+    assert facts(history.tasks(new), "name", "logs") == [("job.sh", [str(log)])]
+    assert history.out("logs", new, env=history.forgetful()) == again.out
+    assert history.out("logs", job).endswith("\ntyped\n")
 
 
 def test_running_task_is_followed_alone_across_a_requeue_and_its_restarts_are_counted(history):

@@ -21,11 +21,6 @@ _OF_A_TASK = """
     BatchHost NodeList
 """
 _OF_A_JOB = "BatchFlag SubmitTime Name Command WorkDir STDOUT STDERR"
-_ASKED_FOR = """
-    Partition Account QOS TimeLimit Feature NumNodes NumTasks NTPerNode cpus-per-task
-    cpus-per-tres tres-per-node tres-per-job tres-per-task
-    OverSubscribe ReqNodes ExcNodes Reservation
-"""
 
 Row = dict[str, str]  # by squeue's names for its fields; empty where it has no value
 
@@ -77,14 +72,12 @@ def my_tasks(env: Mapping[str, str]) -> list[Row]:
     return _squeue(["--me", "--array"], f"{_OF_A_TASK} {_OF_A_JOB}".split(), env)
 
 
-def own_task(env: Mapping[str, str]) -> Row | None:
-    """With what it asked for."""
-    own_id, fields = env["SLURM_JOB_ID"], f"{_OF_A_TASK} {_OF_A_JOB} {_ASKED_FOR}".split()
-    try:
-        rows = _squeue([f"--jobs={own_id}"], fields, env)
-    except LaunchError:
-        return None
-    return next((row for row in rows if row["JobID"] == own_id), None)
+def one_task(own_id: str, env: Mapping[str, str]) -> Row | None:
+    """Return the row of the job or task with this id, or None if Slurm does not give one."""
+    with contextlib.suppress(LaunchError):
+        rows = _squeue([f"--jobs={own_id}", "--array"], f"{_OF_A_TASK} {_OF_A_JOB}".split(), env)
+        return next((row for row in rows if row["JobID"] == own_id), None)
+    return None
 
 
 def queued(job_id: str, env: Mapping[str, str]) -> dict[str, TaskState]:
