@@ -8,10 +8,7 @@ from importlib import import_module
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.schedulers import without_inherited
 
-COMMANDS = ("sbatch", "doctor", "stacks")
-# Scripts could have these names before the commands did.
-UNLESS_A_SCRIPT = ("status", "logs", "resubmit")
-_LONGEST_SCRIPT = 1 << 20
+COMMANDS = ("sbatch", "status", "logs", "resubmit", "doctor", "stacks")
 
 
 def _fill_closed_streams() -> None:
@@ -23,29 +20,10 @@ def _fill_closed_streams() -> None:
     os.close(descriptor)
 
 
-def _is_script(path: str) -> bool:
-    """A folder of logs is none, and nor is a file of notes that happens to parse."""
-    if not os.path.isfile(path):
-        return os.path.isfile(os.path.join(path, "__main__.py"))
-    import ast
-
-    try:
-        with open(path, "rb") as file:
-            source = file.read(_LONGEST_SCRIPT)
-        nodes = ast.walk(ast.parse(source))
-    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    return any(isinstance(node, ast.Call | ast.Import | ast.ImportFrom) for node in nodes)
-
-
-def _is_command(word: str) -> bool:
-    return word in COMMANDS or (word in UNLESS_A_SCRIPT and not _is_script(word))
-
-
 def main() -> int:
     _fill_closed_streams()
     command, arguments = "run", sys.argv[1:]
-    if arguments and _is_command(arguments[0]):
+    if arguments and arguments[0] in COMMANDS:
         command, *arguments = arguments
     env = without_inherited(os.environ)
     try:

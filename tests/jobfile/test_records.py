@@ -90,15 +90,15 @@ def test_id_that_slurm_gives_out_again_starts_with_no_record():
 
 
 @pytest.mark.parametrize("script", ["status", "logs/__main__.py", "resubmit"])
-def test_runnable_script_with_a_commands_name_still_runs(script):
+def test_script_with_a_commands_name_runs_by_its_path(script):
     write(script, "import sys\nprint('mine', *sys.argv[1:])")
     env = {**NO_SLURM, "DDPLAUNCH_START": "spawn", "DDPLAUNCH_INIT": "never"}
-    assert succeeded(ddplaunch(script.partition("/")[0], "7", env=env)).out == "mine 7\n"
+    assert succeeded(ddplaunch(f"./{script.partition('/')[0]}", "7", env=env)).out == "mine 7\n"
 
 
-def test_folder_of_logs_or_a_file_of_notes_hides_no_command():
+def test_folder_or_script_with_a_commands_name_hides_no_command():
     write("logs/a.out", "")
-    write("status", "done")
+    write("status", "print(1)")
     assert "no job '7'" in ddplaunch("logs", "7", env=NO_SLURM).err
     assert "no runs are recorded" in succeeded(ddplaunch("status", env=NO_SLURM)).err
 
