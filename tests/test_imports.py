@@ -94,6 +94,9 @@ def test_slurm_is_reached_only_through_the_scheduler_interface():
         (module, text)
         for module in FILES
         for text in texts(module)
-        if not among(module, KNOW_SLURM) and slurms.search(text)
+        if not among(module, ["schedulers.slurm"]) and slurms.search(text)
     }
-    assert found == {("ddplaunch.detect.script", "SLURM_PROCID")}  # sought in the user's script
+    assert found == {
+        ("ddplaunch.detect.script", "SLURM_PROCID"),  # sought in the user's script
+        ("ddplaunch.history.start_warnings", "scontrol"),  # sought on PATH
+    }

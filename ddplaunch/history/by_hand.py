@@ -9,6 +9,7 @@ from ddplaunch.errors import LaunchError
 from ddplaunch.history.records import JobRecord
 from ddplaunch.jobfile import project
 from ddplaunch.schedulers.slurm import commands
+from ddplaunch.schedulers.slurm.identity import JobIdentity, tasks_of_own_array
 from ddplaunch.schedulers.slurm.queue import Row
 
 
@@ -33,11 +34,10 @@ def from_inside(row: Row, cluster: str, env: Mapping[str, str]) -> JobRecord:
     digest = ""
     with contextlib.suppress(LaunchError):
         if job.job_file:  # it may have been edited while the job waited
-            text = commands.call(["scontrol", "write", "batch_script", row["JobID"], "-"], env)
-            digest = job_file_digest(text)
+            digest = job_file_digest(commands.batch_script(row["JobID"], env))
     return job._replace(
-        folder=env.get("SLURM_SUBMIT_DIR", job.folder),
-        tasks=_array_tasks(env) if row["ArrayTaskID"] else [],
+        folder=JobIdentity.of(env).submit_folder or job.folder,
+        tasks=tasks_of_own_array(env) if row["ArrayTaskID"] else [],
         job_file_digest=digest,
         heterogeneous=bool(row["HetJobOffset"]),
     )
@@ -62,15 +62,3 @@ def _log_patterns(row: Row) -> list[str]:
     if output in defaults:
         output = "slurm-%A_%a.out" if row["ArrayTaskID"] else "slurm-%j.out"
     return [output] if row["STDERR"] in (*defaults, output) else [output, row["STDERR"]]
-
-
-def _array_tasks(env: Mapping[str, str]) -> list[str]:
-    """Only a regular range can be told from the variables."""
-    with contextlib.suppress(KeyError, ValueError):
-        first, last, step, count = (
-            int(env[f"SLURM_ARRAY_TASK_{name}"]) for name in ("MIN", "MAX", "STEP", "COUNT")
-        )
-        for tasks in (range(first, last + 1, step), sorted({first, last})):
-            if len(tasks) == count:
-                return list(map(str, tasks))
-    return []

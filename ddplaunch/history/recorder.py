@@ -26,6 +26,7 @@ from ddplaunch.runs.observer import Observer
 from ddplaunch.runs.result import RunResult
 from ddplaunch.runs.text import describe_run
 from ddplaunch.schedulers.base import Advice
+from ddplaunch.schedulers.slurm.identity import JobIdentity
 from ddplaunch.threads import in_background
 
 _PATIENCE_S = 2
@@ -47,9 +48,10 @@ class Recorder(Observer):
         """`local_id` names the run if it is in no Slurm job."""
         self._entry, self._options, self._env, self._local_id = entry, options, env, local_id
         self._is_outermost = SHELL_VARIABLE not in env and FRAMES_VARIABLE not in env
+        slurm = JobIdentity.of(env)
         self._launch = LaunchRecord(
-            own_id=env.get("SLURM_JOB_ID", ""),
-            host=env.get("SLURMD_NODENAME") or os.uname().nodename,
+            own_id=slurm.own_id,
+            host=slurm.host or os.uname().nodename,
             pid=os.getpid(),
             values=_harmless_values(entry, options),
             started_at=time.time(),
@@ -171,19 +173,18 @@ class Recorder(Observer):
         from ddplaunch.history import by_hand
         from ddplaunch.schedulers.slurm import queue
 
-        cluster = env.get("SLURM_CLUSTER_NAME") or "slurm"
-        requeues = int(env.get("SLURM_RESTART_COUNT", 0))
-        # Slurm's word is better, as a job inherits these from an array task that submits it.
-        known = placeholders.of_slurm_job(env)
-        row = queue.one_task(self._launch.own_id, env)
-        job_id = row["ArrayJobID"] if row else known["job"]
-        task = row["ArrayTaskID"] if row else known.get("task", "")
+        slurm = JobIdentity.of(env)
+        cluster, requeues = slurm.cluster, slurm.requeues
+        # The queue comes first, as a job inherits variables from an array task that submits it.
+        row = queue.one_task(slurm.own_id, env)
+        job_id = row["ArrayJobID"] if row else slurm.job_id
+        task = row["ArrayTaskID"] if row else slurm.task
         folder = JobFolder.of(job_id, cluster)
         # A requeue resets the time of submission, so that alone does not show an id's reuse.
         if row and not requeues and (old := folder.job()) and old.name != row["Name"]:
             folder.drop_before(by_hand.from_queue(row, cluster).submitted_at - _CLOCKS_DIFFER_S)
         if not folder.job():
-            job = job._replace(job_id=job_id, cluster=cluster, name=known.get("name", job.name))
+            job = job._replace(job_id=job_id, cluster=cluster, name=slurm.name or job.name)
             job = by_hand.from_inside(row, cluster, env) if row else job
             snapshot = snapshot_paths.in_use(env)
             folder.write(records.FOUND, job._replace(snapshot=snapshot.folder if snapshot else ""))

@@ -12,6 +12,7 @@ from ddplaunch.history.records import JobFolder, JobRecord, LaunchRecord
 from ddplaunch.history.tasks import Task, judge, name_of
 from ddplaunch.jobfile.units import array_tasks
 from ddplaunch.schedulers.slurm import queue
+from ddplaunch.schedulers.slurm.identity import env_for_cluster
 from ddplaunch.schedulers.slurm.queue import ENDED, Row, TaskState
 
 RECENT_JOBS, RECENT_OTHER_RUNS = 20, 5
@@ -33,7 +34,7 @@ class Survey:
             self.silent[""] = error
 
     def env_for(self, cluster: str) -> Mapping[str, str]:
-        return self._env if cluster == self.cluster else {**self._env, "SLURM_CLUSTERS": cluster}
+        return self._env if cluster == self.cluster else env_for_cluster(cluster, self._env)
 
     def _ask_queue(self, cluster: str) -> None:
         if not cluster or cluster in self._asked:

@@ -11,6 +11,7 @@ from ddplaunch.jobfile.submit import Submission
 from ddplaunch.jobfile.units import array_tasks
 from ddplaunch.ranges import compress_numbers
 from ddplaunch.schedulers.slurm import queue
+from ddplaunch.schedulers.slurm.identity import env_for_cluster
 from ddplaunch.schedulers.slurm.queue import TaskState
 
 _FORGOTTEN = "FORGOTTEN_BY_SLURM"  # This is no success, since nobody knows how the task ended.
@@ -24,8 +25,7 @@ States = dict[str, TaskState]  # by task number, which is empty outside an array
 
 def follow(job: Submission, env: Mapping[str, str], chosen: Set[str] | None = None) -> int:
     """Stream a job's logs until it ends, and return the status of its first task that failed."""
-    if job.cluster:
-        env = {**env, "SLURM_CLUSTERS": job.cluster}
+    env = env_for_cluster(job.cluster, env)
     is_alone = len(chosen or ()) == 1
     known: States = {}  # Slurm soon forgets the tasks that have ended, so they are kept here.
     tails: dict[str, Tail] = {}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ddplaunch.detect.entry import Entry
 from ddplaunch.errors import UsageError
+from ddplaunch.schedulers.slurm.identity import JobIdentity
 
 OF_THE_JOB = ("job", "task", "name", "code")
 _KEY = r"-{0,2}[^\W\d][\w./@-]*"
@@ -63,9 +64,6 @@ def name_of(entry: Entry) -> str:
 
 def of_slurm_job(env: Mapping[str, str]) -> dict[str, str]:
     """In an array {job} is the array's id, which its tasks share."""
-    known = {
-        "job": env.get("SLURM_ARRAY_JOB_ID") or env.get("SLURM_JOB_ID"),
-        "task": env.get("SLURM_ARRAY_TASK_ID"),
-        "name": env.get("SLURM_JOB_NAME", "").replace(os.sep, "_"),
-    }
+    job = JobIdentity.of(env)
+    known = {"job": job.job_id, "task": job.task, "name": job.name.replace(os.sep, "_")}
     return {name: value for name, value in known.items() if value}

@@ -12,9 +12,8 @@ from ddplaunch.jobfile.directives import found_in, rivals_of
 from ddplaunch.jobfile.log_paths import Log, file_stem, logs_of
 from ddplaunch.jobfile.snapshot_paths import without_snapshot
 from ddplaunch.schedulers.slurm import commands
+from ddplaunch.schedulers.slurm.identity import env_for_sbatch
 from ddplaunch.schedulers.torchrun import without_rank_variables
-
-_ODD_VARIABLES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMIT"}
 
 
 class Submission(NamedTuple):
@@ -56,11 +55,7 @@ def submit(text: str, env: Mapping[str, str], array: str = "", path: str = "") -
 def _sbatch_env(directives: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
     """sbatch lets its variables beat the file, so those for lines of the file are left out."""
     names = {"wait", *directives, *rivals_of(directives.keys())}
-    stale = {f"SBATCH_{_ODD_VARIABLES.get(n) or n.upper().replace('-', '_')}" for n in names}
-    # A job that is no array would keep those of the task that submits it.
-    stale |= {name for name in env if name.startswith("SLURM_ARRAY_")}
-    kept = without_snapshot(without_rank_variables(env))
-    return {name: value for name, value in kept.items() if name not in stale}
+    return env_for_sbatch(names, without_snapshot(without_rank_variables(env)))
 
 
 @contextlib.contextmanager

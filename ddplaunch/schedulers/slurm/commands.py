@@ -103,6 +103,11 @@ def parse_jobs(output: str, job_id: str) -> list[Record]:
     return list(records.values())
 
 
+def batch_script(job_id: str, env: Mapping[str, str]) -> str:
+    """Return the text of a job's file as it was submitted."""
+    return call(["scontrol", "write", "batch_script", job_id, "-"], env)
+
+
 def node_address(host: str, env: Mapping[str, str]) -> str:
     with contextlib.suppress(LaunchError):
         if found := re.search(r"\bNodeAddr=(\S+)", show("node", host, env)):
