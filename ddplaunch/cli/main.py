@@ -1,6 +1,5 @@
 """Pick the command, and turn our errors into one line and a status."""
 
-import gc
 import os
 import sys
 from importlib import import_module
@@ -38,6 +37,4 @@ def main() -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    finally:
-        gc.freeze()  # we are about to exit, and a last search for garbage is wasted time
     return status

@@ -1,18 +1,20 @@
 """`ddplaunch sbatch`: write a job file, and submit it if asked."""
 
-import gc
+import json
 import os
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from ddplaunch.errors import LaunchError, UsageError, say
+from ddplaunch.history import submission
 from ddplaunch.jobfile.command_line import read_flags
-from ddplaunch.jobfile.job import Job, build
+from ddplaunch.jobfile.follow import follow
+from ddplaunch.jobfile.job import build
+from ddplaunch.jobfile.render import render
 from ddplaunch.jobfile.settings import combine, read_files
-
-if TYPE_CHECKING:
-    from ddplaunch.jobfile.submit import Submission
+from ddplaunch.jobfile.snapshot import take
+from ddplaunch.jobfile.submit import Submission, check, submit
+from ddplaunch.schedulers.slurm.commands import ControllerAway
 
 HELP = """\
 usage: ddplaunch sbatch [options] [script [args]]
@@ -58,18 +60,14 @@ def main(arguments: list[str], env: Mapping[str, str]) -> int:
     job = build(combine([*read_files(actions.get("config"), env), flags]))
     to_run, snapshot, is_used = job, None, False
     if job.snapshot_bytes:
-        from ddplaunch.jobfile.snapshot import take
-
         to_run, snapshot = take(job)
     try:
-        text = _render(to_run)
+        text = render(to_run)
         data = text.encode(errors="surrogateescape")
         target = actions.get("write")
         if target is not None and "force" not in actions:
             _require_no_other_file(target, data)
         if "check" in actions:
-            from ddplaunch.jobfile.submit import check
-
             check(text, env)
             say("Slurm would accept this job.")
         if target is not None:
@@ -80,10 +78,6 @@ def main(arguments: list[str], env: Mapping[str, str]) -> int:
                 sys.stdout.buffer.write(data)
                 is_used = True
             return 0
-        from ddplaunch.history import submission
-        from ddplaunch.jobfile.submit import submit
-        from ddplaunch.schedulers.slurm.commands import ControllerAway
-
         described = submission.describe(job, text, snapshot)
         try:
             sent = submit(text, env)
@@ -96,17 +90,6 @@ def main(arguments: list[str], env: Mapping[str, str]) -> int:
             snapshot.discard()
     submission.record(*described, sent, env)
     return announce(sent, env, "follow" in actions, "json" in actions)
-
-
-def _render(job: Job) -> str:
-    # Importing Jinja is most of this command's time, and a fifth of that would go on collecting
-    # garbage among objects that all stay, both now and at exit.
-    gc.disable()
-    from ddplaunch.jobfile.render import render
-
-    gc.freeze()
-    gc.enable()
-    return render(job)
 
 
 def _require_no_other_file(path: str, data: bytes) -> None:
@@ -129,15 +112,11 @@ def _write(path: str, data: bytes) -> None:
         raise LaunchError(f"cannot write {path}: {error.strerror}. Give -o another path.") from None
 
 
-def announce(job: "Submission", env: Mapping[str, str], following: bool, as_json: bool) -> int:
-    from ddplaunch.jobfile.follow import follow
-
+def announce(job: Submission, env: Mapping[str, str], following: bool, as_json: bool) -> int:
     lines = [f"Submitted batch job {job.job_id}"]
     lines += [f"Log: {log.path(job.placeholders)}" for log in job.logs]
     lines += [f"Job file: {job.kept_file}"] if job.kept_file else []
     if as_json:
-        import json
-
         logs = [str(log.path(job.placeholders)) for log in job.logs]
         kept = job.kept_file and str(job.kept_file)
         lines = [json.dumps({"version": 1, "job_id": job.job_id, "logs": logs, "job_file": kept})]

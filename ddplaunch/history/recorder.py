@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ddplaunch import schedulers
 from ddplaunch.detect.entry import Entry
 from ddplaunch.errors import LaunchError
-from ddplaunch.history import records
+from ddplaunch.history import by_hand, records
 from ddplaunch.history.records import JobFolder, JobRecord, LaunchRecord
 from ddplaunch.jobfile import placeholders, snapshot_paths
 from ddplaunch.long_lines import FRAMES_VARIABLE
@@ -26,6 +26,7 @@ from ddplaunch.runs.observer import Observer
 from ddplaunch.runs.result import RunResult
 from ddplaunch.runs.text import describe_run
 from ddplaunch.schedulers.base import Advice
+from ddplaunch.schedulers.slurm import queue
 from ddplaunch.schedulers.slurm.identity import JobIdentity
 from ddplaunch.threads import in_background
 
@@ -170,9 +171,6 @@ class Recorder(Observer):
             folder = JobFolder.of(job.job_id, "")
             folder.write(records.FOUND, job._replace(interactive=True))
             return _Place(folder, "", 0)
-        from ddplaunch.history import by_hand
-        from ddplaunch.schedulers.slurm import queue
-
         slurm = JobIdentity.of(env)
         cluster, requeues = slurm.cluster, slurm.requeues
         # The queue comes first, as a job inherits variables from an array task that submits it.

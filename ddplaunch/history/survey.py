@@ -11,6 +11,7 @@ from ddplaunch.history import by_hand, records
 from ddplaunch.history.records import JobFolder, JobRecord, LaunchRecord
 from ddplaunch.history.tasks import Task, judge, name_of
 from ddplaunch.jobfile.units import array_tasks
+from ddplaunch.ranges import compress_numbers
 from ddplaunch.schedulers.slurm import queue
 from ddplaunch.schedulers.slurm.identity import env_for_cluster
 from ddplaunch.schedulers.slurm.queue import ENDED, Row, TaskState
@@ -196,8 +197,6 @@ def _launches_us(job_file: str) -> bool:
 
 
 def _no_such_task(job: JobRecord, task: str, tasks: Sequence[Task]) -> UsageError:
-    from ddplaunch.ranges import compress_numbers
-
     if not tasks[0].task:
         return UsageError(f"job {job.job_id} is no array. Name it without `_{task}`.")
     known = compress_numbers(int(each.task) for each in tasks)

@@ -8,6 +8,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import psutil
+
 from ddplaunch.history.records import JobRecord, LaunchRecord
 from ddplaunch.jobfile.log_paths import NO_TASK, Log
 from ddplaunch.schedulers.slurm.queue import ENDED, TaskState
@@ -93,8 +95,6 @@ def _state(
 def is_running_here(launch: LaunchRecord) -> bool:
     if launch.ended_at or launch.host != os.uname().nodename:
         return False
-    import psutil
-
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(launch.pid)
         is_same = process.create_time() < launch.started_at + 2  # a pid is given out again

@@ -13,7 +13,6 @@ from ddplaunch.jobfile import (
     launcher_options,
     log_paths,
     placeholders,
-    script_kind,
     setup_python,
     sweep,
     units,
@@ -73,7 +72,7 @@ def build(settings: Settings) -> Job:
         setup_python.warn_if_temporary()
     if entry.kind == "script":
         script = os.path.join(str(sbatch.get("chdir", "")), entry.target)
-        script_kind.warn_if_hydra_gets_flags(script, [key for task in tasks for key in task])
+        launcher_options.warn_if_hydra_gets_flags(script, [key for task in tasks for key in task])
     return Job(
         directives=sbatch,
         setup=setup.rstrip(),

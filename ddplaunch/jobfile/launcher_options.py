@@ -1,17 +1,21 @@
 """The launcher's part of a job: its options and its script, checked now and not after the queue."""
 
+import contextlib
 import os
+import re
 import shlex
+from collections.abc import Sequence
 
 from ddplaunch import parsing
 from ddplaunch.detect.entry import Entry, check_exists, read_entry
-from ddplaunch.errors import UsageError
-from ddplaunch.jobfile import script_kind, units
+from ddplaunch.errors import UsageError, say
+from ddplaunch.jobfile import units
 from ddplaunch.jobfile.directives import Directives
 from ddplaunch.jobfile.source import Node, suggest
 from ddplaunch.options import OPTIONS, Options, read_options
 
 TAKE_WORDS = tuple(name for name, option in OPTIONS.items() if option.parse is parsing.words)
+_HEAD_BYTES = 1 << 16
 _NOT_IN_A_JOB = {
     "dry-run": "the job would start nothing. To ask Slurm about it, use --check",
     "hosts": "Slurm gives the hosts. To choose them, use sbatch's nodelist",
@@ -81,7 +85,7 @@ def entry(script: Node, options: Options, working_folder: str) -> Entry:
     target = script.path("script")
     # A module or a program may be there only after the job's setup, so those are not looked for.
     if options.no_python:
-        script_kind.check_program(os.path.join(working_folder, target), script)
+        _check_program(os.path.join(working_folder, target), script)
     if options.module or options.no_python:
         return read_entry([target], options.module, options.no_python)
     found = read_entry([os.path.join(working_folder, target)])
@@ -90,7 +94,7 @@ def entry(script: Node, options: Options, working_folder: str) -> Entry:
             check_exists(found, {})
     except UsageError as error:
         raise script.error(str(error)) from None
-    script_kind.require_python(found.target, script)
+    _require_python(found.target, script)
     target = target.removesuffix(f":{found.function}") if found.function else target
     if target.startswith("-") or target.isidentifier():  # not an option, nor a command
         target = f"./{target}"
@@ -101,3 +105,51 @@ def _text(name: str, node: Node) -> str:
     if isinstance(node.value, list):
         return (shlex.join if name in TAKE_WORDS else ",".join)(node.texts(name))
     return units.path(node.text(name))
+
+
+def _head(path: str) -> bytes:
+    if os.path.isfile(path):  # a pipe would block
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
+    return b""
+
+
+def _has_directives(head: bytes) -> bool:
+    return bool(re.search(rb"(?m)^\s*#\s*SBATCH\s+-", head))
+
+
+def _require_python(path: str, script: Node) -> None:
+    head, name = _head(path), script.text("script")
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix == ".py" or re.match(rb"#!.*(python|pypy|uv run)", head):
+        if _has_directives(head):
+            _warn_of_directives(name)
+    elif _has_directives(head) or suffix in (".sbatch", ".slurm"):
+        raise script.error(
+            f"{name} is a job file already, not a Python script. "
+            f"Submit it with `sbatch {name}`, or name the script that it runs."
+        )
+    elif suffix in (".yaml", ".yml"):
+        raise script.error(f"{name} is YAML, not a Python script. Give it as --config {name}.")
+    elif suffix == ".ipynb":
+        raise script.error(f"{name} is a notebook. Export it as a Python script first.")
+    elif head.startswith((b"#!", b"\x7fELF")) or suffix in (".sh", ".bash"):
+        raise script.error(f"{name} is not a Python script. To run a program, add --no-python.")
+
+
+def _check_program(path: str, script: Node) -> None:
+    if _has_directives(_head(path)):
+        _warn_of_directives(script.text("script"))
+
+
+def warn_if_hydra_gets_flags(path: str, swept: Sequence[str]) -> None:
+    keys = [key for key in swept if not key.endswith("=") and not key.startswith("-")]
+    if keys and re.search(rb"(?m)^@hydra\.main", _head(path)):
+        say(
+            f"warning: the sweep passes `--{keys[0]} VALUE`, which Hydra refuses. Write "
+            f"`--sweep {keys[0]}==A,B`, or the key `{keys[0]}=` in a file."
+        )
+
+
+def _warn_of_directives(name: str) -> None:
+    say(f"warning: the #SBATCH lines in {name} have no effect on this job. Give them as flags.")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ddplaunch.errors import say
 from ddplaunch.jobfile import directives, launcher_options
+from ddplaunch.jobfile.document import read_document
 from ddplaunch.jobfile.source import Node, dashed, suggest
 from ddplaunch.options import OPTIONS
 
@@ -44,8 +45,6 @@ def read_files(job_file: str | None, env: Mapping[str, str]) -> list[Node]:
         paths.append(job_file)
     if not paths:
         return []
-    from ddplaunch.jobfile.document import read_document  # PyYAML is slow to import
-
     return [read_document(path) for path in paths]
 
 

@@ -1,6 +1,7 @@
-"""The parts of a snapshot, and how a job finds its own. It imports little, for speed."""
+"""The parts of a snapshot, and how a job finds its own."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -33,8 +34,6 @@ class Snapshot(NamedTuple):
             )
 
     def discard(self) -> None:
-        import shutil
-
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def place_of(self, folder: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from difflib import get_close_matches
 from typing import NamedTuple
 
 from ddplaunch.errors import UsageError
@@ -64,7 +65,5 @@ def dashed(key: str) -> str:
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str = "", cutoff: float = 0.6) -> str:
-    from difflib import get_close_matches
-
     close = get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f"Did you mean {close[0]}?" if close else otherwise

@@ -58,6 +58,13 @@ def test_state_folder_that_hangs_does_not_hold_up_a_run():
     assert runs() == []
 
 
+def test_launch_imports_neither_jinja_nor_yaml():
+    env = {"PYTHONPROFILEIMPORTTIME": 1}
+    result = succeeded(ddplaunch("--placeholders", "--no-python", "true", env=env))
+    assert "ddplaunch.history.records" in result.err
+    assert not re.search(r"(?m)\| +(jinja2|yaml)$", result.err)
+
+
 def test_damaged_and_later_records_are_passed_over_and_new_fields_are_not():
     good = {"version": 1, "job_id": "1", "cluster": "c", "name": "a\x1b[31m\nb", "more": 1}
     texts = [json.dumps(good), "", "[]", '{"version": 1', json.dumps(good | {"version": 2})]
