@@ -26,7 +26,7 @@ LAYERS = [
     "plan runs",
     "schedulers",
     "detect options",
-    "errors own_path parsing process_tree processes ranges threads wire",
+    "debug errors own_path parsing process_tree processes ranges threads wire",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 RUN_IN_RANKS = ("frameworks", "rank", "worker", "doctor.checks", "doctor.traffic", "spawning.call")

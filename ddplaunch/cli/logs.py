@@ -1,4 +1,4 @@
-"""`ddplaunch logs JOB [-f]`"""
+"""`ddplaunch logs JOB [-f]` prints or follows a job's log."""
 
 import os
 import time
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ddplaunch.cli.parser import command_parser
 from ddplaunch.errors import LaunchError, say
-from ddplaunch.history.survey import Survey
+from ddplaunch.history.survey import JobIndex
 from ddplaunch.history.tasks import Task, shared_placeholders
 from ddplaunch.jobfile.follow import READ_INTERVAL_S, Tail, follow
 from ddplaunch.jobfile.log_paths import Log
@@ -18,8 +18,8 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     following = "go on until the job ends, and exit with its status"
     parser.add_argument("-f", "--follow", action="store_true", help=following)
     parsed = parser.parse_args(arguments)
-    survey = Survey(env)
-    job, tasks = survey.find(parsed.job)
+    index = JobIndex(env)
+    job, tasks = index.find(parsed.job)
     if not job.logs:
         raise LaunchError(
             f"{job.job_id} wrote to a terminal or a pipe, so it has no log. "
@@ -31,16 +31,16 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         tails = [Tail(path, None) for path in tasks[0].logs]
         while tasks[0].active:
             time.sleep(READ_INTERVAL_S)
-            tasks = survey.tasks([job])
+            tasks = index.tasks([job])
             for tail in tails:
                 tail.copy()
     else:
         forgotten = [task for task in tasks if not task.in_queue]
         _print(forgotten, tagged=True, required=False)
-        logs = list(map(Log._make, job.logs))
-        sent = Submission(job.job_id, "", logs, shared_placeholders(job), None, {})
+        logs = [Log(folder, pattern) for folder, pattern in job.logs]
+        sent = Submission(job.job_id, logs=logs, placeholders=shared_placeholders(job))
         chosen = {task.task for task in tasks} if "_" in parsed.job else None
-        return follow(sent, survey.env_for(job.cluster), chosen) or _status(forgotten)
+        return follow(sent, index.env_for(job.cluster), chosen) or _status(forgotten)
     return _status(tasks) if parsed.follow else 0
 
 
@@ -67,5 +67,5 @@ def _print(tasks: Sequence[Task], tagged: bool, required: bool = True) -> None:
         )
     if missing:
         task, path = missing[0]
-        others = f", nor for {len(missing) - 1} more" * (len(missing) > 1)
+        others = f", nor for {len(missing) - 1} more" if len(missing) > 1 else ""
         say(f"no log for job {task.name} ({task.state}) at {path}{others}")

@@ -11,7 +11,7 @@ COMMANDS = ("sbatch", "status", "logs", "resubmit", "doctor", "stacks")
 
 
 def _fill_closed_streams() -> None:
-    """Else the next file that we open would be taken for one of them."""
+    """Open the null device for each closed standard stream, so that no file takes its number."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
         name = ("stdin", "stdout", "stderr")[descriptor]
@@ -26,14 +26,14 @@ def main() -> int:
         command, *arguments = arguments
     env = without_inherited(os.environ)
     try:
-        # Only the chosen command is imported: start-up time is a feature.
+        # Only the chosen command is imported, so that a launch does not wait for the others.
         status: int = import_module(f"ddplaunch.cli.{command}").main(arguments, env)
         sys.stdout.flush()
     except LaunchError as error:
         say(f"error: {error}")
         return error.status
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes it again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes it again at exit.
         return 141
     except KeyboardInterrupt:
         return 130

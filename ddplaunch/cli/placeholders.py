@@ -1,4 +1,4 @@
-"""The values of `--placeholders` for this launch."""
+"""Find the values of `--placeholders` for this launch."""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from ddplaunch.processes import SHELL_VARIABLE
 
 
 def filled(entry: Entry, options: Options, env: Mapping[str, str], local_id: str) -> Entry:
-    """Every node does this for itself, and must come to the same."""
+    """Fill in the placeholders in the script's arguments, in the same way on every node."""
     known = placeholders.of_slurm_job(env)
 
     def job_outside_slurm() -> str:

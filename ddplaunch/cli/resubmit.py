@@ -1,4 +1,4 @@
-"""`ddplaunch resubmit JOB [--failed]`"""
+"""`ddplaunch resubmit JOB [--failed]` submits a job again."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,10 +1,11 @@
-"""`ddplaunch sbatch`: write a job file, and submit it if asked."""
+"""`ddplaunch sbatch` writes a job file, and submits it if asked."""
 
 import json
 import os
 import sys
 from collections.abc import Mapping
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError, UsageError, say
 from ddplaunch.history import submission
 from ddplaunch.jobfile.command_line import read_flags
@@ -78,30 +79,27 @@ def main(arguments: list[str], env: Mapping[str, str]) -> int:
                 sys.stdout.buffer.write(data)
                 is_used = True
             return 0
-        described = submission.describe(job, text, snapshot)
+        record, code = submission.describe(job, text, snapshot)
         try:
             sent = submit(text, env)
-        except (ControllerAway, KeyboardInterrupt):  # the job may be queued all the same
+        except (ControllerAway, KeyboardInterrupt):  # The job may be queued all the same.
             is_used = True
             raise
         is_used = True
     finally:
         if snapshot and not is_used:
             snapshot.discard()
-    submission.record(*described, sent, env)
+    submission.record(record, code, sent, env)
     return announce(sent, env, "follow" in actions, "json" in actions)
 
 
 def _require_no_other_file(path: str, data: bytes) -> None:
     if not os.path.isfile(path):
         return
-    try:
-        with open(path, "rb") as file:
-            same = file.read(len(data) + 1) == data
-    except OSError:
-        same = False
-    if not same:
-        raise UsageError(f"{path} exists, with other contents. Add --force to replace it.")
+    with ignoring(OSError), open(path, "rb") as file:
+        if file.read(len(data) + 1) == data:
+            return
+    raise UsageError(f"{path} exists, with other contents. Add --force to replace it.")
 
 
 def _write(path: str, data: bytes) -> None:
@@ -113,12 +111,13 @@ def _write(path: str, data: bytes) -> None:
 
 
 def announce(job: Submission, env: Mapping[str, str], following: bool, as_json: bool) -> int:
-    lines = [f"Submitted batch job {job.job_id}"]
-    lines += [f"Log: {log.path(job.placeholders)}" for log in job.logs]
-    lines += [f"Job file: {job.kept_file}"] if job.kept_file else []
+    """Print a new job's id and paths, follow it if asked, and return the command's status."""
+    logs = [log.path(job.placeholders) for log in job.logs]
+    kept = str(job.kept_file) if job.kept_file else None
+    lines = [f"Submitted batch job {job.job_id}"] + [f"Log: {log}" for log in logs]
+    if kept:
+        lines.append(f"Job file: {kept}")
     if as_json:
-        logs = [str(log.path(job.placeholders)) for log in job.logs]
-        kept = job.kept_file and str(job.kept_file)
         lines = [json.dumps({"version": 1, "job_id": job.job_id, "logs": logs, "job_file": kept})]
     try:
         # While following, standard output is the log alone.

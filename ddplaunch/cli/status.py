@@ -1,4 +1,4 @@
-"""`ddplaunch status [JOB]`"""
+"""`ddplaunch status [JOB]` shows recent runs, or one job."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from ddplaunch.cli.parser import command_parser
 from ddplaunch.errors import say
 from ddplaunch.history import table
-from ddplaunch.history.survey import RECENT_JOBS, Survey
+from ddplaunch.history.survey import RECENT_JOBS, JobIndex
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
@@ -15,14 +15,14 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     parser.add_argument("--all", action="store_true", help=f"not only the last {RECENT_JOBS} jobs")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parsed = parser.parse_args(arguments)
-    survey = Survey(env)
+    index = JobIndex(env)
     if parsed.job is None:
-        tasks, details = survey.tasks(survey.recent(parsed.all)), []
+        tasks, details = index.tasks(index.recent(parsed.all)), []
     else:
-        job, tasks = survey.find(parsed.job)
+        job, tasks = index.find(parsed.job)
         details = ["", *table.details(job, tasks)]
-    for cluster in sorted({task.job.cluster for task in tasks} & survey.silent.keys() - {""}):
-        cause = str(survey.silent[cluster]).splitlines()[-1]
+    for cluster in sorted({task.job.cluster for task in tasks} & index.silent.keys() - {""}):
+        cause = str(index.silent[cluster]).splitlines()[-1]
         say(f"warning: the jobs on {cluster} are shown from their records alone: {cause}")
     if parsed.json:
         print(json.dumps(table.as_json(tasks)))

@@ -1,1 +1,1 @@
-"""The record of runs: writing it, and reading it beside what Slurm knows."""
+"""This package records runs, and reads the records beside what Slurm knows."""

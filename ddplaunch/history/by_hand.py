@@ -1,10 +1,10 @@
 """Describe a job that ddplaunch did not submit, from what Slurm says of it."""
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError
 from ddplaunch.history.records import JobRecord
 from ddplaunch.jobfile import project
@@ -14,6 +14,7 @@ from ddplaunch.schedulers.slurm.queue import Row
 
 
 def from_queue(row: Row, cluster: str) -> JobRecord:
+    """Describe a job from its row in squeue alone."""
     is_batch = row["BatchFlag"] != "0"
     return JobRecord(
         job_id=row["ArrayJobID"],
@@ -29,11 +30,11 @@ def from_queue(row: Row, cluster: str) -> JobRecord:
 
 
 def from_inside(row: Row, cluster: str, env: Mapping[str, str]) -> JobRecord:
-    """With what it takes to submit the job again."""
+    """Describe the job that this process is in, with all that it takes to submit it again."""
     job = from_queue(row, cluster)
     digest = ""
-    with contextlib.suppress(LaunchError):
-        if job.job_file:  # it may have been edited while the job waited
+    with ignoring(LaunchError):
+        if job.job_file:  # The file may have been edited while the job waited.
             digest = job_file_digest(commands.batch_script(row["JobID"], env))
     return job._replace(
         folder=JobIdentity.of(env).submit_folder or job.folder,
@@ -44,7 +45,7 @@ def from_inside(row: Row, cluster: str, env: Mapping[str, str]) -> JobRecord:
 
 
 def job_file_digest(text: str) -> str:
-    """The same with any line endings, since scontrol's output is read as text."""
+    """Return a job file's digest. It ignores line endings, as scontrol's are not kept."""
     return project.digest(os.fsencode(re.sub("\r\n?", "\n", text).rstrip("\n")))
 
 

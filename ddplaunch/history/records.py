@@ -1,9 +1,8 @@
-"""The files that record runs. docs/runs.md gives the format.
+"""Read and write the files that record runs. docs/runs.md gives the format.
 
 A job has a folder, and no file in it is changed in place, so hosts need no lock between them.
 """
 
-import contextlib
 import json
 import os
 import re
@@ -11,6 +10,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
+from ddplaunch.debug import ignoring
 from ddplaunch.runs.state import make_folder, state_path, write_file
 
 VERSION = 1
@@ -18,7 +18,7 @@ MAX_JOBS, MAX_OTHER_RUNS, MAX_LAUNCHES = 1000, 100, 200
 
 
 class JobRecord(NamedTuple):
-    """What holds for all of a job's tasks. A run outside Slurm is a job with no cluster."""
+    """This holds what a job's tasks share. A run outside Slurm is a job with no cluster."""
 
     job_id: str = ""
     cluster: str = ""
@@ -41,7 +41,7 @@ class JobRecord(NamedTuple):
 
 
 class CodeRecord(NamedTuple):
-    """The code at submission, for a job with no snapshot."""
+    """This describes the code at submission, so that a later change to it is noticed."""
 
     root: str = ""
     files: Mapping[str, tuple[int, int, str]] = {}
@@ -49,7 +49,7 @@ class CodeRecord(NamedTuple):
 
 
 class LaunchRecord(NamedTuple):
-    """One command in one start of one task."""
+    """This describes one ddplaunch command in one start of one task."""
 
     task: str = ""
     requeues: int = 0
@@ -67,18 +67,20 @@ class LaunchRecord(NamedTuple):
 
 
 class RestartsRecord(NamedTuple):
-    """From the lead while a launch runs. The launch's own record may have another writer."""
+    """The lead counts restarts here, as another process may write the launch's own record."""
 
     restarts: int = 0
 
 
 class EndsRecord(NamedTuple):
-    """How tasks ended, as Slurm told `ddplaunch status`, for when it has forgotten."""
+    """This keeps what Slurm said of tasks that have ended, for when it has forgotten them."""
 
     tasks: Mapping[str, Mapping[str, Any]] = {}
 
 
 class ResubmissionRecord(NamedTuple):
+    """This names the new job in which some tasks were submitted again."""
+
     job_id: str = ""
     tasks: Sequence[str] = []
 
@@ -89,11 +91,11 @@ LAUNCH, RESTARTS, RESUBMISSION = "launch-", "restarts-", "resubmission-"
 
 
 def from_fields(kind: type[Record], fields: Mapping[str, Any]) -> Record:
-    """A later release may add fields. Raises TypeError for one of the wrong type."""
+    """Build a record, skipping unknown fields. Raise TypeError for one of the wrong type."""
     known = {name: fields[name] for name in kind._fields if name in fields}
     if not all(_fits(value, kind.__annotations__[name]) for name, value in known.items()):
         raise TypeError(f"this is no {kind.__name__}")
-    return kind._make({**kind._field_defaults, **known}.values())
+    return kind._make((kind._field_defaults | known).values())
 
 
 def _fits(value: object, kind: Any) -> bool:
@@ -108,6 +110,8 @@ def _fits(value: object, kind: Any) -> bool:
 
 
 class JobFolder(NamedTuple):
+    """This is the folder that holds one job's records."""
+
     path: str
 
     @classmethod
@@ -122,13 +126,13 @@ class JobFolder(NamedTuple):
             _drop_oldest(in_slurm=not self.path.endswith("@"))
 
     def read(self, name: str, kind: type[Record]) -> Record | None:
-        """None for one that is missing, damaged or of another version."""
-        try:
+        """Return a record, or None if it is missing, damaged or of another version."""
+        with ignoring(OSError, ValueError, LookupError, TypeError):
             with open(f"{self.path}/{name}.json", "rb") as file:
                 fields = json.loads(file.read())
-            return from_fields(kind, fields) if fields["version"] == VERSION else None
-        except (OSError, ValueError, LookupError, TypeError):
-            return None
+            if fields["version"] == VERSION:
+                return from_fields(kind, fields)
+        return None
 
     def job(self) -> JobRecord | None:
         return self.read(SUBMITTED, JobRecord) or self.read(FOUND, JobRecord)
@@ -137,7 +141,7 @@ class JobFolder(NamedTuple):
         return [name.removesuffix(".json") for name in _entries(self.path)]
 
     def drop_before(self, moment: float) -> None:
-        """Slurm gives out an id again after a reset, or when its counter has gone round."""
+        """Delete the folder if it has a record older than `moment`, as Slurm reuses job ids."""
         for name in self.names():
             launch = self.read(name, LaunchRecord) if name.startswith(LAUNCH) else None
             job = self.read(name, JobRecord) if name in (SUBMITTED, FOUND) else None
@@ -146,32 +150,31 @@ class JobFolder(NamedTuple):
                 return
 
     def bound_launches(self, task: str) -> None:
+        """Delete a task's oldest launch records, beyond MAX_LAUNCHES."""
         names = [name for name in self.names() if name.startswith(f"{LAUNCH}{task}-")]
         for path in _oldest([f"{self.path}/{name}.json" for name in names], MAX_LAUNCHES):
             for each in (path, path.replace(f"/{LAUNCH}{task}-", f"/{RESTARTS}{task}-")):
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     os.unlink(each)
 
 
 def _entries(folder: str) -> list[str]:
-    try:
+    with ignoring(OSError):
         return [name for name in os.listdir(folder) if not name.startswith(".")]
-    except OSError:
-        return []
+    return []
 
 
 def _oldest(paths: list[str], kept: int) -> list[str]:
     def changed_at(path: str) -> float:
-        try:
+        with ignoring(OSError):  # Another host may be tidying too.
             return os.stat(path).st_mtime
-        except OSError:  # another host is tidying too
-            return 0
+        return 0
 
     return sorted(paths, key=changed_at)[:-kept] if len(paths) > kept else []
 
 
 def _drop_oldest(in_slurm: bool) -> None:
-    """Counted apart, so that a day of debugging does not push out the week's jobs."""
+    """Delete the oldest folders. Slurm jobs count apart, so that local runs push none out."""
     paths = [each.path for each in job_folders() if each.path.endswith("@") != in_slurm]
     for path in _oldest(paths, MAX_JOBS if in_slurm else MAX_OTHER_RUNS):
         shutil.rmtree(path, ignore_errors=True)

@@ -9,7 +9,7 @@ from ddplaunch.errors import LaunchError, say
 from ddplaunch.history import records, submission
 from ddplaunch.history.by_hand import from_queue, job_file_digest
 from ddplaunch.history.records import JobFolder, JobRecord
-from ddplaunch.history.survey import Survey
+from ddplaunch.history.survey import JobIndex
 from ddplaunch.history.tasks import Task
 from ddplaunch.jobfile import project
 from ddplaunch.jobfile.directives import found_in
@@ -21,14 +21,14 @@ from ddplaunch.schedulers.slurm import queue
 
 
 def resubmit(word: str, only_failed: bool, env: Mapping[str, str]) -> Submission | None:
-    """None if no task has failed."""
-    survey = Survey(env)
-    job, tasks = survey.find(word)
+    """Submit the job again, and return None if no task is left to submit."""
+    index = JobIndex(env)
+    job, tasks = index.find(word)
     if job.interactive:
         raise LaunchError(f"{job.job_id} was no batch job. Run its command again.")
-    if silence := survey.silent.get(job.cluster):
+    if silence := index.silent.get(job.cluster):
         raise LaunchError(f"cannot tell whether job {job.job_id} still runs: {silence}")
-    latest = _latest_tries(tasks, survey)
+    latest = _latest_tries(tasks, index)
     if only_failed:
         latest = [each for each in latest if not each.active and each.state != "completed"]
     elif active := next((each for each in latest if each.active), None):
@@ -58,7 +58,7 @@ def resubmit(word: str, only_failed: bool, env: Mapping[str, str]) -> Submission
     if code and not job.snapshot:
         again, watched = submission.with_commit(again, code.root)
         code = code._replace(files=project.fingerprint(code.root, [*code.files, *watched]))
-    env = {**survey.env_for(job.cluster), "PWD": job.folder}
+    env = {**index.env_for(job.cluster), "PWD": job.folder}
     sent = submit(text, env, array, job.job_file if job.by_hand else "")
     # Slurm knows the name and the logs best, as it reads more spellings of them than we do.
     if job.by_hand and (row := queue.one_task(sent.job_id, env)):
@@ -69,14 +69,14 @@ def resubmit(word: str, only_failed: bool, env: Mapping[str, str]) -> Submission
     return sent
 
 
-def _latest_tries(tasks: Sequence[Task], survey: Survey) -> list[Task]:
-    """A task that has been resubmitted stands as its resubmission does."""
+def _latest_tries(tasks: Sequence[Task], index: JobIndex) -> list[Task]:
+    """Replace each task that has been resubmitted with its latest resubmission."""
     later: dict[str, Task] = {}
     found, seen = tasks, {"", tasks[0].job.job_id}
     while ids := {task.resubmitted_as.partition("_")[0] for task in found} - seen:
         seen |= ids
         jobs = (JobFolder.of(job_id, tasks[0].job.cluster).job() for job_id in ids)
-        found = survey.tasks(list(filter(None, jobs)))
+        found = index.tasks(list(filter(None, jobs)))
         later |= {task.name: task for task in found}
     latest = []
     for task in tasks:
@@ -87,7 +87,9 @@ def _latest_tries(tasks: Sequence[Task], survey: Survey) -> list[Task]:
 
 
 def _job_file(job: JobRecord, numbers: str) -> str:
-    by_hand = f"`sbatch {f'--array={numbers} ' * bool(numbers)}{job.job_file or 'FILE'}`"
+    """Return the text of the job's file, unless submitting it would not repeat the job."""
+    array = f"--array={numbers} " if numbers else ""
+    by_hand = f"`sbatch {array}{job.job_file or 'FILE'}`"
     if not (job.job_file and job.job_file_digest):
         raise LaunchError(
             f"the job file of job {job.job_id} is not recorded, as when sbatch was given --wrap, "
@@ -130,9 +132,7 @@ def _warn_of_differences(job: JobRecord, code: records.CodeRecord | None) -> Non
         )
     if job.request:
         options = " ".join(f"--{name}={value}".rstrip("=") for name, value in job.request.items())
-        say(
-            f"warning: job {job.job_id} ran with {options}. The new one has only what its file asks."
-        )
+        say(f"warning: job {job.job_id} ran with {options}. Only its file counts this time.")
     if code and (changed := project.changed_files(code.root, code.files)):
         say(
             f"warning: job {job.job_id} has no snapshot, so the new job runs the code as it is "

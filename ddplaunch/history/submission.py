@@ -1,4 +1,4 @@
-"""Submit a job, and record it."""
+"""Describe a job that is being submitted, and record it."""
 
 import concurrent.futures
 import glob
@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 
+from ddplaunch.debug import debug
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.history import records
 from ddplaunch.history.by_hand import job_file_digest
@@ -21,12 +22,12 @@ from ddplaunch.schedulers.slurm import queue
 from ddplaunch.threads import in_background
 
 _PATIENCE_S = 10
-_GIT_S = 3  # a repository may hold a data set, or a whole home folder
+_GIT_S = 3  # A repository may hold a data set, or a whole home folder.
 _CLOCKS_DIFFER_S = 5
 
 
 def describe(job: Job, text: str, snapshot: Snapshot | None) -> tuple[JobRecord, CodeRecord]:
-    """Before the submission, since the job may start at once."""
+    """Describe a job and its code. Call this before submitting, as the job may start at once."""
     values = {
         str(task): {sweep.bare_key(key): value for key, value in combination.items()}
         for task, combination in enumerate(job.sweep)
@@ -41,7 +42,8 @@ def describe(job: Job, text: str, snapshot: Snapshot | None) -> tuple[JobRecord,
     main = project.main_file(job.entry, job.working_folder)
     try:
         root = project.root_of(job.entry, job.working_folder)
-    except LaunchError:
+    except LaunchError as error:
+        debug(f"found no repository: {error}")
         root = os.path.dirname(main) if main else job.working_folder
     record, watched = with_commit(record, root)
     named = [path for _, path in project.named_files(job.all_arguments, job.working_folder)]
@@ -52,12 +54,13 @@ def describe(job: Job, text: str, snapshot: Snapshot | None) -> tuple[JobRecord,
 
 
 def with_commit(job: JobRecord, root: str) -> tuple[JobRecord, list[str]]:
-    """And the files whose change would be a change of code."""
+    """Add the commit to a job's record, and list the files whose change is a change of code."""
     job = job._replace(commit=project.commit_at(root), uncommitted=False)
     try:
         code = project.at(root, _GIT_S)
         return job._replace(uncommitted=project.is_edited(code, _GIT_S)), project.code_files(code)
-    except LaunchError:
+    except LaunchError as error:
+        debug(f"watching only the Python files in {root}: {error}")
         return job, glob.glob("*.py", root_dir=root)
 
 
@@ -68,7 +71,7 @@ def record(
     env: Mapping[str, str],
     replaced: Sequence[Task] = (),
 ) -> None:
-    """The job is queued by now, so nothing here may fail the command."""
+    """Record a submitted job. An error is only a warning, since the job is queued by now."""
     tasks = list(map(str, units.array_tasks(sent.directives.get("array", ""))))
     job = job._replace(
         job_id=sent.job_id,

@@ -1,11 +1,11 @@
 """Gather the user's jobs from the records and from Slurm, with a fixed number of calls to it."""
 
-import contextlib
 import functools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from ddplaunch.debug import debug, ignoring
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.history import by_hand, records
 from ddplaunch.history.records import JobFolder, JobRecord, LaunchRecord
@@ -21,7 +21,9 @@ RECENT_JOBS, RECENT_OTHER_RUNS = 20, 5
 Key = tuple[str, str]  # a cluster and a job's id
 
 
-class Survey:
+class JobIndex:
+    """This finds the user's jobs, and how their tasks stand, in the records and in Slurm."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
         self.cluster = ""  # the one that this host's commands reach
@@ -32,9 +34,11 @@ class Survey:
             self.cluster = queue.cluster_name(env)
             self._ask_queue(self.cluster)
         except LaunchError as error:
+            debug(f"cannot ask Slurm: {error}")
             self.silent[""] = error
 
     def env_for(self, cluster: str) -> Mapping[str, str]:
+        """Return the variables under which Slurm's commands reach `cluster`."""
         return self._env if cluster == self.cluster else env_for_cluster(cluster, self._env)
 
     def _ask_queue(self, cluster: str) -> None:
@@ -50,16 +54,20 @@ class Survey:
             self.silent[cluster] = error
 
     def _jobs(self, folders: Iterable[JobFolder]) -> tuple[list[JobRecord], list[JobRecord]]:
-        """Those that are recorded, and those that only the queue knows."""
+        """Return the jobs that are recorded, and those that only the queue knows."""
         jobs = [job for folder in folders if (job := folder.job())]
         recorded = {(job.cluster, job.job_id) for job in jobs}
-        others = (key for key in self._queue if key not in recorded)
-        return jobs, [by_hand.from_queue(next(iter(self._queue[k].values())), k[0]) for k in others]
+        others = [
+            by_hand.from_queue(next(iter(rows.values())), cluster)
+            for (cluster, job_id), rows in self._queue.items()
+            if (cluster, job_id) not in recorded
+        ]
+        return jobs, others
 
     def recent(self, everything: bool) -> list[JobRecord]:
-        """With all that Slurm still has to finish. The newest is last."""
+        """Return the recent jobs and all that have yet to end, with the newest last."""
         recorded, others = self._jobs(records.job_folders())
-        jobs = sorted([*recorded, *(j for j in others if _launches_us(j.job_file))], key=_age)
+        jobs = sorted(recorded + [job for job in others if _launches_us(job.job_file)], key=_age)
         newest = [job for job in jobs if job.cluster][-RECENT_JOBS:]
         newest += [job for job in jobs if not job.cluster][-RECENT_OTHER_RUNS:]
         return [job for job in jobs if everything or job in newest or self._is_active(job)]
@@ -69,7 +77,7 @@ class Survey:
         return any(row["State"] not in ENDED for row in rows.values())
 
     def find(self, word: str) -> tuple[JobRecord, list[Task]]:
-        """`word` is a job's id, a task's, or a name, which stands for the newest job with it."""
+        """Find a job and its tasks by a job's id, a task's id, or the newest job's name."""
         match = re.fullmatch(r"([0-9]+)(?:_([0-9]+|\[[0-9,:-]+\]))?", word)
         job_id, chosen = (match[1], match[2]) if match else (word, None)
         folders = list(records.job_folders())
@@ -93,13 +101,14 @@ class Survey:
         for (_, job_id), rows in self._queue.items():
             for task in (task for task, row in rows.items() if row["JobID"] == word):
                 return UsageError(f"{word} is an array's task. Name it as {job_id}_{task}.")
-        unasked = " (Slurm could not be asked)" * ("" in self.silent)
+        unasked = " (Slurm could not be asked)" if "" in self.silent else ""
         return UsageError(
             f"no job {word!r} of yours is recorded or queued{unasked}. "
             "Give an id or a name from `ddplaunch status --all`."
         )
 
     def tasks(self, jobs: Sequence[JobRecord]) -> list[Task]:
+        """Return every task of these jobs, and ask sacct about those whose state is unknown."""
         for job in jobs:
             self._ask_queue(job.cluster)
         known = [_Known(job, self._queue.get((job.cluster, job.job_id), {})) for job in jobs]
@@ -112,7 +121,7 @@ class Survey:
 
 
 class _Known:
-    """All that is known of one job's tasks."""
+    """This gathers all that is known of one job's tasks."""
 
     def __init__(self, job: JobRecord, rows: Mapping[str, Row]) -> None:
         self.job, self._folder = job, JobFolder.of(job.job_id, job.cluster)
@@ -141,7 +150,7 @@ class _Known:
             if again := folder.read(name, records.ResubmissionRecord):
                 self._resubmitted |= {task: name_of(again.job_id, task) for task in again.tasks}
         elif name == records.ENDS and (ends := folder.read(name, records.EndsRecord)):
-            with contextlib.suppress(TypeError):
+            with ignoring(TypeError):
                 self._ends = {k: records.from_fields(TaskState, v) for k, v in ends.tasks.items()}
 
     def _tasks(self) -> list[str]:
@@ -153,17 +162,19 @@ class _Known:
         return any(task not in self._states for task in self._tasks())
 
     def add_accounted(self, tasks: str, state: TaskState) -> None:
-        """Accounting lags behind the controller, so only an end is taken from it."""
-        numbers = list(map(str, array_tasks(tasks))) or [""]
-        for task in numbers if state.state in ENDED else ():
+        """Take from accounting how some tasks ended, if nothing else tells."""
+        if state.state not in ENDED:  # Accounting lags behind the controller.
+            return
+        for task in list(map(str, array_tasks(tasks))) or [""]:
             requeues = max((each.requeues for each in self._launches.get(task, ())), default=0)
             self._states.setdefault(task, state._replace(requeues=requeues))
 
     def conclude(self) -> list[Task]:
+        """Return the job's tasks, and store how they ended for when Slurm has forgotten."""
         job = self.job
         ends = {task: state for task, state in self._states.items() if state.state in ENDED}
         if ends != self._ends and os.path.isdir(self._folder.path):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 record = records.EndsRecord({task: end._asdict() for task, end in ends.items()})
                 self._folder.write(records.ENDS, record)
         tasks = []
@@ -176,7 +187,7 @@ class _Known:
 
 
 def _with_differing_values(tasks: list[Task]) -> list[Task]:
-    """Of a sweep written by hand, the arguments that are not the same for all tasks."""
+    """Keep only the values that differ between tasks, which shows a sweep written by hand."""
     given = [task.values for task in tasks if task.values]
     keys = {key for values in given for key in values}
     swept = {key for key in keys if len({values.get(key) for values in given}) > 1}
@@ -184,14 +195,14 @@ def _with_differing_values(tasks: list[Task]) -> list[Task]:
 
 
 def _age(job: JobRecord) -> tuple[int, int, str]:
-    return int(job.submitted_at), len(job.job_id) * bool(job.cluster), job.job_id
+    return int(job.submitted_at), len(job.job_id) if job.cluster else 0, job.job_id
 
 
 @functools.cache
 def _launches_us(job_file: str) -> bool:
-    """A job that plain sbatch has queued has no record until it starts."""
+    """Tell whether a job file mentions ddplaunch, for a queued job that has no record yet."""
     if os.path.isfile(job_file):
-        with contextlib.suppress(OSError), open(job_file, "rb") as file:
+        with ignoring(OSError), open(job_file, "rb") as file:
             return b"ddplaunch" in file.read(1 << 20)
     return False
 

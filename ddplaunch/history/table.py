@@ -1,4 +1,4 @@
-"""Tasks as the table of `ddplaunch status`, and as its JSON."""
+"""Format tasks as the table of `ddplaunch status`, and as its JSON."""
 
 import re
 import time
@@ -9,13 +9,14 @@ from ddplaunch.history.tasks import Task
 
 FORMAT_VERSION = 1
 _HEADINGS = ("JOB", "NAME", "SUBMITTED", "VALUES", "STATE", "ELAPSED", "RESTARTS", "REQUEUES", "")
-_WIDEST = 60  # one long name or value should not push all other rows aside
+_WIDEST = 60  # One long name or value should not push all other rows aside.
 _UNPRINTABLE = re.compile("\x1b\\[[0-9;]*[A-Za-z]|[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def table(tasks: Sequence[Task]) -> str:
-    rows = [_HEADINGS, *([_UNPRINTABLE.sub(" ", cell) for cell in _cells(t)] for t in tasks)]
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    """Lay out one row for each task, and leave out the columns that are empty."""
+    rows = [[_UNPRINTABLE.sub(" ", cell) for cell in _cells(task)] for task in tasks]
+    columns = [column for column in zip(_HEADINGS, *rows, strict=True) if any(column[1:])]
     widths = [min(max(map(len, column)), _WIDEST) for column in columns]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))
     return "\n".join(lines)
@@ -38,11 +39,13 @@ def _cells(task: Task) -> Sequence[str]:
 
 
 def details(job: JobRecord, tasks: Sequence[Task]) -> Iterator[str]:
-    facts = [
-        ("Folder", job.folder),
-        *(("Log", path) for path in (tasks[0].logs if len(tasks) == 1 else ())),
+    """Return the lines that `status JOB` prints below its table."""
+    logs = tasks[0].logs if len(tasks) == 1 else []
+    edits = ", with uncommitted changes" if job.commit and job.uncommitted else ""
+    facts = [("Folder", job.folder)] + [("Log", path) for path in logs]
+    facts += [
         ("Job file", job.job_file),
-        ("Commit", job.commit and job.commit + ", with uncommitted changes" * job.uncommitted),
+        ("Commit", job.commit + edits),
         ("Snapshot", job.snapshot),
         ("Resubmits", job.resubmits),
     ]

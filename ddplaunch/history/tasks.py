@@ -1,6 +1,5 @@
 """Decide how a task stands, from its launches' records and from Slurm's word, if there is one."""
 
-import contextlib
 import getpass
 import glob
 import os
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from ddplaunch.debug import ignoring
 from ddplaunch.history.records import JobRecord, LaunchRecord
 from ddplaunch.jobfile.log_paths import NO_TASK, Log
 from ddplaunch.schedulers.slurm.queue import ENDED, TaskState
@@ -18,7 +18,7 @@ _TAIL_BYTES, _LONGEST_LINE = 4096, 400
 
 
 class Task(NamedTuple):
-    """A job, or one task of an array."""
+    """This says how a job, or one task of an array, stands."""
 
     job: JobRecord
     task: str
@@ -31,7 +31,7 @@ class Task(NamedTuple):
     values: Mapping[str, str]
     note: str  # why it waits, or why it failed
     logs: Sequence[str]
-    in_queue: bool = False  # Slurm's controller still knows it
+    in_queue: bool = False  # whether Slurm's controller still knows it
     resubmitted_as: str = ""
 
     @property
@@ -46,10 +46,10 @@ def name_of(job_id: str, task: str) -> str:
 def judge(
     job: JobRecord, task: str, launches: Sequence[LaunchRecord], slurm: TaskState | None
 ) -> Task:
-    """`launches` are in the order of their start."""
-    requeues = max([slurm.requeues if slurm else 0, *(each.requeues for each in launches)])
+    """Work out how a task stands. `launches` are in the order of their start."""
+    requeues = max([slurm.requeues if slurm else 0] + [each.requeues for each in launches])
     current = [each for each in launches if each.requeues == requeues]
-    if job.interactive and current:  # its allocation may outlast many commands
+    if job.interactive and current:  # Its allocation may outlast many commands.
         launches = current = current[-1:]
         slurm = None if current[0].ended_at else slurm
     failed = next((each for each in current if each.status and not each.requeued), None)
@@ -67,10 +67,20 @@ def judge(
     note = slurm.reason if slurm and state == "pending" else ""
     if not active and state != "completed":
         note = (failed and failed.report) or _last_line(logs)
-    restarts = sum(each.restarts for each in launches)
     values = job.values.get(task) or {k: v for each in launches for k, v in each.values.items()}
-    facts = (round(elapsed_s), restarts, requeues, values, note, logs)
-    return Task(job, task, state, active, status, *facts)
+    return Task(
+        job=job,
+        task=task,
+        state=state,
+        active=active,
+        status=status,
+        elapsed_s=round(elapsed_s),
+        restarts=sum(each.restarts for each in launches),
+        requeues=requeues,
+        values=values,
+        note=note,
+        logs=logs,
+    )
 
 
 def _state(
@@ -95,9 +105,9 @@ def _state(
 def is_running_here(launch: LaunchRecord) -> bool:
     if launch.ended_at or launch.host != os.uname().nodename:
         return False
-    with contextlib.suppress(psutil.Error):
+    with ignoring(psutil.Error):
         process = psutil.Process(launch.pid)
-        is_same = process.create_time() < launch.started_at + 2  # a pid is given out again
+        is_same = process.create_time() < launch.started_at + 2  # A pid is given out again.
         return is_same and process.status() != psutil.STATUS_ZOMBIE
     return False
 
@@ -107,20 +117,23 @@ def _seconds(launch: LaunchRecord) -> float:
 
 
 def shared_placeholders(job: JobRecord) -> dict[str, str]:
+    """Return the values of %A, %u and %x, which all of a job's tasks share."""
     return {"A": job.job_id, "u": getpass.getuser(), "x": job.name}
 
 
 def _logs(
     job: JobRecord, task: str, slurm: TaskState | None, launches: Sequence[LaunchRecord]
 ) -> list[str]:
-    """A placeholder whose value nobody knows is left, unless one file alone fits."""
-    places: list[TaskState | LaunchRecord] = [*launches, *filter(None, [slurm])]
+    """Return a task's log paths. An unknown placeholder stays, unless one file alone fits."""
+    places: list[TaskState | LaunchRecord] = [*launches, slurm] if slurm else list(launches)
     own_id = next((each.own_id for each in places if each.own_id), "") if task else job.job_id
     host = next((each.host for each in reversed(places) if each.host), "").partition(".")[0]
     known = {**shared_placeholders(job), "a": task or NO_TASK, "j": own_id, "J": own_id, "N": host}
     paths = []
-    for log in map(Log._make, job.logs):
-        path = log.path({letter: value for letter, value in known.items() if value})
+    for folder, pattern in job.logs:
+        path = Log(folder, pattern).path(
+            {letter: value for letter, value in known.items() if value}
+        )
         if "%N" in path and len(found := glob.glob(glob.escape(path).replace("%N", "*"))) == 1:
             path = found[0]
         paths.append(path)
@@ -128,9 +141,9 @@ def _logs(
 
 
 def _last_line(logs: Sequence[str]) -> str:
-    """For a failure that left no report: of the setup, say, or Slurm's own KILL."""
+    """Return the log's last line, to explain a failure that left no report."""
     for path in filter(os.path.isfile, reversed(logs)):
-        with contextlib.suppress(OSError), open(path, "rb") as file:
+        with ignoring(OSError), open(path, "rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
             if lines := file.read().decode(errors="replace").strip().splitlines():
                 return lines[-1].removeprefix("ddplaunch: ")[:_LONGEST_LINE]

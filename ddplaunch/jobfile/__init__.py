@@ -1,1 +1,1 @@
-"""Job files: schema, rendering, submission."""
+"""This package reads a job's settings, writes its job file, and submits and follows it."""

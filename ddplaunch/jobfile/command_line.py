@@ -1,6 +1,6 @@
 """Read the command line into the same nodes as a job file, so that both are checked alike.
 
-argparse would cost more start-up time than all the rest, with sbatch's hundred options.
+Each node keeps the flag that it came from, so that an error can name it.
 """
 
 import re
@@ -19,7 +19,7 @@ _SHORT = directives.SHORT | {"-h": "help", "-m": "module", "-o": "write"}
 
 
 def read_flags(arguments: list[str]) -> tuple[dict[str, str], Node]:
-    """What to do with the job, and the settings that beat its files."""
+    """Return what to do with the job, and the settings that beat its files."""
     actions: dict[str, str] = {}
     whole: dict[str, Node] = {}
     mappings: dict[str, dict[str, Node]] = {"env": {}, "launch": {}, "sbatch": {}, "sweep": {}}
@@ -27,7 +27,7 @@ def read_flags(arguments: list[str]) -> tuple[dict[str, str], Node]:
     words = iter(arguments)
     for name, node in _options(words):
         text = node.text(name)
-        if name in (*_ACTIONS, *_FILES):
+        if name in _ACTIONS + _FILES:
             actions[name] = text
         elif name in ("python", "script", "snapshot", "template"):
             whole[name] = node
@@ -55,7 +55,7 @@ def read_flags(arguments: list[str]) -> tuple[dict[str, str], Node]:
 
 
 def _options(words: Iterator[str]) -> Iterator[tuple[str, Node]]:
-    """Each option's long name and value, then the script. What follows that stays in `words`."""
+    """Yield each option's long name and value, then the script. The rest stays in `words`."""
     for word in words:
         if word == "--" or not word.startswith("-"):
             if script := next(words, "") if word == "--" else word:
@@ -83,7 +83,7 @@ def _long_name(flag: str) -> str:
 
 
 def _takes_value(name: str, flag: str) -> bool:
-    if name in (*_ACTIONS, *_FILES, *_OWN):
+    if name in _ACTIONS + _FILES + _OWN:
         return name not in (*_ACTIONS, "snapshot")
     if name in directives.KNOWN:
         return name in directives.WITH_VALUE

@@ -1,4 +1,4 @@
-"""sbatch's options: their names, their values, and their spelling in `#SBATCH` lines."""
+"""Check sbatch's options, and write and read them as `#SBATCH` lines."""
 
 import re
 import shlex
@@ -7,7 +7,7 @@ from collections.abc import Callable, Set
 from ddplaunch.jobfile import units
 from ddplaunch.jobfile.source import Node
 
-# True is an option with no value.
+# The value True stands for an option that takes no value.
 Directives = dict[str, "str | bool"]
 
 _WITH_VALUE = """
@@ -28,23 +28,10 @@ _SWITCHES = """
 WITH_VALUE = frozenset(_WITH_VALUE.split())
 KNOWN = WITH_VALUE | frozenset(_SWITCHES.split())
 SHORT = {
-    "-A": "account",
-    "-a": "array",
-    "-C": "constraint",
-    "-c": "cpus-per-task",
-    "-D": "chdir",
-    "-d": "dependency",
-    "-e": "error",
-    "-G": "gpus",
-    "-J": "job-name",
-    "-N": "nodes",
-    "-n": "ntasks",
-    "-p": "partition",
-    "-q": "qos",
-    "-t": "time",
-    "-w": "nodelist",
-    "-x": "exclude",
-}
+    "-A": "account", "-a": "array", "-C": "constraint", "-c": "cpus-per-task", "-D": "chdir",
+    "-d": "dependency", "-e": "error", "-G": "gpus", "-J": "job-name", "-N": "nodes",
+    "-n": "ntasks", "-p": "partition", "-q": "qos", "-t": "time", "-w": "nodelist", "-x": "exclude",
+}  # fmt: skip
 # sbatch takes one of each group, so asking for one withdraws a default for another.
 _RIVALS = (
     {"mem", "mem-per-cpu", "mem-per-gpu"},
@@ -61,23 +48,25 @@ COMMAND_ONLY = {
 }
 
 _CONVERTERS: dict[str, Callable[[str], str]] = {
-    "array": units.array,
-    "nodes": units.nodes,
-    **dict.fromkeys(("time", "time-min"), units.duration),
-    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu", "tmp"), units.memory),
-    **dict.fromkeys(("cpus-per-gpu", "cpus-per-task", "ntasks", "ntasks-per-node"), units.count),
-    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), units.gpus),
-    **dict.fromkeys(("chdir", "error", "input", "output"), units.path),
-}
+    "array": units.array, "nodes": units.nodes,
+    "time": units.duration, "time-min": units.duration,
+    "mem": units.memory, "mem-per-cpu": units.memory, "mem-per-gpu": units.memory,
+    "tmp": units.memory,
+    "cpus-per-gpu": units.count, "cpus-per-task": units.count,
+    "ntasks": units.count, "ntasks-per-node": units.count,
+    "gpus": units.gpus, "gpus-per-node": units.gpus, "gpus-per-task": units.gpus,
+    "chdir": units.path, "error": units.path, "input": units.path, "output": units.path,
+}  # fmt: skip
 TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def rivals_of(names: Set[str]) -> set[str]:
+    """Return the options that sbatch would refuse together with `names`."""
     return {rival for group in _RIVALS if group & names for rival in group} - set(names)
 
 
 def read_value(name: str, node: Node) -> str | bool:
-    """The value of the directive `name`; False drops the line."""
+    """Return the checked value of the directive `name`. False drops the line."""
     text = node.text(name)
     if not text.strip():
         wanted = "a value" if name in WITH_VALUE else "a value or true"
@@ -98,7 +87,7 @@ def read_value(name: str, node: Node) -> str | bool:
 
 
 def spell(name: str, value: str | bool) -> str:
-    """What follows `#SBATCH`. That is not shell: only `"` and `\\` are special inside quotes."""
+    """Return what follows `#SBATCH`. In its quotes, only `"` and `\\` are special."""
     if isinstance(value, bool):
         return f"--{name}"
     if re.fullmatch(r"[\w%@+=:,./-]+", value, re.ASCII):
@@ -108,7 +97,7 @@ def spell(name: str, value: str | bool) -> str:
 
 
 def found_in(job_file: str) -> dict[str, str]:
-    """The directives that sbatch will see, among them those of a user's template."""
+    """Return the directives that sbatch will see in a job file, by their long names."""
     words: list[str] = []
     for line in job_file.split("\n"):
         if line.startswith("#SBATCH"):

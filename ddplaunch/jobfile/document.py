@@ -29,7 +29,7 @@ def read_document(path: str) -> Node:
         ) from None
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(path, error) from None
-    except (ValueError, OverflowError):  # PyYAML hands an escape such as \U99999999 to chr()
+    except (ValueError, OverflowError):  # PyYAML hands an escape such as \U99999999 to chr().
         raise UsageError(f"{path} holds an invalid \\U escape. Use single quotes.") from None
 
 
@@ -52,7 +52,7 @@ def _syntax_error(path: str, error: yaml.MarkedYAMLError) -> UsageError:
 
 
 class _Builder:
-    """Works on the parser's events, so that it stops as soon as a bound is passed."""
+    """This builds nodes from the parser's events, so it stops as soon as a bound is passed."""
 
     def __init__(self, path: str, events: Iterator[yaml.Event]) -> None:
         self._path, self._events = path, events

@@ -1,10 +1,11 @@
-"""Watch a submitted job: its state on standard error, its log on standard output."""
+"""Follow a submitted job, with its state on standard error and its log on standard output."""
 
-import contextlib
+import os
 import sys
 import time
 from collections.abc import Mapping, Set
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.jobfile.log_paths import NO_TASK
 from ddplaunch.jobfile.submit import Submission
@@ -105,7 +106,7 @@ def _describe(task: TaskState) -> str:
 
 
 class Tail:
-    """Copies what is new in a log. An array task's lines are kept whole, and tagged."""
+    """This copies what is new in a log. It keeps an array task's lines whole, and tags them."""
 
     def __init__(self, path: str, task: str | None) -> None:
         self._path, self._offset, self._unfinished = path, 0, b""
@@ -124,9 +125,9 @@ class Tail:
         sys.stdout.buffer.flush()
 
     def _read(self) -> bytes:
-        # Opened afresh each time, which is what makes NFS show another host's writes.
-        with contextlib.suppress(OSError), open(self._path, "rb") as file:
-            if file.seek(0, 2) < self._offset:  # a requeue has truncated it
+        # NFS shows another host's writes only to a reader that opens the file afresh.
+        with ignoring(OSError), open(self._path, "rb") as file:
+            if file.seek(0, os.SEEK_END) < self._offset:  # A requeue has truncated it.
                 self._offset = 0
             file.seek(self._offset)
             chunk = file.read(1 << 20)

@@ -1,4 +1,4 @@
-"""From settings to a checked job, with our defaults filled in."""
+"""Turn settings into a checked job, with our defaults filled in."""
 
 import os
 import re
@@ -27,6 +27,8 @@ _READ_ONLY_IN_BASH = ("BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", 
 
 
 class Job(NamedTuple):
+    """This holds all that is needed to write a job file."""
+
     directives: Directives
     setup: str
     env: dict[str, str]
@@ -50,12 +52,13 @@ class Job(NamedTuple):
 
     @property
     def all_arguments(self) -> list[str]:
-        """Those that any task gives the script, once each."""
+        """Return the arguments that any task gives the script, once each."""
         swept = (word for task in self.sweep for word in sweep.arguments(task))
         return list(dict.fromkeys([*self.entry.arguments, *swept]))
 
 
 def build(settings: Settings) -> Job:
+    """Check the settings, and make a job of them."""
     whole = settings.whole
     if "script" not in whole:
         raise UsageError("there is no script to run. Name it after the flags, or as `script:`.")
@@ -94,7 +97,8 @@ def _check_placeholders(arguments: list[str], tasks: list[sweep.Combination], no
         except UsageError as error:
             raise node.error(str(error)) from None
         swept = set(map(sweep.bare_key, task)).intersection(placeholders.OF_THE_JOB)
-        for name in swept and swept & placeholders.names_in(words):
+        if swept and (clashes := swept & placeholders.names_in(words)):
+            name = min(clashes)
             raise node.error(
                 f"{{{name}}} is the job's own placeholder, and {name} is swept too. "
                 f"Write {{--{name}}} for the swept value."
@@ -142,7 +146,7 @@ def _directives(nodes: dict[str, Node], script: str, sweep_tasks: int) -> Direct
 
 def _defaults(asked: Directives, script: str) -> Directives:
     stem = re.sub(r"\.py(:.*)?$|[\0-\x1f]", "", os.path.basename(script)) or "job"
-    # Not %x: a name may hold a slash. And in no folder, which older Slurm would need made first.
+    # A name may hold a slash, so %x is avoided. So is a folder, which older Slurm does not make.
     log_name = log_paths.file_stem(str(asked.get("job-name") or stem))
     # A short job must not be warned as soon as it starts.
     limit_s = units.seconds(str(asked.get("time") or 0))

@@ -1,12 +1,12 @@
-"""The launcher's part of a job: its options and its script, checked now and not after the queue."""
+"""Check a job's launcher options and script now, so that no mistake waits in the queue."""
 
-import contextlib
 import os
 import re
 import shlex
 from collections.abc import Sequence
 
 from ddplaunch import parsing
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.entry import Entry, check_exists, read_entry
 from ddplaunch.errors import UsageError, say
 from ddplaunch.jobfile import units
@@ -37,12 +37,12 @@ def check_name(name: str, node: Node) -> None:
 
 
 def read(options: dict[str, Node], sbatch: Directives) -> tuple[Options, list[str]]:
-    """The launcher's options, and the flags that set them."""
+    """Return the launcher's options, and the flags that set them."""
     texts: dict[str, str] = {}
     parsed = read_options(texts, {})
     for name, node in options.items():
         texts[name] = _text(name, node)
-        try:  # one more each time, to find the line at which they stop fitting together
+        try:  # Adding one at a time finds the line at which they stop fitting together.
             parsed = read_options(texts, {})
         except UsageError as error:
             raise node.error(str(error)) from None
@@ -63,9 +63,9 @@ def read(options: dict[str, Node], sbatch: Directives) -> tuple[Options, list[st
 
 
 def _check_nodes(parsed: Options, options: dict[str, Node], sbatch: Directives) -> None:
-    """Against the fewest nodes that the job may get. Spares are among them."""
+    """Check --nnodes and the spares against the fewest nodes that the job may get."""
     if "nodes" not in sbatch and sbatch.keys() & {"ntasks", "gpus", "nodelist", "nodefile"}:
-        return  # Slurm works out the count
+        return  # Slurm works out the count.
     nodes, spares = int(str(sbatch.get("nodes", 1)).partition("-")[0]), parsed.spare_nodes
     has = f"the job {'may get only' if '-' in str(sbatch.get('nodes')) else 'has'} {nodes}"
     if spares >= nodes:
@@ -74,14 +74,15 @@ def _check_nodes(parsed: Options, options: dict[str, Node], sbatch: Directives) 
             f"and {has}. Raise nodes to {spares + 1} or more."
         )
     if (needed := (parsed.min_nodes or parsed.nnodes or 0) + spares) > nodes:
+        with_spares = f" with {spares} spare" if spares else ""
         raise options["nnodes"].error(
-            f"nnodes {options['nnodes'].text('nnodes')}{f' with {spares} spare' * bool(spares)} "
+            f"nnodes {options['nnodes'].text('nnodes')}{with_spares} "
             f"needs {needed} nodes, but {has}. Raise nodes to {needed}, or lower the range."
         )
 
 
 def entry(script: Node, options: Options, working_folder: str) -> Entry:
-    """What the job runs. A script's path starts at the working folder."""
+    """Check and return what the job runs. A script's path starts at the working folder."""
     target = script.path("script")
     # A module or a program may be there only after the job's setup, so those are not looked for.
     if options.no_python:
@@ -90,13 +91,13 @@ def entry(script: Node, options: Options, working_folder: str) -> Entry:
         return read_entry([target], options.module, options.no_python)
     found = read_entry([os.path.join(working_folder, target)])
     try:
-        if not options.run_in:  # else it may be in the image
+        if not options.run_in:  # Under --run-in, the script may be in the image.
             check_exists(found, {})
     except UsageError as error:
         raise script.error(str(error)) from None
     _require_python(found.target, script)
     target = target.removesuffix(f":{found.function}") if found.function else target
-    if target.startswith("-") or target.isidentifier():  # not an option, nor a command
+    if target.startswith("-") or target.isidentifier():  # It would pass for a flag or a command.
         target = f"./{target}"
     return found._replace(target=target)
 
@@ -108,8 +109,8 @@ def _text(name: str, node: Node) -> str:
 
 
 def _head(path: str) -> bytes:
-    if os.path.isfile(path):  # a pipe would block
-        with contextlib.suppress(OSError), open(path, "rb") as file:
+    if os.path.isfile(path):  # A pipe would block.
+        with ignoring(OSError), open(path, "rb") as file:
             return file.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
     return b""
 
@@ -119,6 +120,7 @@ def _has_directives(head: bytes) -> bool:
 
 
 def _require_python(path: str, script: Node) -> None:
+    """Refuse a script that Python could not run, such as a job file or YAML."""
     head, name = _head(path), script.text("script")
     suffix = os.path.splitext(path)[1].lower()
     if suffix == ".py" or re.match(rb"#!.*(python|pypy|uv run)", head):

@@ -1,4 +1,4 @@
-"""Where Slurm will write a job's output."""
+"""Work out where Slurm will write a job's output."""
 
 import os
 import re
@@ -13,7 +13,7 @@ NO_TASK = "4294967294"  # Slurm puts this for %a outside an array.
 
 
 class Log(NamedTuple):
-    """One of sbatch's file name patterns, and the folder that it is relative to."""
+    """This is one of sbatch's file name patterns, with the folder that it is relative to."""
 
     working_folder: str
     pattern: str
@@ -24,18 +24,19 @@ class Log(NamedTuple):
         return os.path.join(self.working_folder, fill_in(self.pattern, of_batch_step))
 
     def fixed_folder(self, known: Mapping[str, str]) -> str:
-        """The deepest folder of the path that does not depend on what is still unknown."""
+        """Return the deepest folder of the path that does not depend on an unknown value."""
         unknown = dict.fromkeys("AaJjNux", "\0")
         return os.path.dirname(self.path({**unknown, **known}).partition("\0")[0])
 
 
 def file_stem(job_name: str) -> str:
-    composed = unicodedata.normalize("NFC", job_name)  # an accent of its own is no letter
+    """Turn a job's name into text that is safe in a file's name."""
+    composed = unicodedata.normalize("NFC", job_name)  # An accent on its own is no letter.
     return re.sub(r"[^\w.]+", "-", composed)[:50].strip("-.") or "job"
 
 
 def guard(pattern: str, working_folder: str) -> str:
-    """Slurm puts the working folder before a pattern first, and then reads both as one."""
+    """Protect a log's pattern from a `%` in the working folder, which Slurm would expand too."""
     folder = os.path.abspath(working_folder)
     whole = os.path.join(folder.replace("%", "%%"), pattern)
     if re.search(r"[\\\n\r]", whole):
@@ -47,7 +48,7 @@ def guard(pattern: str, working_folder: str) -> str:
 
 
 def logs_of(directives: Mapping[str, str]) -> list[Log]:
-    """Standard output's log, then standard error's if it has its own."""
+    """Return standard output's log, then standard error's if it has its own."""
     folder = os.path.abspath(directives.get("chdir", "."))
     default = "slurm-%A_%a.out" if "array" in directives else "slurm-%j.out"
     patterns = [directives.get("output", default), directives.get("error")]

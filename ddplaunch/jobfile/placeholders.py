@@ -1,4 +1,4 @@
-"""`--placeholders`: fill in {job}, {task}, {name} and swept keys in a script's arguments.
+"""Fill in {job}, {task}, {name} and swept keys in a script's arguments, for `--placeholders`.
 
 A swept key is read from the arguments themselves, so a job file written by hand has them too.
 """
@@ -18,7 +18,7 @@ _PLACEHOLDER = re.compile(rf"\{{(\{{{_KEY}\}})\}}|(?<!\$)\{{({_KEY})\}}")
 
 
 def values_in(arguments: Sequence[str]) -> dict[str, str]:
-    """The last value of each `--key VALUE`, `--key=VALUE` and `key=VALUE`."""
+    """Return the last value of each `--key VALUE`, `--key=VALUE` and `key=VALUE`."""
     flags, assignments = dict[str, str](), dict[str, str]()
     for word, following in zip(arguments, [*arguments[1:], None], strict=False):
         key, equals, value = word.partition("=")
@@ -36,6 +36,7 @@ def names_in(arguments: Sequence[str]) -> set[str]:
 
 
 def fill_in(arguments: Sequence[str], of_the_job: Callable[[str], str]) -> list[str]:
+    """Fill in each placeholder from the other arguments, or by calling `of_the_job`."""
     values = {key.replace("-", "_"): value for key, value in values_in(arguments).items()}
 
     def fill(text: str, within: tuple[str, ...] = ()) -> str:
@@ -46,7 +47,9 @@ def fill_in(arguments: Sequence[str], of_the_job: Callable[[str], str]) -> list[
             return of_the_job(name)
         key = name.lstrip("-").replace("-", "_")
         if key not in values or key in within:
-            known = [*OF_THE_JOB, *(each for each in values if each not in (*within, key))]
+            known = list(OF_THE_JOB) + [
+                each for each in values if each != key and each not in within
+            ]
             raise UsageError(
                 f"--placeholders has no value for {{{name}}}. Use one of "
                 f"{', '.join(f'{{{each}}}' for each in dict.fromkeys(known))}, "
@@ -58,12 +61,12 @@ def fill_in(arguments: Sequence[str], of_the_job: Callable[[str], str]) -> list[
 
 
 def name_of(entry: Entry) -> str:
-    """For a run that is in no Slurm job."""
+    """Name a run after its script, for when it is in no Slurm job."""
     return os.path.basename(entry.target.rstrip("/")).removesuffix(".py")
 
 
 def of_slurm_job(env: Mapping[str, str]) -> dict[str, str]:
-    """In an array {job} is the array's id, which its tasks share."""
+    """Return the values that a Slurm job gives. In an array, {job} is the array's id."""
     job = JobIdentity.of(env)
     known = {"job": job.job_id, "task": job.task, "name": job.name.replace(os.sep, "_")}
     return {name: value for name, value in known.items() if value}

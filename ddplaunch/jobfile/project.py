@@ -1,6 +1,5 @@
-"""The code behind a job, as git sees it, and whether it has changed since."""
+"""Ask git for the code behind a job, and tell whether it has changed since."""
 
-import contextlib
 import hashlib
 import os
 import stat
@@ -9,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.entry import Entry, find_module
 from ddplaunch.errors import LaunchError, UsageError
 
@@ -18,11 +18,13 @@ _CODE_SUFFIXES = (".py", ".pyx", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h"
 _MAX_WATCHED, _MAX_WATCHED_BYTES = 2_000, 1 << 20
 _GIT_S = 60
 
-# By path from the project's root: size, time of change and digest.
+# This maps each path from the project's root to its size, time of change and digest.
 Fingerprint = Mapping[str, tuple[int, int, str]]
 
 
 class Project(NamedTuple):
+    """This lists the files of a repository and of those inside it."""
+
     root: str
     tracked: list[str]  # paths from the root
     untracked: list[str]  # and not ignored
@@ -46,12 +48,12 @@ def _git(folder: str, *arguments: str, patience_s: float = _GIT_S) -> str:
 
 
 def main_file(entry: Entry, working_folder: str) -> str | None:
-    """The user's own file or folder that the job starts from, if one can be found."""
+    """Return the user's own file or folder that the job starts from, if one can be found."""
     path = os.path.join(working_folder, entry.target)
     if entry.kind == "module":
         specs = find_module(entry.target, [working_folder, *sys.path])
         path = next((spec.origin for spec in reversed(specs) if spec.origin), "")
-    elif entry.kind == "program" and os.sep not in entry.target:  # as in `bash run.sh`
+    elif entry.kind == "program" and os.sep not in entry.target:  # The line is like `bash run.sh`.
         path = os.path.join(working_folder, *entry.arguments[:1])
         path = path if path.endswith(_CODE_SUFFIXES) else ""
     path = path and os.path.realpath(path)
@@ -60,29 +62,33 @@ def main_file(entry: Entry, working_folder: str) -> str | None:
 
 
 def root_of(entry: Entry, working_folder: str) -> str:
-    """Of the script's repository, else of the working folder's. Errors give a cause alone."""
+    """Return the root of the script's repository, else of the working folder's.
+
+    Its errors give only a cause, to which the caller adds the fix.
+    """
     start = main_file(entry, working_folder) or working_folder
     folder = start if os.path.isdir(start) else os.path.dirname(start)
-    # From a submodule, the whole project.
+    # From inside a submodule, this finds the whole project.
     roots = _git(folder, "rev-parse", "--show-superproject-working-tree", "--show-toplevel")
     return os.path.realpath(roots.partition("\n")[0])
 
 
 def commit_at(root: str) -> str:
-    """Empty before the first, and outside a repository."""
-    with contextlib.suppress(LaunchError):
+    """Return the current commit, or nothing before the first one and outside a repository."""
+    with ignoring(LaunchError):
         return _git(root, "rev-parse", "--verify", "HEAD").strip()
     return ""
 
 
 def at(root: str, patience_s: float = _GIT_S) -> Project:
+    """List the files of the repository at `root`."""
     found = Project(root, [], [])
     _list(found, "", patience_s)
     return found
 
 
 def _list(found: Project, prefix: str, patience_s: float) -> None:
-    """git names a submodule, or a repository inside another, as one entry."""
+    """Add a folder's files, and those of each inner repository, which git lists as one entry."""
     root, tracked, untracked = found
     command = ["ls-files", "-z", "--stage", "-t", "--cached", "--others", "--exclude-standard"]
     lines = _git(os.path.join(root, prefix), *command, patience_s=patience_s).split("\0")[:-1]
@@ -104,7 +110,7 @@ def _list(found: Project, prefix: str, patience_s: float) -> None:
 
 
 def is_edited(project: Project, patience_s: float) -> bool:
-    """Whether the commit alone does not describe the code."""
+    """Tell whether the code differs from its commit."""
     if any(path.endswith(".py") for path in project.untracked):
         return True
     command = ["--no-optional-locks", "status", "--porcelain", "--untracked-files=no"]
@@ -112,16 +118,16 @@ def is_edited(project: Project, patience_s: float) -> bool:
 
 
 def named_files(arguments: Iterable[str], working_folder: str) -> Iterator[tuple[str, str]]:
-    """Code and settings that arguments name: each path as typed, and as it really is."""
+    """Yield the code and settings files that arguments name, each as typed and as a real path."""
     for word in arguments:
         typed = word.rpartition("=")[2]
         path = os.path.join(working_folder, typed)
-        if typed.endswith((*_CODE_SUFFIXES, *CONFIG_SUFFIXES)) and os.path.isfile(path):
+        if typed.endswith(_CODE_SUFFIXES + CONFIG_SUFFIXES) and os.path.isfile(path):
             yield typed, os.path.realpath(path)
 
 
 def code_files(project: Project) -> list[str]:
-    """Results are often untracked YAML or JSON, so of untracked files only sources count."""
+    """List sources and tracked settings. Untracked YAML or JSON is often a result."""
     files = [path for path in project.tracked + project.untracked if path.endswith(_CODE_SUFFIXES)]
     return files + [path for path in project.tracked if path.endswith(CONFIG_SUFFIXES)]
 
@@ -136,9 +142,10 @@ def _digest_of(path: str) -> str:
 
 
 def fingerprint(root: str, paths: Iterable[str]) -> Fingerprint:
+    """Note the state of these files, so that `changed_files` can tell an edit later."""
     found = {}
     for path in list(dict.fromkeys(paths))[:_MAX_WATCHED]:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             facts = os.stat(whole := os.path.join(root, path))
             if stat.S_ISREG(facts.st_mode) and facts.st_size <= _MAX_WATCHED_BYTES:
                 found[path] = (facts.st_size, facts.st_ctime_ns, _digest_of(whole))
@@ -146,19 +153,20 @@ def fingerprint(root: str, paths: Iterable[str]) -> Fingerprint:
 
 
 def changed_files(root: str, before: Fingerprint) -> list[str]:
-    """It needs no git, which compute nodes often lack, and reads only files that were touched."""
+    """List the files that differ from their fingerprint, without git, which nodes often lack."""
 
     def has_changed(path: str) -> bool:
         size, changed_at, old_digest = before[path]
-        try:
+        with ignoring(OSError):
             facts = os.stat(whole := os.path.join(root, path))
             is_touched = (facts.st_size, facts.st_ctime_ns) != (size, changed_at)
             return is_touched and _digest_of(whole) != old_digest
-        except OSError:
-            return True
+        return True
 
     return sorted(filter(has_changed, before))
 
 
 def name_some(paths: Sequence[str], shown: int = 3) -> str:
-    return ", ".join(paths[:shown]) + f" and {len(paths) - shown} more" * (len(paths) > shown)
+    """Name the first few paths, and count the rest."""
+    more = f" and {len(paths) - shown} more" if len(paths) > shown else ""
+    return ", ".join(paths[:shown]) + more

@@ -31,14 +31,17 @@ def render(job: Job) -> str:
     exports = [f"{name}={quote(value)}" for name, value in job.env.items()]
     if job.python_path:
         exports.append(f'PYTHONPATH={quote(job.python_path)}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+    command = [quote(word) for word in job.command]
+    if job.sweep:
+        command.append('"$@"')
     variables: dict[str, object] = {
         "version": __version__,
         "sbatch": job.directives,
-        "directives": [directives.spell(*pair) for pair in job.directives.items()],
+        "directives": [directives.spell(name, value) for name, value in job.directives.items()],
         "setup": job.setup,
         "exports": exports,
         "sweep": [" ".join(map(quote, sweep.arguments(task))) for task in job.sweep],
-        "command": _fold([*map(quote, job.command), *(['"$@"'] if job.sweep else [])]),
+        "command": _fold(command),
     }
     if not job.template:
         return environment.get_template(_shape(job.directives) + _SUFFIX).render(variables)
@@ -52,7 +55,7 @@ def render(job: Job) -> str:
 
 
 def quote(text: str) -> str:
-    """One bash word on one line: sbatch obeys a `#PBS` line even inside a quoted string."""
+    """Quote a bash word on one line, as sbatch obeys a `#PBS` line even inside a string."""
     if re.fullmatch(r"[\w%@+=:,./-]+", text, re.ASCII):
         return text
     # Plain quotes would do for the punctuation, but shellcheck takes it there for a mistake.
@@ -80,6 +83,7 @@ def _fold(words: Iterable[str]) -> str:
 
 
 def _shape(sbatch: directives.Directives) -> str:
+    """Name the built-in template that fits the job's nodes and GPUs."""
     one_node = sbatch.get("nodes", "1") == "1"
     gpus = str(sbatch.get("gpus-per-node", "0")).rpartition(":")[2]
     if one_node and int(gpus) > 1:
@@ -100,7 +104,7 @@ def _render_own(path: str, environment: jinja2.Environment, variables: dict[str,
         ) from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    except Exception as error:  # a template's expressions can raise anything
+    except Exception as error:  # A template's expressions can raise anything.
         line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise UsageError(
             f"template {path}{line}: {str(error).rstrip('.')}. "

@@ -1,4 +1,4 @@
-"""The keys of a job file, and how the site file, the job file and the flags combine."""
+"""Check the keys of a job's YAML, and combine the site file, that file and the flags."""
 
 import os
 import re
@@ -12,22 +12,19 @@ from ddplaunch.jobfile.source import Node, dashed, suggest
 from ddplaunch.options import OPTIONS
 
 VERSION = "1"
-DIRECTIVE_KEYS = {
-    "name": "job-name",
-    **{key: key for key in ("nodes", "gpus-per-node", "cpus-per-gpu", "time", "mem")},
-    **{key: key for key in ("partition", "account", "array")},
-}
+_NAMED_AS_IN_SBATCH = "nodes gpus-per-node cpus-per-gpu time mem partition account array"
+DIRECTIVE_KEYS = {"name": "job-name"} | {key: key for key in _NAMED_AS_IN_SBATCH.split()}
 WHOLE_KEYS = ("script", "args", "setup", "python", "snapshot", "template")
-# Also allowed under `launch:`.
+# These are allowed under `launch:` too.
 LAUNCH_KEYS = (
-    *("requeue-on", "stall-timeout", "node-timeout", "spare-nodes", "nnodes", "placeholders"),
+    "requeue-on", "stall-timeout", "node-timeout", "spare-nodes", "nnodes", "placeholders",
     *launcher_options.TAKE_WORDS,
-)
+)  # fmt: skip
 KEYS = ("version", *DIRECTIVE_KEYS, *WHOLE_KEYS, *LAUNCH_KEYS, "env", "launch", "sbatch", "sweep")
 
 
 class Settings(NamedTuple):
-    """The node that won for each key. A null one is kept only in `sbatch`, to drop a default."""
+    """This holds the winning node for each key. Only `sbatch` keeps a null, to drop a default."""
 
     whole: dict[str, Node]  # with `sweep`, if that is a list of combinations
     sbatch: dict[str, Node]
@@ -37,20 +34,18 @@ class Settings(NamedTuple):
 
 
 def read_files(job_file: str | None, env: Mapping[str, str]) -> list[Node]:
-    """The site file, if there is one, then the job file."""
+    """Read the site file, if there is one, and then the job's own file."""
     folder = env.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     site_file = os.path.join(folder, "ddplaunch", "site.yaml")
     paths = [site_file] if os.path.exists(site_file) else []
     if job_file is not None:
         paths.append(job_file)
-    if not paths:
-        return []
     return [read_document(path) for path in paths]
 
 
 def combine(layers: Iterable[Node]) -> Settings:
-    """A later layer wins: entry by entry in a mapping, and as a whole in anything else."""
-    merged = Settings({}, {}, {}, {}, {})
+    """Merge the layers. A later one wins entry by entry in a mapping, and else as a whole."""
+    merged = Settings(whole={}, sbatch={}, env={}, launch={}, sweep={})
     for layer in map(_read_layer, layers):
         asked = {name for name, node in layer.sbatch.items() if not node.null}
         for name in directives.rivals_of(asked):
@@ -65,7 +60,7 @@ def combine(layers: Iterable[Node]) -> Settings:
 
 def _read_layer(layer: Node) -> Settings:
     fields = layer.fields("a job file", dashed)
-    # First, since a later version's keys would otherwise be reported as misspelt.
+    # The version comes first, or a later version's keys would be reported as misspelt.
     if (version := fields.get("version")) and version.text("version") != VERSION:
         raise version.error(
             f"this ddplaunch reads job files of version {VERSION}, not {version.value!r}. "

@@ -20,6 +20,7 @@ FIX = "To use that environment, add `--python python`; to keep this one, `--pyth
 
 
 def warn_if_activated(setup: str) -> None:
+    """Warn if the setup activates an environment whose Python the job will not use."""
     found = list(_ACTIVATES.finditer(setup))
     if found and not _is_this_environment(found[-1]["folder"] or found[-1]["name"] or ""):
         say(
@@ -29,6 +30,7 @@ def warn_if_activated(setup: str) -> None:
 
 
 def warn_if_temporary() -> None:
+    """Warn if this Python is in an environment that uv is about to delete."""
     if re.search(r"/builds-v\d+/\.tmp", sys.executable):
         say(
             f"warning: uv deletes {sys.executable} when this command ends, so the job will not "

@@ -1,6 +1,5 @@
-"""`--snapshot`: copy the project's code, and make a job run that copy from its working folder."""
+"""Copy the project's code for `--snapshot`, and make a job run that copy from its folder."""
 
-import contextlib
 import os
 import shutil
 import stat
@@ -10,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError, UsageError, say
 from ddplaunch.jobfile import project
 from ddplaunch.jobfile.job import Job
@@ -24,7 +24,7 @@ _SHELLS = ("bash", "sh", "zsh")
 
 
 def take(job: Job) -> tuple[Job, Snapshot]:
-    """The job as it runs from the copy."""
+    """Copy the code, and return the job as it runs from that copy."""
     try:
         code = project.at(project.root_of(job.entry, job.working_folder))
     except LaunchError as error:
@@ -58,9 +58,9 @@ def take(job: Job) -> tuple[Job, Snapshot]:
 
 
 def _sizes(code: Project) -> Iterator[tuple[str, int]]:
-    for path in (*code.tracked, *code.untracked):
+    for path in code.tracked + code.untracked:
         # git still lists a file that has been deleted.
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        with ignoring(FileNotFoundError, NotADirectoryError):
             facts = os.lstat(os.path.join(code.root, path))
             is_file = stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode)
             if is_file and os.path.basename(path) not in _KEEP_A_FOLDER:
@@ -112,6 +112,8 @@ def _copy(root: str, paths: list[str], snapshot: Snapshot) -> None:
 
 
 def _pointed_at(snapshot: Snapshot, job: Job, root: str) -> Job:
+    """Return the job with its script and its imports taken from the snapshot."""
+
     def copy_of(path: str) -> str | None:
         copy = os.path.join(snapshot.code, os.path.relpath(path, root))
         is_copy = Path(os.path.realpath(copy)).is_relative_to(os.path.realpath(snapshot.code))

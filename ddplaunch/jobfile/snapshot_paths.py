@@ -1,4 +1,4 @@
-"""The parts of a snapshot, and how a job finds its own."""
+"""Name the parts of a snapshot, and find the one that a job runs from."""
 
 import os
 import shutil
@@ -9,6 +9,8 @@ from ddplaunch.errors import LaunchError
 
 
 class Snapshot(NamedTuple):
+    """This is a folder that holds a copy of a project's code."""
+
     folder: str
 
     @property
@@ -17,16 +19,16 @@ class Snapshot(NamedTuple):
 
     @property
     def original(self) -> str:
-        """A link to the project that it was taken of."""
+        """Return the path of the link to the project that was copied."""
         return os.path.join(self.folder, "original")
 
     @property
     def startup(self) -> str:
-        """On the job's PYTHONPATH, for the `sitecustomize` in it."""
+        """Return the folder that goes on the job's PYTHONPATH, for its `sitecustomize`."""
         return os.path.join(self.folder, "startup")
 
     def require(self) -> None:
-        """Python skips a missing folder on its path, and would run today's code in silence."""
+        """Raise an error if the snapshot is gone, as Python would silently run today's code."""
         if not (os.path.isdir(self.startup) and os.path.isdir(self.code)):
             raise LaunchError(
                 f"the job's snapshot {self.folder} is gone, or cannot be seen from "
@@ -37,7 +39,7 @@ class Snapshot(NamedTuple):
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def place_of(self, folder: str) -> str:
-        """The copy of a folder of the project; of any other folder, the copy of its root."""
+        """Return the copy of a project folder. For any other folder, return that of the root."""
         within = os.path.relpath(os.path.realpath(folder), os.path.realpath(self.original))
         copy = os.path.normpath(os.path.join(self.code, within))
         is_copied = within.split(os.sep)[0] != os.pardir and not os.path.islink(copy)
@@ -49,12 +51,13 @@ def _is_ours(entry: str) -> bool:
 
 
 def in_use(env: Mapping[str, str]) -> Snapshot | None:
+    """Return the snapshot that is on PYTHONPATH, if there is one."""
     entry = next(filter(_is_ours, env.get("PYTHONPATH", "").split(os.pathsep)), None)
     return Snapshot(os.path.dirname(entry)) if entry else None
 
 
 def without_snapshot(env: Mapping[str, str]) -> dict[str, str]:
-    """For a job that is submitted from one that has a snapshot."""
+    """Take the snapshot off PYTHONPATH, so that a job submitted from here does not run it."""
     kept = dict(env)
     if in_use(env):
         entries = kept.pop("PYTHONPATH").split(os.pathsep)

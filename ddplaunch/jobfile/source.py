@@ -1,4 +1,4 @@
-"""A value as it was typed, in a file or on the command line, and where."""
+"""Keep each value as it was typed, with its place in a file or on the command line."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ from ddplaunch.jobfile import units
 
 
 class Node(NamedTuple):
-    """Text, a list, or a mapping as a tuple of pairs (so that a repeated key is still there)."""
+    """A node is text, a list, or a mapping. A mapping is pairs, so a repeated key still shows."""
 
     where: str
     value: "str | list[Node] | tuple[tuple[str, Node], ...]"
@@ -36,14 +36,14 @@ class Node(NamedTuple):
         return units.path(self.text(name))
 
     def texts(self, name: str) -> list[str]:
-        """The items of a list; a lone value counts as a list of one."""
+        """Return the items of a list. A lone value counts as a list of one."""
         if isinstance(self.value, tuple):
             raise self.error(f"{name} takes a list, not a mapping. Write it as [first, second].")
         items = self.value if isinstance(self.value, list) else [self]
         return [item.text(f"an item of {name}") for item in items]
 
     def fields(self, name: str, spell: Callable[[str], str] = str) -> "dict[str, Node]":
-        """A mapping's entries, under the keys that `spell` makes of the typed ones."""
+        """Return a mapping's entries, under the keys that `spell` makes of the typed ones."""
         if self.null:
             return {}
         if not isinstance(self.value, tuple):
@@ -60,7 +60,7 @@ class Node(NamedTuple):
 
 
 def dashed(key: str) -> str:
-    """`CPUS_PER_GPU`, `cpus per gpu` and `--cpus-per-gpu` are one key."""
+    """Spell `CPUS_PER_GPU`, `cpus per gpu` and `--cpus-per-gpu` as the same key."""
     return re.sub("[_ ]", "-", key.strip().lower()).lstrip("-")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.jobfile.directives import found_in, rivals_of
 from ddplaunch.jobfile.log_paths import Log, file_stem, logs_of
@@ -17,15 +18,18 @@ from ddplaunch.schedulers.torchrun import without_rank_variables
 
 
 class Submission(NamedTuple):
+    """This describes a job that Slurm has accepted."""
+
     job_id: str
-    cluster: str  # empty for the local one
     logs: list[Log]
     placeholders: dict[str, str]  # those that all of the job's tasks share
-    kept_file: Path | None
-    directives: Mapping[str, str]
+    cluster: str = ""  # empty for the local one
+    kept_file: Path | None = None
+    directives: Mapping[str, str] = {}
 
 
 def check(text: str, env: Mapping[str, str]) -> None:
+    """Ask Slurm whether it would accept a job file, and raise its refusal."""
     commands.call(["sbatch", "--test-only"], _sbatch_env(found_in(text), env), text)
 
 
@@ -49,12 +53,14 @@ def submit(text: str, env: Mapping[str, str], array: str = "", path: str = "") -
         raise LaunchError(f"sbatch gave no job id, but {answer!r}. Look for the job with squeue.")
     known |= dict.fromkeys("A" if "array" in directives else "AJj", job_id)
     kept_file = Path(path) if path else _keep(text, logs[0], known)
-    return Submission(job_id, cluster, logs, known, kept_file, directives)
+    return Submission(
+        job_id, logs, known, cluster=cluster, kept_file=kept_file, directives=directives
+    )
 
 
 def _sbatch_env(directives: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
-    """sbatch lets its variables beat the file, so those for lines of the file are left out."""
-    names = {"wait", *directives, *rivals_of(directives.keys())}
+    """Return sbatch's environment, without the variables that would beat a line of the file."""
+    names = {"wait", *directives} | rivals_of(directives.keys())
     return env_for_sbatch(names, without_snapshot(without_rank_variables(env)))
 
 
@@ -76,7 +82,7 @@ def _log_folder(log: Log, known: Mapping[str, str]) -> Iterator[None]:
         yield
     except LaunchError:
         for path in missing:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 path.rmdir()
         raise
     if folder != Path(log.path(known)).parent:
@@ -84,6 +90,7 @@ def _log_folder(log: Log, known: Mapping[str, str]) -> Iterator[None]:
 
 
 def _keep(text: str, log: Log, known: Mapping[str, str]) -> Path | None:
+    """Save the job file beside the log, and return its path."""
     folder = log.working_folder if log.pattern == os.devnull else log.fixed_folder(known)
     path = Path(folder, f"{file_stem(known['x'])}-{known['A']}.sbatch")
     try:

@@ -9,12 +9,12 @@ from ddplaunch.jobfile.source import Node
 Combination = dict[str, str]  # a task's value for each key, as the key was typed
 
 _MAX_TASKS = 10_000
-_MAX_CHARACTERS = 4_000_000  # Slurm's default bound on a batch script
+_MAX_CHARACTERS = 4_000_000  # This is Slurm's default bound on a batch script.
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
 
 
 def expand(listed: Node | None, axes: dict[str, Node]) -> list[Combination]:
-    """Each listed combination with every choice from the axes. The last key changes fastest."""
+    """Pair each listed combination with every choice from the axes, the last changing fastest."""
     factors = [_combinations(listed, set(axes))] if listed else []
     factors += [_choices(key, node) for key, node in axes.items()]
     if not factors:
@@ -59,24 +59,24 @@ def _combinations(listed: Node, overridden: set[str]) -> list[Combination]:
 
 
 def arguments(combination: Combination) -> list[str]:
-    """What a task adds to the script's arguments."""
+    """Return the words that a task adds to the script's arguments."""
     words = []
     for key, text in combination.items():
         flag = key if key.startswith("-") else f"--{key}"
         if key.endswith("="):
             words.append(key + text)
-        else:  # argparse would take a separate -1e-3 for another option
+        else:  # argparse would take a separate -1e-3 for another option.
             words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
     return words
 
 
 def bare_key(key: str) -> str:
-    """`--lr`, `lr=` and Hydra's `+lr=` are all `lr`."""
+    """Reduce `--lr`, `lr=` and Hydra's `+lr=` to `lr`."""
     return key.lstrip("-+").removesuffix("=")
 
 
 def split_values(node: Node) -> list[Node]:
-    """The values of `--sweep KEY=A,B`. A comma inside brackets or quotes belongs to its value."""
+    """Split the values of `--sweep KEY=A,B` at the commas outside brackets and quotes."""
     text = node.text("sweep")
     values, awaited = [""], list[str]()
     for character in text:
@@ -86,7 +86,7 @@ def split_values(node: Node) -> list[Node]:
             pass
         elif character in _CLOSING:
             awaited.append(_CLOSING[character])
-        elif character in "'\"" and not values[-1][-1:].isalnum():  # else an apostrophe
+        elif character in "'\"" and not values[-1][-1:].isalnum():  # It is no apostrophe.
             awaited.append(character)
         elif character == "," and not awaited:
             values.append("")
@@ -101,7 +101,7 @@ def split_values(node: Node) -> list[Node]:
 
 
 def array(asked: str, tasks: int, node: Node) -> str:
-    """The `--array` of a sweep, of which the user may have picked some tasks, or bounded them."""
+    """Return a sweep's `--array`, in which the user may have picked tasks or bounded them."""
     picked = asked.partition("%")[0]
     if not picked:
         return f"0-{tasks - 1}{asked}"

@@ -1,4 +1,4 @@
-"""From values as people type them to the form that sbatch takes.
+"""Convert values as people type them to the form that sbatch takes.
 
 Each function raises ValueError with the rest of a sentence that starts with the value.
 """
@@ -13,7 +13,7 @@ _MEMORY_UNITS = "KMGT"
 
 
 def seconds(text: str) -> int:
-    """The length of a time limit; 0 for none, as in Slurm."""
+    """Return the length of a time limit. As in Slurm, 0 means that there is none."""
     text = text.lower()
     if text in ("unlimited", "infinite"):
         return 0
@@ -32,7 +32,7 @@ def seconds(text: str) -> int:
         return sum(int(amount or 0) * unit for amount, unit in parts)
     if re.fullmatch(f"(?:{_SPAN})+", text):
         total = sum(float(n) * _UNIT_SECONDS[unit[0]] for n, unit in re.findall(_SPAN, text))
-        if total >= 1:  # less would come out as 0, which lifts the limit
+        if total >= 1:  # Less would come out as 0, which lifts the limit.
             return round(total)
     raise ValueError("is not a time. Write it like 12:00:00, 2-00:00:00, 90m, 1h30m or 2d.")
 
@@ -49,7 +49,7 @@ def duration(text: str) -> str:
 
 
 def memory(text: str) -> str:
-    """A whole number of the largest unit that fits, rounded up to Slurm's smallest, 1M."""
+    """Write an amount as a whole number of the largest unit that fits, rounded up to 1M."""
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([{_MEMORY_UNITS}])(?:I?B)?)?", text.upper())
     if not match:
         raise ValueError("is not an amount of memory. Write it like 512M, 1.5G or 64GB.")
@@ -74,7 +74,7 @@ def count(text: str) -> str:
 
 
 def nodes(text: str) -> str:
-    """A count, or sbatch's range of counts."""
+    """Check a count of nodes, or sbatch's range of counts."""
     counts = [count(part) for part in text.split("-", 1)]
     if int(counts[0]) > int(counts[-1]):
         raise ValueError(f"runs backwards. Write {counts[1]}-{counts[0]}.")
@@ -82,7 +82,7 @@ def nodes(text: str) -> str:
 
 
 def gpus(text: str) -> str:
-    """A count, or `type:count` once or more."""
+    """Check a count of GPUs, or a list of `type:count`."""
     if re.fullmatch("[0-9]{1,9}", text):
         return str(int(text))
     if not all(re.fullmatch(r"[\w.:+-]+:[0-9]+", part) for part in text.split(",")):
@@ -91,7 +91,7 @@ def gpus(text: str) -> str:
 
 
 def array(text: str) -> str:
-    """Task numbers, then a bound on how many run at once. A sweep needs only the bound."""
+    """Check task numbers and a bound on how many run at once. A sweep needs only the bound."""
     text = re.sub(r"\s*([,%-])\s*", r"\1", text)
     span = "[0-9]{1,9}(?:-[0-9]{1,9}(?::[0-9]{1,9})?)?"
     if not re.fullmatch(f"(?:{span}(?:,{span})*)?(?:%[0-9]{{1,9}})?", text):
@@ -100,12 +100,12 @@ def array(text: str) -> str:
 
 
 def array_tasks(text: str) -> list[int]:
-    """The numbers in an `--array`, or in Slurm's own `[0-3,7%2]`."""
+    """Return the numbers in an `--array`, or in Slurm's own `[0-3,7%2]`."""
     spans = re.findall("([0-9]+)(?:-([0-9]+)(?::([0-9]+))?)?", text.partition("%")[0])
     ranges = (range(int(a), int(b or a) + 1, int(step or 1) or 1) for a, b, step in spans)
     return sorted({number for each in ranges for number in each})
 
 
 def path(text: str) -> str:
-    """Neither sbatch nor a quoted shell word expands `~/`."""
+    """Expand a leading `~/`, which neither sbatch nor a quoted shell word does."""
     return os.path.expanduser(text) if text.startswith("~/") else text

@@ -1,17 +1,17 @@
-"""Calls to Slurm's commands, and what is read from their answers."""
+"""Call Slurm's commands, and read their answers."""
 
-import contextlib
 import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
+from ddplaunch.debug import debug, ignoring
 from ddplaunch.errors import LaunchError
 from ddplaunch.schedulers.base import Delivery
 
 Record = dict[str, str]
 
-RUNNING = ("RUNNING", "SIGNALING")  # the second, just while it is being sent a signal
+RUNNING = ("RUNNING", "SIGNALING")  # A job is SIGNALING just while it is sent a signal.
 _PATIENCE_S, _RETRIES = 60, 3
 _DEFAULT_KILL_WAIT_S = 30
 _AWAY = re.compile(
@@ -27,7 +27,7 @@ _JOB = re.compile(
 
 
 class ControllerAway(LaunchError):
-    """The same call may work later."""
+    """The controller did not answer, so the same call may work later."""
 
 
 class _Interrupted(ControllerAway):
@@ -58,39 +58,40 @@ def call(
             f"{command[0]} gave no answer in {_PATIENCE_S} s. "
             "Check the controller with `scontrol ping`, then try again."
         ) from None
-    if done.returncode < 0:  # Slurm may be signalling every process of the job just now
+    if done.returncode < 0:  # Slurm may be signalling every process of the job just now.
         raise _Interrupted(f"{command[0]} was killed by signal {-done.returncode}. Try again.")
     if done.returncode != 0:
         refusal = (done.stderr or done.stdout).strip() or f"{command[0]} failed."
         raise (ControllerAway if _AWAY.search(refusal) else LaunchError)(refusal)
-    if command[0] == "sbatch":  # a site's warnings, and the estimate of --test-only
+    if command[0] == "sbatch":  # It prints a site's warnings and --test-only's estimate there.
         sys.stderr.write(done.stderr)
     return done.stdout
 
 
 def insist(command: Sequence[str], env: Mapping[str, str]) -> str:
-    """For a call that may be repeated, if Slurm's signal for the job has killed it."""
+    """Run a command that is safe to repeat, and retry it if a signal for the job kills it."""
     for _ in range(_RETRIES):
-        with contextlib.suppress(_Interrupted):
+        with ignoring(_Interrupted):
             return call(command, env)
     return call(command, env)
 
 
 def show(kind: str, name: str, env: Mapping[str, str]) -> str:
-    command = ["scontrol", "--details", "show", kind, *filter(None, [name])]
+    command = ["scontrol", "--details", "show", kind]
+    if name:
+        command.append(name)
     return insist(command, {**env, "SLURM_TIME_FORMAT": "%s"})
 
 
 def show_job(job_id: str, env: Mapping[str, str]) -> list[Record]:
-    """One record for each task of an array, or each part of a heterogeneous job."""
+    """Return one record for each task of an array, or each part of a heterogeneous job."""
     return parse_jobs(show("job", job_id, env), job_id)
 
 
 def show_job_if_possible(job_id: str, env: Mapping[str, str]) -> list[Record]:
-    try:
+    with ignoring(LaunchError):
         return show_job(job_id, env)
-    except LaunchError:
-        return []
+    return []
 
 
 def parse_jobs(output: str, job_id: str) -> list[Record]:
@@ -109,15 +110,18 @@ def batch_script(job_id: str, env: Mapping[str, str]) -> str:
 
 
 def node_address(host: str, env: Mapping[str, str]) -> str:
-    with contextlib.suppress(LaunchError):
+    with ignoring(LaunchError):
         if found := re.search(r"\bNodeAddr=(\S+)", show("node", host, env)):
             return found[1]
     return ""
 
 
 def kill_wait_s(job_id: str, env: Mapping[str, str]) -> float | None:
-    """None while the job runs on, as after `scancel --signal` or in pre-emption's grace time."""
-    with contextlib.suppress(LaunchError):
+    """Return the seconds from Slurm's TERM to its KILL, or None if the job runs on.
+
+    A job runs on after `scancel --signal`, and in pre-emption's grace time.
+    """
+    with ignoring(LaunchError):
         if any(record["JobState"] in RUNNING for record in show_job(job_id, env)[:1]):
             return None
         if found := re.search(r"(?m)^KillWait\s*= (\d+)", show("config", "", env)):
@@ -126,15 +130,17 @@ def kill_wait_s(job_id: str, env: Mapping[str, str]) -> float | None:
 
 
 def signal_step(job_id: str, srun_pid: int, number: int, env: Mapping[str, str]) -> Delivery:
-    """srun itself would answer TERM by killing its tasks, so Slurm delivers it."""
+    """Have Slurm signal an srun's step, since srun would answer TERM by killing its tasks."""
     try:
         steps = re.split(r"(?m)^StepId=", show("step", job_id, env))
         ours = [s.split()[0] for s in steps if re.search(rf"SrunHost:Pid=\S*:{srun_pid}\b", s)]
         if not ours:
             return "no agents"
         call(["scancel", f"--signal={number}", *ours], env)
-    except ControllerAway:
+    except ControllerAway as error:
+        debug(f"cannot signal the step yet: {error}")
         return "try again"
-    except LaunchError:  # the job is ending, and its steps have had their signal
+    except LaunchError as error:  # The job is ending, and its steps have had their signal.
+        debug(f"did not signal the step: {error}")
         return "no agents"
     return "sent"

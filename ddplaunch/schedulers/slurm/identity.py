@@ -1,8 +1,9 @@
 """Read which job a process is in from Slurm's variables, and set those that steer its commands."""
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from ddplaunch.debug import ignoring
 
 _ODD_VARIABLES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMIT"}
 
@@ -36,7 +37,7 @@ class JobIdentity(NamedTuple):
 
 def tasks_of_own_array(env: Mapping[str, str]) -> list[str]:
     """Return the tasks of this job's array if they form a regular range, and else nothing."""
-    with contextlib.suppress(KeyError, ValueError):
+    with ignoring(KeyError, ValueError):
         first, last, step, count = (
             int(env[f"SLURM_ARRAY_TASK_{name}"]) for name in ("MIN", "MAX", "STEP", "COUNT")
         )

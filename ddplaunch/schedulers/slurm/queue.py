@@ -1,18 +1,18 @@
-"""What squeue and sacct know of many jobs, in one call each."""
+"""Ask squeue and sacct about many jobs, in one call each."""
 
-import contextlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError
 from ddplaunch.ranges import expand_hosts
 from ddplaunch.schedulers.slurm import commands
 
 ENDED = {
-    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
-    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
-}
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
+    "PREEMPTED", "TIMEOUT",
+}  # fmt: skip
 # A job's name and paths may hold any printable character, and a line break.
 _FIELD_END, _ROW_END = "\x1f", "\x1e"
 _NOTHING = ("N/A", "n/a", "(null)", "None")
@@ -26,7 +26,7 @@ Row = dict[str, str]  # by squeue's names for its fields; empty where it has no 
 
 
 class TaskState(NamedTuple):
-    """Slurm's word on a job, or on one task of an array."""
+    """This is what Slurm says of a job, or of one task of an array."""
 
     state: str = ""
     status: int = 0
@@ -39,16 +39,16 @@ class TaskState(NamedTuple):
 
 
 def exit_status(exit_code: str, state: str) -> int:
-    """From `CODE:SIGNAL`, or from the wait status that squeue prints before 23.02."""
+    """Convert `CODE:SIGNAL`, or the wait status of squeue before 23.02, to a shell's status."""
     code, colon, after = exit_code.partition(":")
     status, signal = (int(code), int(after)) if colon else (int(code) >> 8 & 255, int(code) & 127)
-    if 0 < signal < 65:  # Slurm marks a job that ran out of memory as "signal" 125
+    if 0 < signal < 65:  # Slurm marks a job that ran out of memory as "signal" 125.
         return 128 + signal
     return status or int(state != "COMPLETED")
 
 
 def _plain(env: Mapping[str, str]) -> dict[str, str]:
-    """A user's defaults for these commands would filter or reformat the answer."""
+    """Drop the user's defaults for squeue and sacct, which would filter or reformat answers."""
     kept = {k: v for k, v in env.items() if not k.startswith(("SQUEUE_", "SACCT_"))}
     return kept | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 
@@ -68,13 +68,13 @@ def _squeue(choice: Sequence[str], fields: Sequence[str], env: Mapping[str, str]
 
 
 def my_tasks(env: Mapping[str, str]) -> list[Row]:
-    """Those that have ended stay for some minutes (MinJobAge)."""
+    """Return a row for each of the user's tasks. One that has ended stays for MinJobAge."""
     return _squeue(["--me", "--array"], f"{_OF_A_TASK} {_OF_A_JOB}".split(), env)
 
 
 def one_task(own_id: str, env: Mapping[str, str]) -> Row | None:
     """Return the row of the job or task with this id, or None if Slurm does not give one."""
-    with contextlib.suppress(LaunchError):
+    with ignoring(LaunchError):
         rows = _squeue([f"--jobs={own_id}", "--array"], f"{_OF_A_TASK} {_OF_A_JOB}".split(), env)
         return next((row for row in rows if row["JobID"] == own_id), None)
     return None
@@ -110,19 +110,19 @@ def _seconds(clock: str) -> int:
 
 
 def accounted(job_ids: Iterable[str], env: Mapping[str, str]) -> list[tuple[str, str, TaskState]]:
-    """Each job's id, its tasks as in `3` or `[0-7%2]`, and their state. None with no accounting."""
+    """Ask sacct for each job's id, its tasks (as in `3` or `[0-7%2]`) and their state.
+
+    At a site with no accounting, the list is empty.
+    """
     fields = "--format=JobID,JobIDRaw,State,ExitCode,Elapsed,NodeList"
-    try:
-        output = commands.call(
-            ["sacct", "-nPX", f"--jobs={','.join(job_ids)}", fields], _plain(env)
-        )
-    except LaunchError:
-        return []
+    command, output = ["sacct", "-nPX", f"--jobs={','.join(job_ids)}", fields], ""
+    with ignoring(LaunchError):
+        output = commands.call(command, _plain(env))
     pattern = r"(?m)^(\d+)(?:\+0)?(?:_([^|]+))?\|(\d+)\|(\w+)[^|]*\|(\d+:\d+)\|(.*)\|(.*)$"
     found = []
     for job_id, tasks, own_id, state, code, clock, nodes in re.findall(pattern, output):
         known = TaskState(state, exit_status(code, state), _seconds(clock), own_id=own_id)
-        with contextlib.suppress(ValueError):  # A job that never ran has "None assigned".
+        with ignoring(ValueError):  # A job that never ran has "None assigned".
             known = known._replace(host=expand_hosts(nodes)[0], nodes=nodes)
         found.append((job_id, tasks, known))
     return found
