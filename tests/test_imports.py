@@ -26,7 +26,7 @@ LAYERS = [
     "plan runs",
     "schedulers",
     "detect options",
-    "errors own_path parsing process_tree processes ranges threads wire",
+    "debug errors own_path parsing process_tree processes ranges threads wire",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 RUN_IN_RANKS = ("frameworks", "rank", "worker", "doctor.checks", "doctor.traffic", "spawning.call")
@@ -94,6 +94,9 @@ def test_slurm_is_reached_only_through_the_scheduler_interface():
         (module, text)
         for module in FILES
         for text in texts(module)
-        if not among(module, KNOW_SLURM) and slurms.search(text)
+        if not among(module, ["schedulers.slurm"]) and slurms.search(text)
     }
-    assert found == {("ddplaunch.detect.script", "SLURM_PROCID")}  # sought in the user's script
+    assert found == {
+        ("ddplaunch.detect.script", "SLURM_PROCID"),  # sought in the user's script
+        ("ddplaunch.history.start_warnings", "scontrol"),  # sought on PATH
+    }

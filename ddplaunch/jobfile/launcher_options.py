@@ -1,17 +1,21 @@
-"""The launcher's part of a job: its options and its script, checked now and not after the queue."""
+"""Check a job's launcher options and script now, so that no mistake waits in the queue."""
 
 import os
+import re
 import shlex
+from collections.abc import Sequence
 
 from ddplaunch import parsing
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.entry import Entry, check_exists, read_entry
-from ddplaunch.errors import UsageError
-from ddplaunch.jobfile import script_kind, units
+from ddplaunch.errors import UsageError, say
+from ddplaunch.jobfile import units
 from ddplaunch.jobfile.directives import Directives
 from ddplaunch.jobfile.source import Node, suggest
 from ddplaunch.options import OPTIONS, Options, Placement, read_options
 
 TAKE_WORDS = tuple(name for name, option in OPTIONS.items() if option.parse is parsing.words)
+_HEAD_BYTES = 1 << 16
 _NOT_IN_A_JOB = {
     "dry-run": "the job would start nothing. To ask Slurm about it, use --check",
     "hosts": "Slurm gives the hosts. To choose them, use sbatch's nodelist",
@@ -33,12 +37,12 @@ def check_name(name: str, node: Node) -> None:
 
 
 def read(options: dict[str, Node], sbatch: Directives) -> tuple[Options, list[str]]:
-    """The launcher's options, and the flags that set them."""
+    """Return the launcher's options, and the flags that set them."""
     texts: dict[str, str] = {}
     parsed = read_options(texts, {})
     for name, node in options.items():
         texts[name] = _text(name, node)
-        try:  # one more each time, to find the line at which they stop fitting together
+        try:  # Adding one at a time finds the line at which they stop fitting together.
             parsed = read_options(texts, {})
         except UsageError as error:
             raise node.error(str(error)) from None
@@ -59,9 +63,9 @@ def read(options: dict[str, Node], sbatch: Directives) -> tuple[Options, list[st
 
 
 def _check_nodes(parsed: Placement, options: dict[str, Node], sbatch: Directives) -> None:
-    """Against the fewest nodes that the job may get. Spares are among them."""
+    """Check --nnodes and the spares against the fewest nodes that the job may get."""
     if "nodes" not in sbatch and sbatch.keys() & {"ntasks", "gpus", "nodelist", "nodefile"}:
-        return  # Slurm works out the count
+        return  # Slurm works out the count.
     nodes, spares = int(str(sbatch.get("nodes", 1)).partition("-")[0]), parsed.spare_nodes
     has = f"the job {'may get only' if '-' in str(sbatch.get('nodes')) else 'has'} {nodes}"
     if spares >= nodes:
@@ -70,29 +74,30 @@ def _check_nodes(parsed: Placement, options: dict[str, Node], sbatch: Directives
             f"and {has}. Raise nodes to {spares + 1} or more."
         )
     if (needed := (parsed.min_nodes or parsed.nnodes or 0) + spares) > nodes:
+        with_spares = f" with {spares} spare" if spares else ""
         raise options["nnodes"].error(
-            f"nnodes {options['nnodes'].text('nnodes')}{f' with {spares} spare' * bool(spares)} "
+            f"nnodes {options['nnodes'].text('nnodes')}{with_spares} "
             f"needs {needed} nodes, but {has}. Raise nodes to {needed}, or lower the range."
         )
 
 
 def entry(script: Node, options: Options, working_folder: str) -> Entry:
-    """What the job runs. A script's path starts at the working folder."""
+    """Check and return what the job runs. A script's path starts at the working folder."""
     target = script.path("script")
     # A module or a program may be there only after the job's setup, so those are not looked for.
     if options.startup.no_python:
-        script_kind.check_program(os.path.join(working_folder, target), script)
+        _check_program(os.path.join(working_folder, target), script)
     if options.startup.module or options.startup.no_python:
         return read_entry([target], options.startup.module, options.startup.no_python)
     found = read_entry([os.path.join(working_folder, target)])
     try:
-        if not options.placement.run_in:  # else it may be in the image
+        if not options.placement.run_in:  # Under --run-in, the script may be in the image.
             check_exists(found, {})
     except UsageError as error:
         raise script.error(str(error)) from None
-    script_kind.require_python(found.target, script)
+    _require_python(found.target, script)
     target = target.removesuffix(f":{found.function}") if found.function else target
-    if target.startswith("-") or target.isidentifier():  # not an option, nor a command
+    if target.startswith("-") or target.isidentifier():  # It would pass for a flag or a command.
         target = f"./{target}"
     return found._replace(target=target)
 
@@ -101,3 +106,52 @@ def _text(name: str, node: Node) -> str:
     if isinstance(node.value, list):
         return (shlex.join if name in TAKE_WORDS else ",".join)(node.texts(name))
     return units.path(node.text(name))
+
+
+def _head(path: str) -> bytes:
+    if os.path.isfile(path):  # A pipe would block.
+        with ignoring(OSError), open(path, "rb") as file:
+            return file.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
+    return b""
+
+
+def _has_directives(head: bytes) -> bool:
+    return bool(re.search(rb"(?m)^\s*#\s*SBATCH\s+-", head))
+
+
+def _require_python(path: str, script: Node) -> None:
+    """Refuse a script that Python could not run, such as a job file or YAML."""
+    head, name = _head(path), script.text("script")
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix == ".py" or re.match(rb"#!.*(python|pypy|uv run)", head):
+        if _has_directives(head):
+            _warn_of_directives(name)
+    elif _has_directives(head) or suffix in (".sbatch", ".slurm"):
+        raise script.error(
+            f"{name} is a job file already, not a Python script. "
+            f"Submit it with `sbatch {name}`, or name the script that it runs."
+        )
+    elif suffix in (".yaml", ".yml"):
+        raise script.error(f"{name} is YAML, not a Python script. Give it as --config {name}.")
+    elif suffix == ".ipynb":
+        raise script.error(f"{name} is a notebook. Export it as a Python script first.")
+    elif head.startswith((b"#!", b"\x7fELF")) or suffix in (".sh", ".bash"):
+        raise script.error(f"{name} is not a Python script. To run a program, add --no-python.")
+
+
+def _check_program(path: str, script: Node) -> None:
+    if _has_directives(_head(path)):
+        _warn_of_directives(script.text("script"))
+
+
+def warn_if_hydra_gets_flags(path: str, swept: Sequence[str]) -> None:
+    keys = [key for key in swept if not key.endswith("=") and not key.startswith("-")]
+    if keys and re.search(rb"(?m)^@hydra\.main", _head(path)):
+        say(
+            f"warning: the sweep passes `--{keys[0]} VALUE`, which Hydra refuses. Write "
+            f"`--sweep {keys[0]}==A,B`, or the key `{keys[0]}=` in a file."
+        )
+
+
+def _warn_of_directives(name: str) -> None:
+    say(f"warning: the #SBATCH lines in {name} have no effect on this job. Give them as flags.")

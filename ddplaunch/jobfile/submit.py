@@ -7,39 +7,42 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.jobfile.directives import found_in, rivals_of
 from ddplaunch.jobfile.log_paths import Log, file_stem, logs_of
 from ddplaunch.jobfile.snapshot_paths import without_snapshot
 from ddplaunch.schedulers.slurm import commands
+from ddplaunch.schedulers.slurm.identity import env_for_sbatch
 from ddplaunch.schedulers.torchrun import without_rank_variables
-
-_ODD_VARIABLES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMIT"}
 
 
 class Submission(NamedTuple):
+    """This describes a job that Slurm has accepted."""
+
     job_id: str
-    cluster: str  # empty for the local one
     logs: list[Log]
     placeholders: dict[str, str]  # those that all of the job's tasks share
-    kept_file: Path | None
-    directives: Mapping[str, str]
+    cluster: str = ""  # empty for the local one
+    kept_file: Path | None = None
+    directives: Mapping[str, str] = {}
 
 
 def check(text: str, env: Mapping[str, str]) -> None:
+    """Ask Slurm whether it would accept a job file, and raise its refusal."""
     commands.call(["sbatch", "--test-only"], _sbatch_env(found_in(text), env), text)
 
 
-def submit(
-    text: str, env: Mapping[str, str], options: Mapping[str, str] = {}, path: str | None = None
-) -> Submission:
-    """`options` beat the file's lines. With `path`, that is the user's own file of this text."""
-    directives = found_in(text) | dict(options)
-    command = ["sbatch", "--parsable"]
-    command += [f"--{name}={value}" if value else f"--{name}" for name, value in options.items()]
-    command += [path] if path else []
+def submit(text: str, env: Mapping[str, str], array: str = "", path: str = "") -> Submission:
+    """Submit `text`, or the user's own file of that text at `path`. `array` beats the file's."""
+    directives, command = found_in(text), ["sbatch", "--parsable"]
+    if array:
+        directives["array"] = array
+        command.append(f"--array={array}")
+    if path:
+        command.append(path)
     logs = logs_of(directives)
-    known = {"u": getpass.getuser(), "x": directives.get("job-name", "sbatch")}
+    known = {"u": getpass.getuser(), "x": directives.get("job-name", Path(path).name or "sbatch")}
     with contextlib.ExitStack() as stack:
         for log in logs:
             stack.enter_context(_log_folder(log, known))
@@ -50,17 +53,15 @@ def submit(
         raise LaunchError(f"sbatch gave no job id, but {answer!r}. Look for the job with squeue.")
     known |= dict.fromkeys("A" if "array" in directives else "AJj", job_id)
     kept_file = Path(path) if path else _keep(text, logs[0], known)
-    return Submission(job_id, cluster, logs, known, kept_file, directives)
+    return Submission(
+        job_id, logs, known, cluster=cluster, kept_file=kept_file, directives=directives
+    )
 
 
 def _sbatch_env(directives: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
-    """sbatch lets its variables beat the file, so those for lines of the file are left out."""
-    names = {"wait", *directives, *rivals_of(directives.keys())}
-    stale = {f"SBATCH_{_ODD_VARIABLES.get(n) or n.upper().replace('-', '_')}" for n in names}
-    # A job that is no array would keep those of the task that submits it.
-    stale |= {name for name in env if name.startswith("SLURM_ARRAY_")}
-    kept = without_snapshot(without_rank_variables(env))
-    return {name: value for name, value in kept.items() if name not in stale}
+    """Return sbatch's environment, without the variables that would beat a line of the file."""
+    names = {"wait", *directives} | rivals_of(directives.keys())
+    return env_for_sbatch(names, without_snapshot(without_rank_variables(env)))
 
 
 @contextlib.contextmanager
@@ -81,7 +82,7 @@ def _log_folder(log: Log, known: Mapping[str, str]) -> Iterator[None]:
         yield
     except LaunchError:
         for path in missing:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 path.rmdir()
         raise
     if folder != Path(log.path(known)).parent:
@@ -89,6 +90,7 @@ def _log_folder(log: Log, known: Mapping[str, str]) -> Iterator[None]:
 
 
 def _keep(text: str, log: Log, known: Mapping[str, str]) -> Path | None:
+    """Save the job file beside the log, and return its path."""
     folder = log.working_folder if log.pattern == os.devnull else log.fixed_folder(known)
     path = Path(folder, f"{file_stem(known['x'])}-{known['A']}.sbatch")
     try:

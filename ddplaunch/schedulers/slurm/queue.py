@@ -1,32 +1,32 @@
-"""What squeue and sacct know of many jobs, in one call each."""
+"""Ask squeue and sacct about many jobs, in one call each."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError
+from ddplaunch.ranges import expand_hosts
 from ddplaunch.schedulers.slurm import commands
 
 ENDED = {
-    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
-    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
-}
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
+    "PREEMPTED", "TIMEOUT",
+}  # fmt: skip
 # A job's name and paths may hold any printable character, and a line break.
 _FIELD_END, _ROW_END = "\x1f", "\x1e"
 _NOTHING = ("N/A", "n/a", "(null)", "None")
-_OF_A_TASK = "JobID ArrayJobID ArrayTaskID HetJobOffset State exit_code TimeUsed RestartCnt Reason"
-_OF_A_JOB = "BatchHost BatchFlag SubmitTime Name Command WorkDir STDOUT STDERR"
-_ASKED_FOR = """
-    Partition Account QOS TimeLimit Feature NumNodes NumTasks NTPerNode cpus-per-task
-    cpus-per-tres tres-per-node tres-per-job tres-per-task
-    OverSubscribe ReqNodes ExcNodes Reservation
+_OF_A_TASK = """
+    JobID ArrayJobID ArrayTaskID HetJobOffset State exit_code TimeUsed RestartCnt Reason
+    BatchHost NodeList
 """
+_OF_A_JOB = "BatchFlag SubmitTime Name Command WorkDir STDOUT STDERR"
 
 Row = dict[str, str]  # by squeue's names for its fields; empty where it has no value
 
 
 class TaskState(NamedTuple):
-    """Slurm's word on a job, or on one task of an array."""
+    """This is what Slurm says of a job, or of one task of an array."""
 
     state: str = ""
     status: int = 0
@@ -35,19 +35,20 @@ class TaskState(NamedTuple):
     own_id: str = ""  # what %j stands for
     host: str = ""
     reason: str = ""
+    nodes: str = ""
 
 
 def exit_status(exit_code: str, state: str) -> int:
-    """From `CODE:SIGNAL`, or from the wait status that squeue prints before 23.02."""
+    """Convert `CODE:SIGNAL`, or the wait status of squeue before 23.02, to a shell's status."""
     code, colon, after = exit_code.partition(":")
     status, signal = (int(code), int(after)) if colon else (int(code) >> 8 & 255, int(code) & 127)
-    if 0 < signal < 65:  # Slurm marks a job that ran out of memory as "signal" 125
+    if 0 < signal < 65:  # Slurm marks a job that ran out of memory as "signal" 125.
         return 128 + signal
     return status or int(state != "COMPLETED")
 
 
 def _plain(env: Mapping[str, str]) -> dict[str, str]:
-    """A user's defaults for these commands would filter or reformat the answer."""
+    """Drop the user's defaults for squeue and sacct, which would filter or reformat answers."""
     kept = {k: v for k, v in env.items() if not k.startswith(("SQUEUE_", "SACCT_"))}
     return kept | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 
@@ -67,29 +68,39 @@ def _squeue(choice: Sequence[str], fields: Sequence[str], env: Mapping[str, str]
 
 
 def my_tasks(env: Mapping[str, str]) -> list[Row]:
-    """Those that have ended stay for some minutes (MinJobAge)."""
+    """Return a row for each of the user's tasks. One that has ended stays for MinJobAge."""
     return _squeue(["--me", "--array"], f"{_OF_A_TASK} {_OF_A_JOB}".split(), env)
 
 
-def own_task(env: Mapping[str, str]) -> Row | None:
-    """With what it asked for."""
-    own_id, fields = env["SLURM_JOB_ID"], f"{_OF_A_TASK} {_OF_A_JOB} {_ASKED_FOR}".split()
+def one_task(own_id: str, env: Mapping[str, str]) -> Row | None:
+    """Return the row of the job or task with this id, or None if Slurm does not give one."""
+    with ignoring(LaunchError):
+        rows = _squeue([f"--jobs={own_id}", "--array"], f"{_OF_A_TASK} {_OF_A_JOB}".split(), env)
+        return next((row for row in rows if row["JobID"] == own_id), None)
+    return None
+
+
+def queued(job_id: str, env: Mapping[str, str]) -> dict[str, TaskState]:
+    """Return the state of each task of one job, or nothing if the controller has forgotten it."""
     try:
-        rows = _squeue([f"--jobs={own_id}"], fields, env)
-    except LaunchError:
-        return None
-    return next((row for row in rows if row["JobID"] == own_id), None)
+        rows = _squeue([f"--jobs={job_id}", "--array"], _OF_A_TASK.split(), env)
+    except LaunchError as error:
+        if "Invalid job id" not in str(error):
+            raise
+        return {}
+    return {row["ArrayTaskID"]: state_of(row) for row in rows if row["ArrayJobID"] == job_id}
 
 
 def state_of(row: Row) -> TaskState:
     return TaskState(
-        row["State"],
-        exit_status(row["exit_code"] or "0", row["State"]),
-        _seconds(row["TimeUsed"]),
-        int(row["RestartCnt"] or 0),
-        row["JobID"],
-        row["BatchHost"],
-        row["Reason"],
+        state=row["State"],
+        status=exit_status(row["exit_code"] or "0", row["State"]),
+        elapsed_s=_seconds(row["TimeUsed"]),
+        requeues=int(row["RestartCnt"] or 0),
+        own_id=row["JobID"],
+        host=row["BatchHost"],
+        reason=row["Reason"],
+        nodes=row["NodeList"],
     )
 
 
@@ -99,19 +110,22 @@ def _seconds(clock: str) -> int:
 
 
 def accounted(job_ids: Iterable[str], env: Mapping[str, str]) -> list[tuple[str, str, TaskState]]:
-    """Each job's id, its tasks as in `3` or `[0-7%2]`, and their state. None with no accounting."""
-    fields = "--format=JobID,JobIDRaw,State,ExitCode,Elapsed"
-    try:
-        output = commands.call(
-            ["sacct", "-nPX", f"--jobs={','.join(job_ids)}", fields], _plain(env)
-        )
-    except LaunchError:
-        return []
-    pattern = r"(?m)^(\d+)(?:\+0)?(?:_([^|]+))?\|(\d+)\|(\w+)[^|]*\|(\d+:\d+)\|([^|\n]*)$"
-    return [
-        (job_id, tasks, TaskState(state, exit_status(code, state), _seconds(clock), 0, own_id))
-        for job_id, tasks, own_id, state, code, clock in re.findall(pattern, output)
-    ]
+    """Ask sacct for each job's id, its tasks (as in `3` or `[0-7%2]`) and their state.
+
+    At a site with no accounting, the list is empty.
+    """
+    fields = "--format=JobID,JobIDRaw,State,ExitCode,Elapsed,NodeList"
+    command, output = ["sacct", "-nPX", f"--jobs={','.join(job_ids)}", fields], ""
+    with ignoring(LaunchError):
+        output = commands.call(command, _plain(env))
+    pattern = r"(?m)^(\d+)(?:\+0)?(?:_([^|]+))?\|(\d+)\|(\w+)[^|]*\|(\d+:\d+)\|(.*)\|(.*)$"
+    found = []
+    for job_id, tasks, own_id, state, code, clock, nodes in re.findall(pattern, output):
+        known = TaskState(state, exit_status(code, state), _seconds(clock), own_id=own_id)
+        with ignoring(ValueError):  # A job that never ran has "None assigned".
+            known = known._replace(host=expand_hosts(nodes)[0], nodes=nodes)
+        found.append((job_id, tasks, known))
+    return found
 
 
 def cluster_name(env: Mapping[str, str]) -> str:
