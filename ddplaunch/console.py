@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ddplaunch import long_lines
-from ddplaunch.processes import TERMINAL_VARIABLE
+from ddplaunch.processes import FRAMES_VARIABLE, TERMINAL_VARIABLE
 from ddplaunch.runs.result import NodesLost, RunResult
 from ddplaunch.sink import Sink
 
@@ -22,7 +22,7 @@ _NAMES = {1: "standard output", 2: "standard error"}
 class Console:
     def __init__(self, env: Mapping[str, str], node: int = 0) -> None:
         """If a process of ours reads this one's output, `node` tells it who is writing."""
-        mark = env.get(long_lines.FRAMES_VARIABLE)
+        mark = env.get(FRAMES_VARIABLE)
         self._frame_tag = long_lines.make_tag(mark, node) if mark else None
         self.is_watched = TERMINAL_VARIABLE in env  # on a terminal, beyond srun
         self.merged = os.path.sameopenfile(1, 2)

@@ -5,7 +5,6 @@ request of protocol.py, and one answer or none.
 """
 
 import asyncio
-import contextlib
 import os
 import socket
 import struct
@@ -14,6 +13,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from ddplaunch import protocol, wire
+from ddplaunch.debug import ignoring
 
 
 def worker_socket(pid: int) -> str:
@@ -36,7 +36,7 @@ async def serve(
     """`answer` is given a request and its sender's pid. Returns the socket's name."""
 
     async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(asyncio.CancelledError, OSError, ValueError):
+        with ignoring(asyncio.CancelledError, OSError, ValueError):
             if (pid := own_users_pid(writer.get_extra_info("socket"))) is not None:
                 writer.write(wire.encode(await answer(wire.decode(await reader.readline()), pid)))
         writer.close()
@@ -51,7 +51,7 @@ async def serve(
 def find_agents(job_id: str | None, mark: str = "") -> list[str]:
     """The sockets' names, on this node. With None, those of any job and of none."""
     start = "ddplaunch/" if job_id is None else _prefix(job_id) + mark
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         rows = Path("/proc/net/unix").read_text(errors="replace").splitlines()
         return sorted({r.rpartition(" @")[2] for r in rows if f" @{start}" in r})
     return []
@@ -64,7 +64,7 @@ def signal_agent(job_id: str, mark: str, number: int) -> bool:
 
 def ask(name: str, request: object, patience_s: float = 20) -> object:
     """None if there is no answer."""
-    with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(OSError, ValueError):
+    with socket.socket(socket.AF_UNIX) as connection, ignoring(OSError, ValueError):
         connection.settimeout(patience_s)
         connection.connect(f"\0{name}")
         if own_users_pid(connection) is not None:

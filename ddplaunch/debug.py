@@ -6,7 +6,7 @@ show our lines, and logging from a thread of ours would add that thread to `thre
 
 import contextlib
 import os
-from collections.abc import Iterator
+from types import TracebackType
 
 _enabled = os.environ.get("DDPLAUNCH_DEBUG", "").lower() in ("1", "true", "yes", "on")
 
@@ -22,12 +22,17 @@ def debug(text: str) -> None:
             os.write(2, f"ddplaunch: debug: {text}\n".encode(errors="backslashreplace"))
 
 
-@contextlib.contextmanager
-def ignoring(*kinds: type[BaseException]) -> Iterator[None]:
+class ignoring:  # It is named as `contextlib.suppress` is.
     """Go on after an error of one of these kinds, with a debug line that says where it arose."""
-    try:
-        yield
-    except kinds as error:
-        if step := error.__traceback__ and error.__traceback__.tb_next:
+
+    def __init__(self, *kinds: type[BaseException]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, step: TracebackType | None) -> bool:
+        if step and isinstance(error, self._kinds):
             file = os.path.basename(step.tb_frame.f_code.co_filename)
             debug(f"ignored {error!r} at {file}:{step.tb_lineno}")
+        return isinstance(error, self._kinds)

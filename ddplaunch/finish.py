@@ -1,17 +1,17 @@
 """The job's last word: its report, a requeue if the script asked for one, and the log's end."""
 
 import asyncio
-import contextlib
 import math
 import signal
 import time
 from pathlib import Path
 
 from ddplaunch.console import Console
+from ddplaunch.debug import ignoring
 from ddplaunch.options import Recovery
 from ddplaunch.plan.next_step import RequeueFacts, decide_requeue
 from ddplaunch.processes import INTERRUPT_SIGNALS, signal_name
-from ddplaunch.runs.observer import OBSERVER
+from ddplaunch.runs.observer import Observer
 from ddplaunch.runs.report_json import amend_report
 from ddplaunch.runs.result import RunResult
 from ddplaunch.runs.text import describe_run
@@ -33,11 +33,12 @@ class Finish:
         allocation: Allocation,
         recovery: Recovery,
         log_dir: str | None,
+        observer: Observer,
     ) -> None:
         """Made as the launch begins, which it tells the observer."""
         self._console, self._signals = console, signals
         self._allocation, self._recovery, self._log_dir = allocation, recovery, log_dir
-        self.observer = OBSERVER.get()()
+        self.observer = observer
         self.observer.began(console.say)
 
     def report_paths(self, folder: Path | None = None) -> list[Path]:
@@ -52,7 +53,7 @@ class Finish:
         """Say how the run went, and requeue it if that is due."""
         console = self._console
         self.observer.ended(result)
-        await self.observer.finish_warning()
+        await in_thread(self.observer.finish_warning)
         handed_over = console.hand_over(result.brief())
         if not handed_over:
             console.print(describe_run(result, self._allocation.advice))
@@ -112,10 +113,10 @@ class Finish:
     async def _amend(self, result: RunResult, status: int, error: str) -> RunResult:
         def amend() -> None:
             for path in self.report_paths():
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     amend_report(path, result.run_id, status, error)
 
         self.observer.ended(result._replace(status=status, requeue=False, error=error))
-        with contextlib.suppress(asyncio.TimeoutError):
+        with ignoring(asyncio.TimeoutError):
             await asyncio.wait_for(in_thread(amend), _AMEND_S)
         return result._replace(status=status)

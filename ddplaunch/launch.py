@@ -12,7 +12,6 @@ from ddplaunch.agent.node_plan import NodePlan
 from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.script import scan
 from ddplaunch.errors import LaunchError, UsageError
-from ddplaunch.long_lines import FRAMES_VARIABLE
 from ddplaunch.options import Options, Startup, variable_name
 from ddplaunch.plan.environment import RUN_ID_VARIABLE, SECRET_VARIABLE
 from ddplaunch.plan.prepare import Setup, prepare
@@ -27,6 +26,7 @@ from ddplaunch.plan.shape import (
 from ddplaunch.plan.start import plan_start
 from ddplaunch.preloading import Order
 from ddplaunch.processes import (
+    FRAMES_VARIABLE,
     RELAYED_SIGNALS,
     SHELL_VARIABLE,
     TERMINAL_VARIABLE,
@@ -34,6 +34,7 @@ from ddplaunch.processes import (
     die_with_parent,
 )
 from ddplaunch.remote.starters import plan_starter
+from ddplaunch.runs.observer import Observer
 from ddplaunch.runs.result import RunResult
 
 _NEED_AN_AGENT = (
@@ -48,6 +49,7 @@ def launch(
     entry: Entry,
     arguments: Sequence[str],
     env: Mapping[str, str],
+    observer: Observer,
 ) -> RunResult:
     """`arguments` are for the agents of a step; `flags` are the same, parsed."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, no status would be known
@@ -64,10 +66,10 @@ def launch(
             options.placement.srun_args or options.placement.run_in
         ):  # else it may exist only in the container
             check_exists(entry, env)
-        return _start_agents(plan, options, arguments, env)
+        return _start_agents(plan, options, arguments, env, observer)
     if may_be_only_task(plan, options.placement):
         plan = plan if siblings.any_come(plan) else as_only_task(plan, options.placement)
-    return _become_agent(prepare(plan, options, env), entry)
+    return _become_agent(prepare(plan, options, env), entry, observer)
 
 
 def through_python_exec(entry: Entry, startup: Startup, env: Mapping[str, str]) -> Entry:
@@ -81,7 +83,11 @@ def through_python_exec(entry: Entry, startup: Startup, env: Mapping[str, str]) 
 
 
 def _start_agents(
-    plan: Launch, options: Options, arguments: Sequence[str], env: Mapping[str, str]
+    plan: Launch,
+    options: Options,
+    arguments: Sequence[str],
+    env: Mapping[str, str],
+    observer: Observer,
 ) -> RunResult:
     def in_child() -> None:
         die_with_parent(signal.SIGTERM)  # on which srun kills its tasks
@@ -102,10 +108,10 @@ def _start_agents(
     )
     from ddplaunch.shell import watch_starter  # It loads while the agents start.
 
-    return watch_starter(process, mark, starter, plan, options, env)
+    return watch_starter(process, mark, starter, plan, options, env, observer)
 
 
-def _become_agent(setup: Setup, entry: Entry) -> RunResult:
+def _become_agent(setup: Setup, entry: Entry, observer: Observer) -> RunResult:
     options, env = setup.options, setup.env
     try:
         entry = through_python_exec(entry, options.startup, env)
@@ -117,12 +123,12 @@ def _become_agent(setup: Setup, entry: Entry) -> RunResult:
             raise
         from ddplaunch.agent.main import spread_error
 
-        return spread_error(setup.failing(error))
+        return spread_error(setup.failing(error), observer)
     signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
     preloader = plan.start_preloader()
     from ddplaunch.agent.main import run_agent  # It loads while the preloader imports torch.
 
-    return run_agent(plan, preloader)
+    return run_agent(plan, preloader, observer)
 
 
 def _check_log_dir(setup: Setup) -> None:

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping
 
 from ddplaunch import wire
 from ddplaunch.errors import LaunchError
+from ddplaunch.processes import FRAMES_VARIABLE
 from ddplaunch.runs.result import NodesLost, RunResult
 
-FRAMES_VARIABLE = "DDPLAUNCH_INTERNAL_FRAMES"
 _LONGEST_LINE = 1000
 _PIECE_BYTES = 690
 _ANY_NODE = 1 << 30  # above every real one, since the lowest node's result counts

@@ -1,11 +1,13 @@
 """Turn typed text into values. A parser's ValueError says what it expected."""
 
 import re
+import shlex
 import signal
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from ddplaunch.errors import UsageError
+from ddplaunch.ranges import expand_hosts
 
 T = TypeVar("T")
 
@@ -72,8 +74,6 @@ def host(text: str) -> str:
 
 
 def ssh_hosts(text: str) -> tuple[str, ...]:
-    from ddplaunch.ranges import expand_hosts
-
     hosts = []
     for item in re.findall(r"(?:\[[^]]*\]|[^,\s])+", text):
         user, at, names = item.rpartition("@")
@@ -100,8 +100,6 @@ def port_or_any(text: str) -> int | None:
 
 
 def words(text: str) -> tuple[str, ...]:
-    import shlex
-
     try:
         return tuple(shlex.split(text))
     except ValueError:

@@ -1,12 +1,15 @@
 """What the agent and the processes under it must agree on, and how trees of them are ended."""
 
-import contextlib
+import ctypes
 import os
+import resource
 import signal
 import sys
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from ddplaunch.debug import ignoring
 
 WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 INTERRUPT_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -15,6 +18,7 @@ STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless to a rank that i
 HEADER_BYTES = 4  # an order to the preloader is its length, with any descriptors, then a line
 KILL_GRACE_S = 2  # after TERM, for a rank that is not at work
 SHELL_VARIABLE = "DDPLAUNCH_INTERNAL_SHELL"  # a mark, by which a shell knows its own agents
+FRAMES_VARIABLE = "DDPLAUNCH_INTERNAL_FRAMES"  # the same mark, if it reads their output
 TERMINAL_VARIABLE = "DDPLAUNCH_INTERNAL_TERMINAL"  # set if the shell writes to one
 LEAD_VARIABLE = "DDPLAUNCH_INTERNAL_LEAD"  # more addresses of the endpoint's host
 WORKER_MODULE = "ddplaunch.worker"
@@ -36,7 +40,7 @@ def exit_status(code: int) -> int:
 
 def disposition(pid: int, number: int) -> Literal["default", "ignored", "caught"]:
     """What another process does on this signal, as far as /proc tells."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+    with ignoring(OSError), open(f"/proc/{pid}/status", "rb") as status:
         for line in status:
             if line.startswith((b"SigIgn", b"SigCgt")) and int(line[7:], 16) >> (number - 1) & 1:
                 return "ignored" if line.startswith(b"SigIgn") else "caught"
@@ -64,17 +68,13 @@ def worker_command(*arguments: str) -> list[str]:
 
 def allow_many_files() -> None:
     """A lead holds a link, and a store a connection, for every member."""
-    import resource
-
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
+    with ignoring(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        import ctypes
-
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
@@ -87,6 +87,32 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+class Process(NamedTuple):
+    pid: int
+    parent: int
+
+    def command(self) -> list[str]:
+        with ignoring(OSError), open(f"/proc/{self.pid}/cmdline", "rb") as file:
+            return list(map(os.fsdecode, file.read().split(b"\0")[:-1]))
+        return []
+
+
+def live_descendants(root: int) -> list[Process]:
+    """List the processes below `root`. psutil gives up if any is hidden, as under hidepid=1."""
+    children: dict[int, list[Process]] = {}
+    dead = set()
+    for name in filter(str.isdecimal, os.listdir("/proc") if os.path.isdir("/proc") else ()):
+        with ignoring(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as stat:
+            state, parent, *_ = stat.read().rpartition(b")")[2].split()
+            children.setdefault(int(parent), []).append(Process(int(name), int(parent)))
+            if state == b"Z":
+                dead.add(int(name))
+    found = children.pop(root, [])
+    for process in found:
+        found += children.pop(process.pid, [])
+    return [process for process in found if process.pid not in dead]
+
+
 def end_descendants(
     root: int,
     spare: Callable[[int], bool] = lambda pid: False,
@@ -96,14 +122,12 @@ def end_descendants(
 
     Returns the command lines of those that were killed, less their own children's.
     """
-    from ddplaunch.process_tree import live_descendants
-
     killed: dict[int, tuple[int, list[str]]] = {}  # each one's parent and command line
     began = last_chance = time.monotonic()
     while time.monotonic() < last_chance + _UNKILLABLE_S:
         alive = False
         for process in live_descendants(root):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 if spare(process.pid):
                     continue
                 alive, command = True, process.command()

@@ -1,10 +1,14 @@
-"""Slurm's two compressed lists: `gpu[08-11]` and `2(x3),1`."""
+"""Slurm's two compressed lists: `gpu[08-11]` and `2(x3),1`.
 
-import contextlib
+hostlist is imported where it is used, since each rank loads this module before its script.
+"""
+
 import itertools
 import math
 import re
 from collections.abc import Collection, Iterable, Sequence
+
+from ddplaunch.debug import ignoring
 
 MAX_NODES = 100_000
 _HOSTS_EXPECTED = f"a node list such as gpu[08-11], of at most {MAX_NODES:,} names"
@@ -38,7 +42,7 @@ def compress_hosts(hosts: Iterable[str]) -> str:
 
 def hosts_in_order(hosts: Sequence[str]) -> str:
     """A list that expands to the same order, which compress_hosts would sort."""
-    with contextlib.suppress(ValueError):
+    with ignoring(ValueError):
         if list(expand_hosts(text := compress_hosts(hosts))) == list(hosts):
             return text
     halves = (hosts[: len(hosts) // 2], hosts[len(hosts) // 2 :])

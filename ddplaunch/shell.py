@@ -1,7 +1,6 @@
 """Outside the agents, as in a batch script: pass signals in, join their lines, and report last."""
 
 import asyncio
-import contextlib
 import signal
 import subprocess
 import time
@@ -10,10 +9,12 @@ from typing import IO
 
 from ddplaunch import control, long_lines
 from ddplaunch.console import Console
+from ddplaunch.debug import ignoring
 from ddplaunch.finish import Finish
 from ddplaunch.options import Options
 from ddplaunch.plan.shape import Launch
-from ddplaunch.processes import WARNING_SIGNALS, exit_status, signal_name
+from ddplaunch.processes import FRAMES_VARIABLE, WARNING_SIGNALS, exit_status, signal_name
+from ddplaunch.runs.observer import Observer
 from ddplaunch.runs.result import Failure, NodesLost, RunResult
 from ddplaunch.schedulers.base import Starter
 from ddplaunch.signals import Signals
@@ -32,8 +33,9 @@ def watch_starter(
     launch: Launch,
     options: Options,
     env: Mapping[str, str],
+    observer: Observer,
 ) -> RunResult:
-    return asyncio.run(_Shell(process, mark, starter, launch, env).run(options))
+    return asyncio.run(_Shell(process, mark, starter, launch, env).run(options, observer))
 
 
 class _Losses:
@@ -91,14 +93,14 @@ class _Shell:
         self._blame = b""  # shown only if no agent has a better story
         self._heard_at = time.monotonic()
         self._agents_listen = not starter.carries_output
-        self._warning = None if long_lines.FRAMES_VARIABLE in env else allocation.steps.warning()
+        self._warning = None if FRAMES_VARIABLE in env else allocation.steps.warning()
         self._relays: list[asyncio.Future[None]] = []
         self._losses = _Losses(lambda hosts: allocation.job.drop_nodes(hosts, self._console.say))
 
-    async def run(self, options: Options) -> RunResult:
+    async def run(self, options: Options, observer: Observer) -> RunResult:
         self._warning = None if options.logging.quiet else self._warning
         recovery, log_dir = options.recovery, options.logging.log_dir
-        finish = Finish(self._console, self._signals, self._allocation, recovery, log_dir)
+        finish = Finish(self._console, self._signals, self._allocation, recovery, log_dir, observer)
         with self._signals:
             result = await self._await_result()
             for relay in self._relays:
@@ -117,7 +119,7 @@ class _Shell:
                 for each in copying:  # its complaints would follow the job's last words
                     each.cancel()
                 process.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
+                with ignoring(subprocess.TimeoutExpired):
                     await in_thread(lambda: process.wait(1))
                 process.kill()
                 break

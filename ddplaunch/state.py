@@ -1,8 +1,9 @@
 """The user's state folder, and how a file in it is written."""
 
-import contextlib
 import errno
 import os
+
+from ddplaunch.debug import ignoring
 
 
 def state_path(*names: str) -> str:
@@ -32,6 +33,6 @@ def write_file(path: str, text: str) -> None:
             file.write(text)
         os.replace(draft, path)
     except OSError:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             os.unlink(draft)
         raise

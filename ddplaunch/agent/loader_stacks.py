@@ -1,7 +1,7 @@
 """Continue the stack of a rank that waits for its DataLoader with that of the stuck worker."""
 
 from ddplaunch import control, protocol
-from ddplaunch.process_tree import live_descendants
+from ddplaunch.processes import live_descendants
 from ddplaunch.protocol import RankStack
 from ddplaunch.stacks import WORKER_LOOP, is_ours
 from ddplaunch.threads import in_thread

@@ -1,13 +1,13 @@
 """What an agent does when it loses the lead. It may be this node that was cut off."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import time
 
 from ddplaunch.agent.attempt import NodeAttempt
 from ddplaunch.agent.supervisor import Supervisor
+from ddplaunch.debug import ignoring
 from ddplaunch.lead.attempt import REAP_S
 from ddplaunch.plan.next_step import RequeueFacts, decide_requeue
 from ddplaunch.plan.prepare import Setup
@@ -79,7 +79,7 @@ class LeadLossReporter:
             self._allocation.job.cancel()
 
     def _append(self, text: str) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             descriptor = os.open(self._log or "", os.O_WRONLY | os.O_APPEND)
             with open(descriptor, "w", errors="backslashreplace") as log:
                 print(text, file=log)

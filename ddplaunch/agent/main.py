@@ -1,7 +1,6 @@
 """One agent, from the rendezvous to the job's end. It obeys the lead, which may be itself."""
 
 import asyncio
-import contextlib
 import signal
 import socket
 import time
@@ -15,6 +14,7 @@ from ddplaunch.agent.node_plan import NodePlan
 from ddplaunch.agent.preloader_client import Preloader
 from ddplaunch.agent.supervisor import Supervisor
 from ddplaunch.console import Console
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError
 from ddplaunch.finish import Finish
 from ddplaunch.lead import blame
@@ -29,6 +29,8 @@ from ddplaunch.rendezvous.facts import describe_member
 from ddplaunch.rendezvous.join import Meeting, attend, rejoin
 from ddplaunch.rendezvous.link import Link, LinkLost
 from ddplaunch.rendezvous.server import Gathered
+from ddplaunch.runs.observer import Observer
+from ddplaunch.runs.report_json import write_report
 from ddplaunch.runs.result import AttemptResult, RunResult
 from ddplaunch.runs.text import describe_run
 from ddplaunch.siblings import claim_task
@@ -40,25 +42,25 @@ _REPORT_S = 10
 _REJOIN_S = 60  # unless --join-timeout is given
 
 
-def run_agent(plan: NodePlan, preloader: Preloader) -> RunResult:
+def run_agent(plan: NodePlan, preloader: Preloader, observer: Observer) -> RunResult:
     allow_many_files()  # the preloader has started, so the ranks keep the original limit
-    return asyncio.run(_Agent(plan, preloader).run())
+    return asyncio.run(_Agent(plan, preloader, observer).run())
 
 
-def spread_error(setup: Setup) -> RunResult:
+def spread_error(setup: Setup, observer: Observer) -> RunResult:
     """This member cannot run. Tell the others, so that they do not wait for it."""
-    return asyncio.run(_Member(setup).spread_error())
+    return asyncio.run(_Member(setup, observer).spread_error())
 
 
 class _Member:
     """The part of an agent that takes signals, meets the others and has a last word."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, observer: Observer) -> None:
         self._setup, self._console = setup, Console(setup.env, setup.launch.writer)
         self._signals = Signals(self._on_signal)
         recovery, log_dir = setup.options.recovery, setup.options.logging.log_dir
         self._finish = Finish(
-            self._console, self._signals, setup.launch.allocation, recovery, log_dir
+            self._console, self._signals, setup.launch.allocation, recovery, log_dir, observer
         )
         self._attending: asyncio.Future[Meeting] | None = None
         self._link: Link | None = None
@@ -109,8 +111,8 @@ class _Member:
 
 
 class _Agent(_Member):
-    def __init__(self, plan: NodePlan, preloader: Preloader) -> None:
-        super().__init__(plan.setup)
+    def __init__(self, plan: NodePlan, preloader: Preloader, observer: Observer) -> None:
+        super().__init__(plan.setup, observer)
         self._plan, self._preloader = plan, preloader
         self._attempt: NodeAttempt | None = None
         self._assignment: Assignment | None = None  # its last, which has no ranks while it waits
@@ -314,7 +316,6 @@ class _Agent(_Member):
         folder = self._plan.log_folder(self._assignment) if self._assignment else None
         if not (paths := self._finish.report_paths(folder)):
             return
-        from ddplaunch.runs.report_json import write_report
 
         def write() -> None:
             for path in paths:
@@ -323,7 +324,7 @@ class _Agent(_Member):
                 except OSError as error:
                     self._console.say(f"warning: cannot write {path}: {error.strerror}")
 
-        with contextlib.suppress(asyncio.TimeoutError):
+        with ignoring(asyncio.TimeoutError):
             await asyncio.wait_for(in_thread(write), _REPORT_S)
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Future[Any]":

@@ -1,8 +1,11 @@
 """Move one process's output to the console and to its files, in whole lines."""
 
 import asyncio
+import fcntl
 import os
 import re
+import termios
+import tty
 from collections.abc import Callable
 from string import Template
 from typing import NamedTuple
@@ -194,10 +197,6 @@ def _tagged(data: bytes, tag: bytes, at_line_start: bool) -> bytes:
 
 def _open_terminal(like: int) -> tuple[int, int]:
     """A terminal of the same size, so that colours and progress bars stay on."""
-    import fcntl
-    import termios
-    import tty
-
     reader, writer = os.openpty()
     tty.setraw(writer)
     fcntl.ioctl(writer, termios.TIOCSWINSZ, fcntl.ioctl(like, termios.TIOCGWINSZ, bytes(8)))

@@ -1,7 +1,6 @@
 """Tell the lead that this node's ranks move on: at once after a pause, else twice a second."""
 
 import asyncio
-import contextlib
 import re
 import time
 from collections import Counter
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from ddplaunch import protocol
 from ddplaunch.agent.rank_process import Rank
+from ddplaunch.debug import ignoring
 
 _TICK_S = 0.5
 _SAVE_BYTES = 64 << 10  # in one tick; less is a log, unless the rank stands in a save
@@ -57,7 +57,7 @@ class NodeProgress:
 
 def _written_elsewhere(rank: Rank) -> int:
     """Return the bytes that the rank has written, apart from those sent to the agent."""
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         if found := re.search(r"wchar: (\d+)", Path(f"/proc/{rank.pid}/io").read_text()):
             return int(found[1]) - rank.bytes_heard()
     return 0

@@ -1,7 +1,6 @@
 """One rank's process, as its agent sees it: hear it, look at it, end it."""
 
 import asyncio
-import contextlib
 import os
 import re
 import signal
@@ -22,7 +21,7 @@ _DUMP_TICK_S, _DUMP_TICKS = 0.03, 15
 
 
 def _oom_kills() -> int:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         if match := re.search(r"(?m)^oom_kill (\d+)", Path("/proc/vmstat").read_text()):
             return int(match[1])
     return 0
@@ -38,7 +37,7 @@ class _Pipe:
         asyncio.get_running_loop().add_reader(self._reader, self.drain)
 
     def drain(self) -> None:
-        with contextlib.suppress(BlockingIOError):
+        with ignoring(BlockingIOError):
             while data := os.read(self._reader, 1 << 16):
                 self.bytes_read += len(data)
                 self._on_data(data)
@@ -103,7 +102,7 @@ class Rank:
         """A death from now on is our doing, and never counts as a cause."""
         self._ended_by_us = True
         if number and self.pid:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            with ignoring(ProcessLookupError, PermissionError):
                 # KILL spares its children for the sweep, since some of them free shared memory.
                 (os.kill if number == signal.SIGKILL else os.killpg)(self.pid, number)
                 os.killpg(self.pid, signal.SIGCONT)  # a stopped process would not act on it

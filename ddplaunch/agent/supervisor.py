@@ -1,7 +1,6 @@
 """The helpers under one agent: the preloader, which outlasts attempts, and the store."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import socket
@@ -12,6 +11,7 @@ from ddplaunch.agent.node_plan import NodePlan
 from ddplaunch.agent.output import Output, Route
 from ddplaunch.agent.preloader_client import Preloader
 from ddplaunch.console import Console
+from ddplaunch.debug import ignoring
 from ddplaunch.plan.start import Preload
 from ddplaunch.processes import adopt_orphans, end_descendants
 
@@ -78,19 +78,19 @@ class Supervisor:
             self.end_leftovers(lambda pid: False)
         self._kill_store()  # both at once: each takes a while to give up its memory
         self._preloader.kill()
-        with contextlib.suppress(ChildProcessError):
+        with ignoring(ChildProcessError):
             if self._store_pid:
                 os.waitpid(self._store_pid, 0)
         self._output.close()
 
     def _kill_store(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
+        with ignoring(ProcessLookupError):
             if self._store_pid:
                 os.kill(self._store_pid, signal.SIGKILL)
 
     def _resume_preloader(self) -> None:
         """If it were left stopped, no rank's end would be heard of."""
-        with contextlib.suppress(ProcessLookupError):  # this call may have waited until after close
+        with ignoring(ProcessLookupError):  # this call may have waited until after close
             os.kill(self._preloader.pid, signal.SIGCONT)
 
     def _warn_of(self, done: Preload) -> None:
@@ -107,7 +107,7 @@ class Supervisor:
 
     def _read_answers(self) -> None:
         data = b""
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             data = self._preloader.channel.recv(1 << 16)
         if not data:
             asyncio.get_running_loop().remove_reader(self._preloader.channel)

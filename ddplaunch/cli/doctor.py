@@ -1,6 +1,5 @@
 """`ddplaunch doctor`: an ordinary launch of doctor/checks.py, and a verdict on what it prints."""
 
-import contextlib
 import json
 import os
 import signal
@@ -11,12 +10,13 @@ from collections.abc import Mapping, Sequence
 from ddplaunch import long_lines, schedulers
 from ddplaunch.cli import run
 from ddplaunch.cli.parser import launcher_parser, parse
+from ddplaunch.debug import ignoring
 from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Problem, Record, diagnose, nodes_of
 from ddplaunch.doctor.table import render
 from ddplaunch.errors import UsageError, cause_and_fix
 from ddplaunch.options import OPTIONS, read_options, variable_name
 from ddplaunch.plan.shape import Launch, plan_launch
-from ddplaunch.processes import RELAYED_SIGNALS, die_with_parent
+from ddplaunch.processes import FRAMES_VARIABLE, RELAYED_SIGNALS, die_with_parent
 from ddplaunch.remote.container import agent_command
 from ddplaunch.runs.result import RunResult
 
@@ -79,7 +79,7 @@ def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Recor
     mark = os.urandom(4).hex()
     child = subprocess.Popen(
         agent_command((), command),
-        env={**env, long_lines.FRAMES_VARIABLE: mark},
+        env={**env, FRAMES_VARIABLE: mark},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         preexec_fn=die_with_parent,
@@ -97,7 +97,7 @@ def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Recor
             if findings.get("final"):
                 break  # the ranks are being ended, on purpose
             if FINDINGS_MARK in line:
-                with contextlib.suppress(ValueError):  # a rank that is killed may leave a part
+                with ignoring(ValueError):  # a rank that is killed may leave a part
                     findings = json.loads(line.partition(FINDINGS_MARK)[2])
             else:
                 sys.stderr.write(line)

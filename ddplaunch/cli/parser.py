@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import NoReturn
 
 from ddplaunch import parsing
@@ -19,7 +20,6 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _formatter(prog: str) -> argparse.HelpFormatter:
-    # A fixed width spares argparse an import of shutil, a tenth of our start-up.
     return argparse.RawDescriptionHelpFormatter(prog, max_help_position=32, width=100)
 
 
@@ -86,8 +86,6 @@ def parse(
     """The flags' texts by option, and the words from the script on."""
     namespace, unknown = parser.parse_known_args(_spelled_out(arguments))
     if unknown:
-        from difflib import get_close_matches
-
         flag = unknown[0].partition("=")[0]
         close = get_close_matches(flag.lstrip("-").replace("_", "-"), OPTIONS, n=1)
         fix = f"Did you mean --{close[0]}?" if close else "The script's own go after its name."

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from shutil import which
 from string import Template
 from typing import Literal, NamedTuple
 
@@ -85,8 +86,6 @@ def check_exists(entry: Entry, env: Mapping[str, str]) -> None:
         return
     if entry.kind == "script" and os.path.exists(target):
         return
-    from shutil import which
-
     is_program = which(target, path=env.get("PATH"))
     if entry.kind == "script":
         fix = "For a program, add --no-python." if is_program else "Check the path."

@@ -1,7 +1,10 @@
-"""Read this machine's interfaces, routes and NCCL settings."""
+"""Read this machine's interfaces, routes and NCCL settings.
 
-import contextlib
+psutil and ifcfg are imported where they are used, since each rank loads this module.
+"""
+
 import ipaddress
+import logging
 import os
 import re
 import socket
@@ -9,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ddplaunch.debug import ignoring
 from ddplaunch.wire import record
 
 
@@ -71,7 +75,7 @@ def _read_links() -> dict[str, _Link]:
 
 
 def _sysfs(name: str, value: str) -> int:
-    with contextlib.suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         return max(0, int(Path("/sys/class/net", name, value).read_text()))
     return 0
 
@@ -90,11 +94,9 @@ def network_id() -> str:
 
 
 def default_route_interface() -> str | None:
-    import logging
-
     # Only a hint, so whatever ifcfg makes of a missing `ip` or an odd route must not matter.
     logging.getLogger("ifcfg").setLevel(logging.CRITICAL)
-    with contextlib.suppress(Exception):
+    with ignoring(Exception):
         import ifcfg
 
         return str(ifcfg.default_interface()["device"])
@@ -104,7 +106,7 @@ def default_route_interface() -> str | None:
 def source_address(target: str) -> str | None:
     """The address from which the kernel would reach `target`. No packet is sent."""
     family = socket.AF_INET6 if ":" in target else socket.AF_INET
-    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+    with ignoring(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((target, 9))
         return str(probe.getsockname()[0])
     return None
@@ -123,7 +125,7 @@ def nccl_interface_setting(env: Mapping[str, str]) -> Setting | None:
     if env.get("NCCL_SOCKET_IFNAME"):
         return Setting("NCCL_SOCKET_IFNAME", env["NCCL_SOCKET_IFNAME"])
     for path in (env.get("NCCL_CONF_FILE") or f"{env.get('HOME')}/.nccl.conf", "/etc/nccl.conf"):
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             text = Path(path).read_text(errors="replace")
             if match := re.search(r"^NCCL_SOCKET_IFNAME=(\S+)", text, re.MULTILINE):
                 return Setting(f"{path}: NCCL_SOCKET_IFNAME", match[1])

@@ -1,10 +1,11 @@
 """Read this machine's name, CPUs and GPUs, without torch: counting must not start CUDA."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from ddplaunch.debug import ignoring
 
 VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
@@ -60,7 +61,7 @@ def amd_files(root: str = "") -> list[str]:
     """By KFD's topology, since an MI300 has a render node for each partition that it could have."""
     nodes, minors = f"{root}/sys/class/kfd/kfd/topology/nodes", []
     for node in sorted(_listed(nodes), key=len) if os.path.exists(f"{root}/dev/kfd") else ():
-        with contextlib.suppress(OSError), open(f"{nodes}/{node}/properties") as file:
+        with ignoring(OSError), open(f"{nodes}/{node}/properties") as file:
             minors += re.findall(r"(?m)^drm_render_minor ([1-9]\d*)$", file.read())
     return _ours(f"{root}/dev/dri/renderD{minor}" for minor in minors)
 

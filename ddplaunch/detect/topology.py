@@ -1,12 +1,12 @@
 """Where this machine's CPUs and GPUs are, from Linux's files alone: asking CUDA would start it."""
 
-import contextlib
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.machine import Gpus, amd_files, listed_gpus, nvidia_files
 
 
@@ -48,7 +48,7 @@ def read_topology(
 
 
 def _text(path: Path) -> str:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         return path.read_text().strip()
     return ""
 

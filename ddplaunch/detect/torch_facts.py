@@ -1,5 +1,10 @@
 """What is known of torch and its frameworks without importing them."""
 
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
 # These start a process group themselves, and skip their set-up if one exists.
 FRAMEWORKS = {
     *("accelerate", "colossalai", "composer", "deepspeed", "detectron2", "fairseq", "ignite"),
@@ -35,11 +40,6 @@ def is_set_too_late(variable: str) -> bool:
 
 def torch_version() -> str:
     """The release, without the build: a CPU node's 2.13.0+cpu works with 2.13.0+cu130."""
-    import os
-    import re
-    from importlib.util import find_spec
-    from pathlib import Path
-
     spec = find_spec("torch")
     path = Path(os.path.dirname(spec.origin or ""), "version.py") if spec else None
     text = path.read_text() if path and path.is_file() else ""

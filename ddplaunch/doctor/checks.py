@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 import ddplaunch
 from ddplaunch import schedulers
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.machine import read_machine
 from ddplaunch.doctor import traffic
 from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Record, ring_rounds
@@ -127,7 +128,7 @@ class Checks:
         facts: Record = {"rank": config.rank, "node_rank": config.node_rank, "gpu": None}
         with contextlib.ExitStack() as cleanup:
             if config.rank == 0:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     made = tempfile.NamedTemporaryFile(prefix=".ddplaunch-", dir=folder)  # noqa: SIM115
                     token_file = cleanup.enter_context(made).name
             place = (folder, token_file) if config.rank == 0 else None

@@ -1,19 +1,19 @@
 """Read what `ddplaunch doctor` shows of a node, as far as it takes no torch."""
 
-import contextlib
 import os
 import platform
 import resource
 import shutil
 from typing import Any
 
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.interfaces import read_interfaces
 
 
 def read_health(folder: str, token_file: str | None) -> dict[str, Any]:
     """`token_file` was just made in `folder` by rank 0, if it could write there."""
     shm_bytes = None
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         shm_bytes = shutil.disk_usage("/dev/shm").free
     memlock_bytes, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     sight = "present" if os.path.isdir(folder) else "missing"

@@ -1,11 +1,6 @@
-"""Record a launch from inside it. All is done in threads, which a job never waits long for.
+"""Record a launch from inside it. All is done in threads, which a job never waits long for."""
 
-What only a Slurm job needs is imported there too.
-"""
-
-import asyncio
 import concurrent.futures
-import contextlib
 import os
 import re
 import time
@@ -14,14 +9,14 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ddplaunch import schedulers
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.entry import Entry
 from ddplaunch.errors import LaunchError
-from ddplaunch.history import by_hand, records
+from ddplaunch.history import by_hand, records, start_warnings
 from ddplaunch.history.records import JobFolder, JobRecord, LaunchRecord
 from ddplaunch.jobfile import placeholders, snapshot_paths
-from ddplaunch.long_lines import FRAMES_VARIABLE
 from ddplaunch.options import Options
-from ddplaunch.processes import SHELL_VARIABLE
+from ddplaunch.processes import FRAMES_VARIABLE, SHELL_VARIABLE
 from ddplaunch.runs.observer import Observer
 from ddplaunch.runs.result import RunResult
 from ddplaunch.runs.text import describe_run
@@ -70,8 +65,6 @@ class Recorder(Observer):
         self._warn, first_step = warn, self._write(records.LAUNCH, self._launch)
 
         def check() -> None:
-            from ddplaunch.history import start_warnings
-
             for warning in start_warnings.of_scontrol(self._entry, self._options, self._env):
                 self._say(warning)
             if first_step.exception() is None and self._place:
@@ -84,20 +77,17 @@ class Recorder(Observer):
         if restarts and (self._is_outermost or self._launch.own_id):
             self._write(records.RESTARTS, records.RestartsRecord(restarts))
 
-    async def finish_warning(self) -> None:
-        if self._warning and (snapshot := snapshot_paths.in_use(self._env)):
-            looking = in_background(lambda: self._warn_of_results(snapshot))
-            await asyncio.wait([asyncio.wrap_future(looking)], timeout=_PATIENCE_S)
-        while self._warning and not self._warning.done():
-            if time.time() > self._launch.started_at + _PATIENCE_S:
-                break
-            await asyncio.sleep(0.005)
+    def finish_warning(self) -> None:
+        if self._warning:
+            if snapshot := snapshot_paths.in_use(self._env):
+                looking = in_background(lambda: self._warn_of_results(snapshot))
+                concurrent.futures.wait([looking], _PATIENCE_S)
+            left_s = self._launch.started_at + _PATIENCE_S - time.time()
+            concurrent.futures.wait([self._warning], max(left_s, 0))
         self._warn = None
 
     def _warn_of_results(self, snapshot: snapshot_paths.Snapshot) -> None:
-        from ddplaunch.history import start_warnings
-
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             for warning in start_warnings.of_results(snapshot):
                 self._say(warning)
 
@@ -135,7 +125,7 @@ class Recorder(Observer):
         self.close(RunResult.of_error(error))
 
     def _speaks_for_all(self) -> bool:
-        with contextlib.suppress(LaunchError):
+        with ignoring(LaunchError):
             task = schedulers.detect(self._env).task
             return self._is_outermost and (task is None or task.leads)
         return False

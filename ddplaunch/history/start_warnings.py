@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 
 from ddplaunch.detect.entry import Entry
+from ddplaunch.detect.script import scan
 from ddplaunch.history import records
 from ddplaunch.history.records import JobFolder
 from ddplaunch.jobfile import project, setup_python
@@ -35,8 +36,6 @@ def of_code(folder: JobFolder, env: Mapping[str, str]) -> Iterator[str]:
 def of_scontrol(entry: Entry, options: Options, env: Mapping[str, str]) -> Iterator[str]:
     if env.get("ENVIRONMENT") != "BATCH" or shutil.which("scontrol", path=env.get("PATH")):
         return
-    from ddplaunch.detect.script import scan
-
     main = project.main_file(entry, os.getcwd()) or ""
     script = scan(Entry("script", main) if entry.kind == "program" else entry)
     if (

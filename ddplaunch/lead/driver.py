@@ -1,7 +1,6 @@
 """Connect the lead's state machine to the links, the clock and the log."""
 
 import asyncio
-import contextlib
 import itertools
 import math
 import signal
@@ -10,6 +9,7 @@ from collections.abc import Callable
 
 from ddplaunch import protocol
 from ddplaunch.console import Console
+from ddplaunch.debug import ignoring
 from ddplaunch.lead import events
 from ddplaunch.lead.attempt import Limits
 from ddplaunch.lead.roster import Roster
@@ -114,7 +114,7 @@ class Driver:
             if left_s is not None and left_s <= _LAST_S + 1:
                 self._post(events.OutOfTime())
                 return
-            with contextlib.suppress(asyncio.TimeoutError):
+            with ignoring(asyncio.TimeoutError):
                 pause_s = _ASK_AGAIN_S if left_s is None else min(left_s - _LAST_S, _ASK_AGAIN_S)
                 await asyncio.wait_for(self._warned.wait(), pause_s)
 

@@ -1,16 +1,15 @@
 """Decide how many ranks this process runs, on which GPUs and CPUs, and with how many threads."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ddplaunch.detect.machine import Machine
+from ddplaunch.detect.topology import Topology
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.options import Placement
+from ddplaunch.plan.cpu_binding import plan_bindings
 from ddplaunch.plan.gpu_choice import Binding, RankDevice, binding, rank_device
 from ddplaunch.plan.shape import Launch
-
-if TYPE_CHECKING:
-    from ddplaunch.detect.topology import Topology
 
 
 class LocalRanks(NamedTuple):
@@ -22,7 +21,7 @@ class LocalRanks(NamedTuple):
 
 
 def plan_devices(
-    launch: Launch, placement: Placement, machine: Machine, topology: "Topology | None" = None
+    launch: Launch, placement: Placement, machine: Machine, topology: Topology | None = None
 ) -> LocalRanks:
     gpus = _usable_gpus(launch, placement, machine)
     cpus = min(machine.cpus, machine.allocated_cpus or machine.cpus)
@@ -70,13 +69,11 @@ def plan_devices(
 def _with_cpus(
     local: LocalRanks,
     mode: str,
-    topology: "Topology",
+    topology: Topology,
     gpus: Sequence[Sequence[int]],
     ours: range,
     host: str,
 ) -> LocalRanks:
-    from ddplaunch.plan.cpu_binding import plan_bindings
-
     cpus, problem = plan_bindings(mode, topology, gpus)
     shares = [len(cpus[rank]) // cpus.count(cpus[rank]) for rank in ours if cpus[rank]]
     warning = problem and f"--numa-binding on {host}: {problem}."

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ddplaunch.detect.machine import read_machine
+from ddplaunch.detect.topology import read_topology
 from ddplaunch.errors import LaunchError
 from ddplaunch.options import Options
 from ddplaunch.plan.devices import LocalRanks, plan_devices
@@ -39,8 +40,6 @@ def prepare(launch: Launch, options: Options, env: Mapping[str, str]) -> Setup:
     setup = Setup(launch, options, env, machine.host, _NO_RANKS)
     topology = None
     if options.placement.numa_binding and hasattr(os, "sched_getaffinity"):
-        from ddplaunch.detect.topology import read_topology
-
         topology = read_topology(machine.gpus, env, os.sched_getaffinity(0))
     try:
         return setup._replace(local=plan_devices(launch, options.placement, machine, topology))

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 import torch
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError
 from ddplaunch.rank import peers, stores
 
@@ -143,7 +144,7 @@ def _write(state: object, folder: Path) -> None:
         draft.unlink(missing_ok=True)
     # The new name must outlive a power cut before an old one goes. Some file systems refuse.
     descriptor = os.open(folder, os.O_RDONLY)
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         os.fsync(descriptor)
     os.close(descriptor)
     for name in earlier[: 1 - _KEPT]:

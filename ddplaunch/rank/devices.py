@@ -1,11 +1,11 @@
 """Find this rank's GPU, and make it the current one."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 
 import torch
 
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.rank_config import RankConfig
@@ -40,7 +40,7 @@ def select(device: torch.device) -> None:
 def bind_to_cpus(cpus: Sequence[int]) -> None:
     """For a rank that no agent has started, and which may have threads already."""
     for thread in os.listdir("/proc/self/task") if cpus else ():
-        with contextlib.suppress(ProcessLookupError):
+        with ignoring(ProcessLookupError):
             os.sched_setaffinity(int(thread), cpus)
 
 

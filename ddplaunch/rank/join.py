@@ -1,7 +1,6 @@
 """Find this process's rank when it has no agent: under torchrun, bare srun, or plain python."""
 
 import asyncio
-import contextlib
 import os
 import socket
 import sys
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ddplaunch import protocol, schedulers, wire
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError, say
 from ddplaunch.options import read_options
 from ddplaunch.plan.assign import Assignment, assign
@@ -43,7 +43,7 @@ class Joined(NamedTuple):
         """The rank that hosts the store must go last, unless it has failed."""
         if self.hosted and not hasattr(sys, "last_value"):
             for link in self.links:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     link.setblocking(True)
                     link.recv(1)
 
@@ -75,7 +75,7 @@ def _meet(setup: Setup) -> Joined:
     launch = setup.launch
     # In a thread, since a notebook's own event loop is running in this one.
     if setup.problem and launch.size > 1:
-        with contextlib.suppress(LaunchError):  # so that the others need not wait for us
+        with ignoring(LaunchError):  # so that the others need not wait for us
             in_background(lambda: asyncio.run(_attend(setup))).result()
     setup.checked()
     if launch.shape == "local" and (idle := launch.allocation.idle_tasks_warning()):

@@ -5,7 +5,6 @@ then fails before it can save.
 """
 
 import atexit
-import contextlib
 import functools
 import multiprocessing
 import os
@@ -95,6 +94,6 @@ def _then_survive(torch_setup: Callable[[], None]) -> Callable[[], None]:
 def _dismiss() -> None:
     """multiprocessing sends TERM to the workers that are left, and then waits for them."""
     for child in multiprocessing.active_children():
-        with contextlib.suppress(ProcessLookupError):
+        with ignoring(ProcessLookupError):
             if child.daemon and child.pid:
                 os.kill(child.pid, _DISMISS)

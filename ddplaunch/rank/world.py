@@ -1,6 +1,5 @@
 """This process's place in the job: its rank, its store, its device and its process group."""
 
-import contextlib
 import functools
 import math
 import os
@@ -13,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ddplaunch import wire
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.devices import needs_gpus
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig
@@ -32,7 +32,7 @@ def current(flags: Mapping[str, str] | None = None) -> "World":
         if config and config.launch_id == env.get("TORCHELASTIC_RUN_ID"):
             entered = World(config)
         else:
-            from ddplaunch.rank.join import join
+            from ddplaunch.rank.join import join  # A rank with an agent needs no rendezvous.
 
             joined = join(env, flags or {})
             entered = World(joined.config)
@@ -182,7 +182,7 @@ class World:
     def call_off_group(self) -> None:
         """Peers that wait for this rank to start the group would otherwise wait out the timeout."""
         if not self.groups_started and self.config.world_size > 1:
-            with contextlib.suppress(RuntimeError):
+            with ignoring(RuntimeError):
                 problem = f"rank {self.config.rank} ended without starting the process group"
                 stores.release(self.store, "group/1/before", problem)
 

@@ -5,7 +5,6 @@ from ddplaunch.own_path import drop_working_directory
 if __name__ == "__main__":
     drop_working_directory()
 
-import contextlib
 import os
 import queue
 import random
@@ -14,6 +13,7 @@ import subprocess
 import sys
 
 from ddplaunch import control, wire
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.interfaces import read_interfaces
 from ddplaunch.plan.network import is_routable
 from ddplaunch.processes import SHELL_VARIABLE, adopt_orphans, end_descendants, exit_status
@@ -66,13 +66,13 @@ def _supervise(plan: SshPlan, start: StartAgent) -> int:
         in_background(work).add_done_callback(lambda _: news.put(None))
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, lambda *_: news.put(None))
-    with contextlib.suppress(queue.Empty):
+    with ignoring(queue.Empty):
         while beat := news.get(timeout=max(plan.silence_s, _BEATS_S)):
             if beat.signal:
                 tell_agent(beat.signal)
     if agent.returncode is None:
         tell_agent(signal.SIGHUP)
-    with contextlib.suppress(subprocess.TimeoutExpired):
+    with ignoring(subprocess.TimeoutExpired):
         agent.wait(plan.shutdown_s + _REPORT_S)
     end_descendants(os.getpid())
     return exit_status(agent.wait())

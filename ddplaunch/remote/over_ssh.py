@@ -5,7 +5,6 @@ from ddplaunch.own_path import drop_working_directory
 if __name__ == "__main__":
     drop_working_directory()
 
-import contextlib
 import os
 import queue
 import re
@@ -19,6 +18,7 @@ from collections.abc import Sequence
 from typing import IO
 
 from ddplaunch import wire
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError
 from ddplaunch.long_lines import hand_over_error
 from ddplaunch.processes import (
@@ -55,7 +55,7 @@ _writing = {1: threading.Lock(), 2: threading.Lock()}
 
 
 def _write(stream: int, data: bytes) -> None:
-    with _writing[stream], contextlib.suppress(OSError), open(stream, "wb", closefd=False) as out:
+    with _writing[stream], ignoring(OSError), open(stream, "wb", closefd=False) as out:
         out.write(data)
 
 
@@ -140,7 +140,7 @@ class _Launch:
     def _wait(self) -> int:
         if os.getppid() != self._shell:
             os._exit(1)  # each ssh dies with us, and each host then ends its agent
-        with contextlib.suppress(queue.Empty):
+        with ignoring(queue.Empty):
             return self._news.get(timeout=BEAT_S)
         return 0
 

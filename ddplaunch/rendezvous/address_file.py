@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ddplaunch.debug import ignoring
 from ddplaunch.threads import in_background
 
 Content = dict[str, Any]
@@ -37,7 +38,7 @@ class AddressFile:
             self._write(content, "w")
             done.wait()
             for path in self._paths:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     path.unlink()
 
         keeping = in_background(keep)
@@ -49,7 +50,7 @@ class AddressFile:
 
     def _write(self, content: Content, mode: str) -> None:
         for path in self._paths:
-            with contextlib.suppress(OSError), open(path, mode) as file:
+            with ignoring(OSError), open(path, mode) as file:
                 json.dump(content, file)
                 file.truncate()
 
@@ -59,6 +60,6 @@ class AddressFile:
     def read(self) -> Content:
         content: Content = {}
         for path in self._paths:
-            with contextlib.suppress(OSError, ValueError, TypeError):
+            with ignoring(OSError, ValueError, TypeError):
                 content |= json.loads(path.read_bytes())
         return content

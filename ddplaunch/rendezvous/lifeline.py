@@ -6,9 +6,10 @@ drops packets one way only. That lets the lead know when a lost node has killed 
 """
 
 import asyncio
-import contextlib
 import socket
 import struct
+
+from ddplaunch.debug import ignoring
 
 PROBE_S = 1
 _SKEW_S = PROBE_S + 0.1  # between the two sides' last round trips
@@ -23,7 +24,7 @@ def keep_alive(connection: socket.socket, pause_s: float, silence_s: float) -> N
         "TCP_KEEPINTVL": pause_s,
         "TCP_USER_TIMEOUT": min(silence_s * 1000, 2**31 - 1),  # it replaces the count of probes
     }
-    with contextlib.suppress(OSError):  # a peer that has left already is found on reading
+    with ignoring(OSError):  # a peer that has left already is found on reading
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in settings.items():
             if hasattr(socket, name):
@@ -66,7 +67,7 @@ class Lifeline:
         return False
 
     def _is_connected(self) -> bool:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             return bool(self._connection.getpeername())
         return False
 

@@ -1,10 +1,10 @@
 """A link between a member and the lead: one message of protocol.py on each line."""
 
 import asyncio
-import contextlib
 import socket
 
 from ddplaunch import wire
+from ddplaunch.debug import ignoring
 from ddplaunch.rendezvous.lifeline import Lifeline, keep_alive
 
 MAX_MESSAGE_BYTES = 4 << 20
@@ -71,7 +71,7 @@ class Link:
 
     async def flush(self) -> None:
         self._writer.transport.set_write_buffer_limits(0)
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             await self._writer.drain()
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ddplaunch import __version__, protocol, wire
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.interfaces import default_route_interface
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan import network
@@ -111,7 +112,7 @@ class Server:
                         link.send(self._refusal)
                 if not isinstance(error, _NobodyComes):
                     linger_s = _TASKS_LINGER_S if self._launch.task else _LINGER_S
-                    with contextlib.suppress(asyncio.TimeoutError):
+                    with ignoring(asyncio.TimeoutError):
                         await asyncio.wait_for(self._tell_latecomers(self._refusal), linger_s)
         own_link.send(self._refusal)
         return None
@@ -180,7 +181,7 @@ class Server:
         if ours != theirs:
             problem = disagreement("ddplaunch", self._me.host, ours, hello.host, theirs)
             return self._me._replace(host=hello.host, token=hello.nonce, problem=problem)
-        with contextlib.suppress(ValueError):
+        with ignoring(ValueError):
             if isinstance(member := wire.decode(hello.member), Member):
                 return member
         return None
@@ -291,7 +292,7 @@ class Server:
             networks = network.candidates(members, await in_thread(default_route_interface))
         strict = self._launch.task is not None
         tested = await self._test(networks, probe.PATIENCE_S[0])
-        with contextlib.suppress(LaunchError):
+        with ignoring(LaunchError):
             return network.choose(members, tested, strict), tested
         if any(each.dial_failure == "dropped" for each in tested):
             tested = await self._test(networks, probe.PATIENCE_S[1])

@@ -8,6 +8,7 @@ import os
 import socket
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError
 from ddplaunch.plan.network import DialFailure
 from ddplaunch.protocol import Greeting
@@ -31,7 +32,7 @@ def listen(address: str, ports: Iterable[int]) -> socket.socket | None:
     both = not address and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
     for port in ports:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             return socket.create_server(
                 (address, port), family=family, backlog=BACKLOG, dualstack_ipv6=both
             )
@@ -63,7 +64,7 @@ async def serve(
     async def visit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(reader, writer)
         # Python 3.11 logs a traceback for a handler that is cancelled.
-        with contextlib.suppress(LinkLost, asyncio.TimeoutError, asyncio.CancelledError):
+        with ignoring(LinkLost, asyncio.TimeoutError, asyncio.CancelledError):
             await on_visit(link)
         link.close()
 
@@ -100,7 +101,7 @@ async def await_greeting(link: Link, identity: str) -> Greeting:
     """Closes the link unless the port belongs to this launch."""
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(link.close)
-        with contextlib.suppress(LinkLost, asyncio.TimeoutError):
+        with ignoring(LinkLost, asyncio.TimeoutError):
             greeting = await asyncio.wait_for(link.receive(), ANSWER_S)
             if isinstance(greeting, Greeting) and greeting.launch == identity:
                 cleanup.pop_all()

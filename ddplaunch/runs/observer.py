@@ -1,28 +1,21 @@
-"""Whoever keeps the record of a launch, as the launch sees it. The default keeps none.
-
-The command sets `OBSERVER` to a function, so that nothing is imported before the ranks' start.
-"""
+"""What a launch tells whoever keeps its record."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ddplaunch.runs.result import RunResult
+from ddplaunch.runs.result import RunResult
 
 
 class Observer:
+    """This one keeps no record."""
+
     def began(self, warn: Callable[[str], None]) -> None:
-        """The processes that take long to start are on their way."""
+        """Note that the agents or the preloader are on their way."""
 
     def restarted(self, restarts: int) -> None:
-        """In the lead."""
+        """Note a restart. Only the lead calls this."""
 
-    async def finish_warning(self) -> None:
-        """The report is next, and must be the last word."""
+    def finish_warning(self) -> None:
+        """Wait briefly for any warning that is due, since the report must be the last word."""
 
-    def ended(self, result: "RunResult") -> None:
-        """In the process that prints the report; again if the result changes."""
-
-
-OBSERVER: ContextVar[Callable[[], Observer]] = ContextVar("observer", default=Observer)
+    def ended(self, result: RunResult) -> None:
+        """Note the result, in the process that prints the report; again if the result changes."""

@@ -1,11 +1,11 @@
 """report.json: a run's result, for programs. docs/failures.md gives the format."""
 
-import contextlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+from ddplaunch.debug import ignoring
 from ddplaunch.runs.result import AttemptResult, Failure, RunResult
 from ddplaunch.runs.text import describe_cut_offs
 
@@ -35,7 +35,7 @@ def write_report(path: Path, result: RunResult, requeues: int) -> None:
 
 def amend_report(path: Path, run_id: str, status: int, error: str) -> None:
     """For what goes wrong after the last attempt."""
-    with contextlib.suppress(ValueError, LookupError, TypeError):
+    with ignoring(ValueError, LookupError, TypeError):
         if (content := json.loads(path.read_bytes()))["run_id"] == run_id:
             _replace(path, content | {"status": status, "error": error})
 
@@ -73,7 +73,7 @@ def _failure(failure: Failure) -> dict[str, object]:
 
 def _before_requeues(path: Path, run_id: str, requeues: int) -> list[Any]:
     """The reports that this run wrote before it was requeued."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+    with ignoring(OSError, ValueError, LookupError, TypeError):
         last = json.loads(path.read_bytes())
         if last["run_id"] == run_id:
             return [each for each in (*last.pop("earlier"), last) if each["requeues"] < requeues]

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from ddplaunch.schedulers import mpi, slurm
+from ddplaunch.schedulers import mpi
 from ddplaunch.schedulers.base import Allocation
+from ddplaunch.schedulers.slurm import allocation as slurm
 from ddplaunch.schedulers.slurm.inherited import without_inherited
 
 __all__ = ["detect", "without_inherited"]

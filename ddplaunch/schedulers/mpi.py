@@ -1,11 +1,11 @@
 """mpirun, of Open MPI and of MPICH. Its own channel is left unused, for the script's MPI."""
 
-import contextlib
 import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ddplaunch import parsing
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.machine import Grant
 from ddplaunch.errors import UsageError
 from ddplaunch.schedulers.base import Allocation, Task
@@ -27,9 +27,9 @@ def _open_mpi_origin(env: Mapping[str, str]) -> _Origin | None:
 
 def _hydra_origin(env: Mapping[str, str]) -> _Origin | None:
     """No variable names the job. Each host's proxy is told where mpirun listens, and that does."""
-    import psutil
+    import psutil  # Each rank loads this module, and must not get psutil unasked.
 
-    with contextlib.suppress(psutil.Error):
+    with ignoring(psutil.Error):
         for ancestor in psutil.Process().parents():
             if found := re.search(r"--control-port (\S+):\d+", " ".join(ancestor.cmdline())):
                 return _Origin(found[0], [found[1]])

@@ -15,9 +15,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddplaunch.cli import run
+from ddplaunch.detect.entry import Entry
 from ddplaunch.errors import LaunchError, RankError, error_of_status
+from ddplaunch.launch import launch
+from ddplaunch.options import OPTIONS, read_options
 from ddplaunch.processes import RELAYED_SIGNALS, end_descendants
+from ddplaunch.runs.observer import Observer
 
 _GRACE_S = 2
 
@@ -50,13 +53,15 @@ def _stop_with_caller(lifeline: int) -> None:
 
 
 def _launch(folder: Path, flags: Sequence[str]) -> list[bytes]:
-    fixed = ["--standalone", "--quiet", "--init=always"]
-    result = run.start(
-        [*fixed, *flags, "-m", "ddplaunch.spawning.call", str(folder)], dict(os.environ)
-    )
-    if result and result.error:
+    given = {"standalone": "1", "quiet": "1", "init": "always"}
+    given |= {name: text for name, _, text in (flag[2:].partition("=") for flag in flags)}
+    entry, env = Entry("module", "ddplaunch.spawning.call", None, [str(folder)]), dict(os.environ)
+    arguments = [f"--{name}={text}" for name, text in given.items() if OPTIONS[name].metavar]
+    arguments += ["--standalone", "--quiet", "-m", entry.target, *entry.arguments]
+    result = launch(read_options(given, env), given, entry, arguments, env, Observer())
+    if result.error:
         raise error_of_status(result.status, result.error)
-    if not result or not result.attempts:
+    if not result.attempts:
         raise LaunchError("spawn started no rank. See the output above.")
     if failure := result.failure:
         message = f"{failure.summary}\n\n{failure.trace.text if failure.trace else ''}".rstrip()

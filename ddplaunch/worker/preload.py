@@ -18,7 +18,6 @@ from ddplaunch.plan.start import Preload
 from ddplaunch.worker.after_fork import after_fork
 from ddplaunch.worker.main_module import is_provided_by
 
-_OUR_MODULES = ("ddplaunch.rank.progress", "ddplaunch.rank.loader_workers")
 _HARMLESS_THREAD = "jemalloc_bg_thd"  # pyarrow's allocator stops using it in a forked child
 _NAMING_S = 0.2  # for a new thread to name itself
 
@@ -52,8 +51,7 @@ def import_all(preload: Preload, folder: str) -> Imported:
                 early.update(filter(str.isidentifier, sys.modules.keys() - before), [wanted.module])
     sys.meta_path.remove(guard)
     if "torch" in sys.modules:
-        for module in _OUR_MODULES:
-            import_module(module)
+        import_module("ddplaunch.worker.set_up")
     changed = {name for name, _ in variables.items() ^ os.environ.items()}
     return Imported(output, changed, early)
 

@@ -33,9 +33,15 @@ def run(order: Order, teardown: Teardown, early: Collection[str] | None) -> None
     if order.watch:
         monitor = RankMonitor(order, early or ())
         teardown.add(monitor.stop)
+
+    def on_torch() -> None:
+        from ddplaunch.worker.set_up import set_up  # It imports torch.
+
+        set_up(order, forked, monitor, teardown)
+
     try:
         # In a spawned rank this waits for the script's import, and so for its variables.
-        after_import("torch", lambda: _set_up(order, forked, monitor, teardown))
+        after_import("torch", on_torch)
         _call(order.entry)
     except BaseException as error:
         status = exit_record.announce(error)
@@ -44,33 +50,6 @@ def run(order: Order, teardown: Teardown, early: Collection[str] | None) -> None
     if monitor:
         monitor.script_ended(succeeded=status == 0)
     sys.exit(status)
-
-
-def _set_up(order: Order, forked: bool, monitor: RankMonitor | None, teardown: Teardown) -> None:
-    # These modules import torch.
-    from ddplaunch.frameworks import transformers
-    from ddplaunch.rank import debug, devices, loader_workers, progress, world
-
-    current = world.current()
-    teardown.add(current.leave)
-    teardown.add(current.call_off_group)
-    if monitor:
-        monitor.world = current
-    if monitor and order.descriptors:
-        monitor.sampler = progress.Sampler(current)
-        loader_workers.install(watched=True)
-    if order.descriptors and "time-limit" in current.config.recovery.requeue_on:
-        after_import("transformers.trainer", transformers.install)
-    if current.config.debug:
-        debug.install_checks()
-    if order.group == "ours":
-        try:
-            devices.select(current.device)
-        except devices.CudaError:
-            if forked:  # Something may have started CUDA before the fork.
-                order._replace(descriptors=agent_pipe.descriptors()).replace_process(os.environ)
-            raise
-        current.start_group(before_script=True)
 
 
 def _call(entry: Entry) -> None:

@@ -1,11 +1,11 @@
 """The facts of a Slurm job, as its variables give them."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Mapping
 
 from ddplaunch import parsing
+from ddplaunch.debug import ignoring
 from ddplaunch.detect.machine import Grant
 from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.schedulers.base import Advice, Allocation, RankPlace, Shell, Task
@@ -14,6 +14,10 @@ from ddplaunch.schedulers.slurm.env import read_components, read_job_id, read_st
 from ddplaunch.schedulers.slurm.file_names import fill_in
 from ddplaunch.schedulers.slurm.job_control import SlurmJob
 from ddplaunch.schedulers.slurm.srun_line import Srun
+
+
+def detect(env: Mapping[str, str]) -> Allocation | None:
+    return Slurm(env) if "SLURM_JOB_ID" in env else None
 
 
 class Slurm(Allocation):
@@ -122,7 +126,7 @@ class Slurm(Allocation):
         return inherited.came_with_task(variable, self._env)
 
     def idle_tasks_warning(self) -> str | None:
-        with contextlib.suppress(LaunchError):
+        with ignoring(LaunchError):
             parts = read_components(self.job_id, self._env)
             tasks = sum(sum(part.tasks_per_node) or part.nodes for part in parts)
             if tasks > 1 and not self._has_terminal:

@@ -1,10 +1,10 @@
 """Keep a requeued job off the nodes that it has lost, if it can still be scheduled without them."""
 
-import contextlib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError
 from ddplaunch.ranges import compress_hosts, expand_hosts
 from ddplaunch.schedulers.slurm import commands
@@ -84,7 +84,7 @@ class Exclusion:
             self._say(f"{compress_hosts(self._lost)} is not excluded: {reason}")
             return
         self._excluded = [*hosts_in(job, "ExcNodeList"), *self._lost]
-        with contextlib.suppress(LaunchError):
+        with ignoring(LaunchError):
             found = re.search(r"\d+", commands.call(["scontrol", "--version"], self._env))
             if found and int(found[0]) >= _EXCLUDES_AFTER_SHRINKING:
                 shrink(self._job_id, self._lost, self._env)

@@ -4,10 +4,10 @@ sbatch and srun hand on the caller's whole environment. So a job submitted from 
 shell, or by a rank, looks like a task of the step that submitted it.
 """
 
-import contextlib
 import os
 from collections.abc import Mapping
 
+from ddplaunch.debug import ignoring
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
 ORIGIN_VARIABLE = "DDPLAUNCH_INTERNAL_ORIGIN"  # the job and step in which we set rank variables
@@ -50,7 +50,7 @@ def _were_set_by_enroot(env: Mapping[str, str]) -> bool:
 def came_with_task(variable: str, env: Mapping[str, str]) -> bool:
     """Whether the batch shell or the task had this variable, with this value, when it started."""
     with (
-        contextlib.suppress(OSError, ValueError),
+        ignoring(OSError, ValueError),
         open(f"/proc/{int(env.get('SLURM_TASK_PID', ''))}/environ", "rb") as first,
     ):
         return os.fsencode(f"{variable}={env[variable]}") in first.read().split(b"\0")
@@ -72,7 +72,7 @@ def _is_batch_shell_despite_step(env: Mapping[str, str]) -> bool:
 def _is_no_pty_step(task_pid: str) -> bool:
     """Under --pty the first task has a terminal, and the others' output is thrown away."""
     with (
-        contextlib.suppress(OSError, ValueError),
+        ignoring(OSError, ValueError),
         open(f"/proc/{int(task_pid)}/stat", "rb") as stat,
     ):
         has_terminal = stat.read().rpartition(b")")[2].split()[4] != b"0"

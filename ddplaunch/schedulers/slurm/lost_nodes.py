@@ -1,10 +1,10 @@
 """Keep a job alive when one of its nodes is lost. Its owner may do all of this."""
 
-import contextlib
 import tempfile
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError
 from ddplaunch.ranges import compress_hosts, expand_hosts
 from ddplaunch.schedulers.slurm import commands
@@ -14,7 +14,7 @@ _RETRY_S = 2
 
 
 def hosts_in(record: Mapping[str, str], field: str = "NodeList") -> Sequence[str]:
-    with contextlib.suppress(ValueError):  # (null), if there are none
+    with ignoring(ValueError):  # (null), if there are none
         return expand_hosts(record.get(field, ""))
     return ()
 

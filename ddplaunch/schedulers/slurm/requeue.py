@@ -1,12 +1,12 @@
 """Put a job back in the queue, unless it was cancelled or Slurm has done so already."""
 
-import contextlib
 import re
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
+from ddplaunch.debug import ignoring
 from ddplaunch.errors import LaunchError
 from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.commands import ControllerAway, Record
@@ -98,7 +98,7 @@ def preemption(
     """What Slurm means to do with the job when its grace time is over; None if it is in none."""
     if job.get("JobState") not in commands.RUNNING or not job.get("PreemptTime", "").isdecimal():
         return None
-    with contextlib.suppress(LaunchError):
+    with ignoring(LaunchError):
         partition = commands.show("partition", job["Partition"], env)
         if re.search(r"PreemptMode=\S*REQUEUE", partition) and job.get("Requeue") == "1":
             return "requeue"
