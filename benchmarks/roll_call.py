@@ -26,7 +26,7 @@ from support.ranks import WHERE
 _TIMED_AGENT = """
 import sys, time
 from ddplaunch.cli.main import main
-from ddplaunch.rendezvous.server import Server
+from ddplaunch.comms.rendezvous.server import Server
 
 async def timed(lead, members, choose=Server._choose_network):
     started = time.perf_counter()

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from timing import ROUNDS, Spread, spread
 
-from ddplaunch.history import records
-from ddplaunch.history.records import JobFolder, JobRecord, LaunchRecord
+from ddplaunch.jobs.history import records
+from ddplaunch.jobs.history.records import JobFolder, JobRecord, LaunchRecord
 
 from support.cluster import Cluster  # isort: skip
 from support.processes import succeeded  # isort: skip

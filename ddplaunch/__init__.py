@@ -5,12 +5,12 @@ __version__ = "0.1.0"
 # Names load on first use, so that `import ddplaunch` costs neither torch nor `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ddplaunch.errors import LaunchError, RankError
-    from ddplaunch.rank.checkpoints import load_checkpoint, save_checkpoint
-    from ddplaunch.rank.context import Context, init
-    from ddplaunch.rank.groups import group
-    from ddplaunch.rank.messages import recv, send
-    from ddplaunch.spawning.caller import spawn
+    from ddplaunch.base.errors import LaunchError, RankError
+    from ddplaunch.launch.spawn import spawn
+    from ddplaunch.rank.api.checkpoints import load_checkpoint, save_checkpoint
+    from ddplaunch.rank.api.context import Context, init
+    from ddplaunch.rank.api.groups import group
+    from ddplaunch.rank.api.messages import recv, send
 
 __all__ = [
     "Context",
@@ -26,16 +26,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Context": "rank.context",
-    "LaunchError": "errors",
-    "RankError": "errors",
-    "group": "rank.groups",
-    "init": "rank.context",
-    "load_checkpoint": "rank.checkpoints",
-    "recv": "rank.messages",
-    "save_checkpoint": "rank.checkpoints",
-    "send": "rank.messages",
-    "spawn": "spawning.caller",
+    "Context": "rank.api.context",
+    "LaunchError": "base.errors",
+    "RankError": "base.errors",
+    "group": "rank.api.groups",
+    "init": "rank.api.context",
+    "load_checkpoint": "rank.api.checkpoints",
+    "recv": "rank.api.messages",
+    "save_checkpoint": "rank.api.checkpoints",
+    "send": "rank.api.messages",
+    "spawn": "launch.spawn",
 }
 
 if not TYPE_CHECKING:

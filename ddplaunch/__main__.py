@@ -1,9 +1,9 @@
 import sys
 
-from ddplaunch.own_path import drop_working_directory
+from ddplaunch.base.own_path import drop_working_directory
 
 drop_working_directory()
 
-from ddplaunch.cli.main import main  # noqa: E402
+from ddplaunch.cli.main import main
 
 sys.exit(main())

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from support.processes import EXAMPLES, ROOT, ddplaunch, run, succeeded, write
 
+from ddplaunch.base.options import read_options
 from ddplaunch.cli.parser import parse
 from ddplaunch.cli.run import build_parser
-from ddplaunch.options import read_options
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_CPU = {"DDPLAUNCH_DEVICE": "cpu"}

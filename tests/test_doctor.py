@@ -40,7 +40,7 @@ def with_all_reduce(body):
     """Variables under which rank 1's all-reduce is `body`."""
     text = f"""
         import os, signal, sys, threading
-        if "ddplaunch.worker" in sys.orig_argv:
+        if "ddplaunch.rank.start" in sys.orig_argv:
             import torch.distributed as dist
             real = dist.all_reduce
             def faulty(values):

@@ -12,24 +12,17 @@ FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted(PACKAGE.rglob("*.py"))
 }
-# Each may import from its own line and from those below it.
-LAYERS = [
-    "cli spawning doctor __main__",
-    "history",
-    "launch jobfile",
-    "agent shell remote",
-    "worker lead finish",
-    "frameworks",
-    "rank",
-    "rendezvous console control siblings signals",
-    "protocol preloading stacks long_lines sink",
-    "plan runs",
-    "schedulers",
-    "detect options",
-    "debug errors own_path parsing process_tree processes ranges threads wire",
-]
-DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
-RUN_IN_RANKS = ("frameworks", "rank", "worker", "doctor.checks", "doctor.traffic", "spawning.call")
+# Each package may import those after it, and `ALSO_NOT` narrows that.
+LAYERS = "cli doctor jobs launch agent lead rank comms plan report schedulers detect base".split()
+ALSO_NOT = {
+    "cli": "rank",
+    "doctor": "jobs launch agent lead",
+    "jobs": "launch agent lead rank comms plan",
+    "launch": "rank",
+    "agent": "rank",
+    "lead": "rank",
+}
+RUN_IN_RANKS = ("rank", "doctor.checks", "doctor.traffic")
 # Job files and their history are Slurm's by nature, as is the id that `ddplaunch stacks` takes.
 KNOW_SLURM = ("schedulers.slurm", "jobfile", "history", "cli.sbatch")
 
@@ -59,16 +52,29 @@ def texts(module):
     return [n.value for n in nodes(module) if isinstance(n, ast.Constant) and type(n.value) is str]
 
 
-@pytest.mark.parametrize("layer", DEPTH)
-def test_layer_imports_only_what_is_below_it(layer):
+@pytest.mark.parametrize("layer", LAYERS)
+def test_package_imports_only_what_is_below_it_and_says_so(layer):
+    allowed = set(LAYERS[LAYERS.index(layer) :]) - set(ALSO_NOT.get(layer, "").split())
     modules = [module for module in FILES if among(module, [layer])]
-    upward = [(m, n) for m in modules for n in ours(m) if DEPTH[n.split(".")[1]] < DEPTH[layer]]
-    assert modules
-    assert not upward
+    assert not [(m, n) for m in modules for n in ours(m) if n.split(".")[1] not in allowed]
+    assert "It may import" in FILES[f"ddplaunch.{layer}"].read_text()
 
 
-def test_every_module_has_a_layer_and_none_is_in_a_cycle():
-    assert {module.split(".")[1] for module in FILES if "." in module} == set(DEPTH)
+def test_every_patch_of_the_users_process_is_in_one_folder():
+    patch = re.compile(
+        r"signal\.signal\(|atexit\.register|setattr\(|sys\.\w+ = |faulthandler\.|register_\w+\("
+        r"|sys\.meta_path\.|in_hidden_thread\(|torch_private\.(wrap|replace)|_CALLBACKS\.append"
+    )
+    in_rank = [module for module in FILES if among(module, ["rank"])]
+    patching = {module for module in in_rank if patch.search(FILES[module].read_text())}
+    # The preloader's own handlers and import guard are gone before the script runs.
+    before_script = ["rank.start.preload", "rank.start.preloader"]
+    assert len(patching) > 5
+    assert not [module for module in patching if not among(module, ["rank.hooks", *before_script])]
+
+
+def test_no_module_is_loose_or_in_a_cycle():
+    assert {module.split(".")[1] for module in FILES if "." in module} == {*LAYERS, "__main__"}
     assert list(graphlib.TopologicalSorter({m: ours(m) for m in FILES}).static_order())
 
 
@@ -98,5 +104,5 @@ def test_slurm_is_reached_only_through_the_scheduler_interface():
     }
     assert found == {
         ("ddplaunch.detect.script", "SLURM_PROCID"),  # sought in the user's script
-        ("ddplaunch.history.start_warnings", "scontrol"),  # sought on PATH
+        ("ddplaunch.jobs.history.start_warnings", "scontrol"),  # sought on PATH
     }

@@ -8,17 +8,17 @@ from collections import Counter
 import pytest
 from support.simulation import Simulation
 
-from ddplaunch import protocol
-from ddplaunch.lead.attempt import Limits
+from ddplaunch.comms import protocol
+from ddplaunch.lead.attempt_state import Limits
 from ddplaunch.lead.events import Tick
-from ddplaunch.lead.roster import Roster
+from ddplaunch.lead.membership import Roster
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
 from ddplaunch.plan.next_step import RequeueFacts, Situation, decide_requeue, next_step
-from ddplaunch.runs.text import describe_run
-from ddplaunch.schedulers.base import Advice
+from ddplaunch.report.text import describe_run
+from ddplaunch.schedulers.interface import Advice
 
 BATCHES, ORDERS_PER_BATCH = 5 if "LONG_TESTS" in os.environ else 1, 2000
 

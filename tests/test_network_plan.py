@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ddplaunch.base.errors import LaunchError
 from ddplaunch.detect.interfaces import Interface, Setting
-from ddplaunch.errors import LaunchError
 from ddplaunch.plan import network
 from ddplaunch.plan.members import Member
 

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from support.gpus import fake_gpus
 from support.processes import ddplaunch, run, succeeded, write
 
+from ddplaunch.base.options import read_options
+from ddplaunch.base.ranges import compress_numbers
 from ddplaunch.detect.machine import Gpus, Machine
 from ddplaunch.detect.topology import Cpu, Topology, read_topology
-from ddplaunch.options import read_options
 from ddplaunch.plan.cpu_binding import plan_bindings
 from ddplaunch.plan.devices import plan_devices
 from ddplaunch.plan.shape import Launch
-from ddplaunch.ranges import compress_numbers
-from ddplaunch.schedulers.base import Allocation
+from ddplaunch.schedulers.interface import Allocation
 
 MODES = ("node", "socket", "exclusive", "core-complex")
 # Cores, NUMA nodes, cores to a cache, and each GPU's node, as lscpu and `nvidia-smi topo -m` have

@@ -5,18 +5,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.processes import ROOT, write
 
-from ddplaunch import long_lines, ranges, wire
+from ddplaunch.base import ranges, wire
+from ddplaunch.base.errors import LaunchError, UsageError
+from ddplaunch.base.options import OPTIONS, read_options
+from ddplaunch.comms import framing
 from ddplaunch.detect.interfaces import read_interfaces
 from ddplaunch.detect.machine import Gpus, Grant, Machine, amd_files, read_gpus
-from ddplaunch.errors import LaunchError, UsageError
-from ddplaunch.options import OPTIONS, read_options
 from ddplaunch.plan.assign import plan_ranks
 from ddplaunch.plan.devices import plan_devices
 from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.shape import Launch, port_sequence
-from ddplaunch.runs.result import RunResult
-from ddplaunch.schedulers.base import Allocation
+from ddplaunch.report.result import RunResult
+from ddplaunch.schedulers.interface import Allocation
 from ddplaunch.schedulers.slurm.srun_line import count_gpus
 
 NODE_LISTS = (ROOT / "tests/cases/node-lists.tsv").read_text().splitlines()[1:]
@@ -235,14 +236,14 @@ def test_ports_stay_in_their_range_and_do_not_repeat(identity, low, size):
 
 @given(st.lists(st.binary(max_size=2000), min_size=2, max_size=2), st.text(), st.randoms())
 def test_frames_of_two_nodes_are_joined_however_srun_mixes_them(pieces, report, random):
-    sent = [long_lines.pack(piece, long_lines.make_tag("m", n)) for n, piece in enumerate(pieces)]
+    sent = [framing.pack(piece, framing.make_tag("m", n)) for n, piece in enumerate(pieces)]
     result = wire.decode(wire.encode(RunResult(3, error=report)))  # with lists for its tuples
-    sent.append(long_lines.pack_result(result, long_lines.make_tag("m", 2)))
+    sent.append(framing.pack_result(result, framing.make_tag("m", 2)))
     queues, mixed = [text.splitlines(keepends=True) for text in sent], b""
     assert max(len(line) for queue in queues for line in queue) < 1024
     while queues := [queue for queue in queues if queue]:
         mixed += random.choice(queues).pop(0)
-    assert dict(long_lines.Unpacker("m").feed(mixed)) == {
+    assert dict(framing.Unpacker("m").feed(mixed)) == {
         0: pieces[0],
         1: pieces[1],
         2: result,

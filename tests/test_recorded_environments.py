@@ -6,16 +6,16 @@ import pytest
 from support.processes import ROOT
 
 from ddplaunch import schedulers
+from ddplaunch.base.errors import UsageError
+from ddplaunch.base.options import read_options
+from ddplaunch.comms.rendezvous.facts import describe_member
 from ddplaunch.detect.machine import Machine, read_gpus
-from ddplaunch.errors import UsageError
-from ddplaunch.options import read_options
 from ddplaunch.plan.assign import Site, assign
 from ddplaunch.plan.devices import plan_devices
 from ddplaunch.plan.network import InterfaceSettings
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.rank_config import plan_configs, rank_variables
 from ddplaunch.plan.shape import plan_launch
-from ddplaunch.rendezvous.facts import describe_member
 from ddplaunch.schedulers.slurm.env import read_components
 from ddplaunch.schedulers.slurm.inherited import without_inherited
 from ddplaunch.schedulers.slurm.srun_line import guess_gpus, plan_step

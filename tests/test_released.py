@@ -9,7 +9,7 @@ from support.processes import ROOT, ddplaunch, succeeded
 
 from ddplaunch.cli.run import build_parser
 from ddplaunch.cli.sbatch import HELP
-from ddplaunch.jobfile.directives import KNOWN
+from ddplaunch.jobs.jobfile.directives import KNOWN
 
 RELEASES = sorted((ROOT / "tests/cases").glob("released-*"))
 WORKS = "the released interface works {job} %j $HOME\n"

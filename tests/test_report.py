@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddplaunch.agent.rank_exit import exit_of_code
+from ddplaunch.comms.protocol import RankExit, RankStack
 from ddplaunch.lead.blame import Evidence, NodeFault, blame
-from ddplaunch.protocol import RankExit, RankStack
-from ddplaunch.runs.result import RunResult
-from ddplaunch.runs.text import describe_run
-from ddplaunch.schedulers.base import Advice
+from ddplaunch.report.result import RunResult
+from ddplaunch.report.text import describe_run
+from ddplaunch.schedulers.interface import Advice
 
 HOSTS = {rank: f"gpu{8 + rank // 2:02}" for rank in range(4)}
 

@@ -9,18 +9,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddplaunch import protocol
+from ddplaunch.base.ranges import expand_hosts, hosts_in_order
+from ddplaunch.comms import protocol
+from ddplaunch.comms.protocol import RankExit
 from ddplaunch.lead import events
-from ddplaunch.lead.attempt import Limits
+from ddplaunch.lead.attempt_state import Limits
+from ddplaunch.lead.membership import Roster
 from ddplaunch.lead.node_faults import suspect
-from ddplaunch.lead.roster import Roster
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
-from ddplaunch.protocol import RankExit
-from ddplaunch.ranges import expand_hosts, hosts_in_order
-from ddplaunch.runs.result import Failure
+from ddplaunch.report.result import Failure
 from ddplaunch.schedulers.node_count import NodeCount
 from ddplaunch.schedulers.slurm.exclusion import parse_nodes, why_needed
 

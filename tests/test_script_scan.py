@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.processes import ddplaunch, succeeded, write
 
+from ddplaunch.base.options import Startup
 from ddplaunch.detect.entry import Entry
 from ddplaunch.detect.script import scan
 from ddplaunch.detect.top_imports import find_top_imports
-from ddplaunch.options import Startup
 from ddplaunch.plan.start import plan_start
 
 

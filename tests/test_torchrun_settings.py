@@ -9,9 +9,9 @@ from support.meetings import ENDPOINT, TELL, told
 from support.processes import ddplaunch, succeeded, write
 from torch.distributed.run import get_args_parser
 
+from ddplaunch.base.options import OPTIONS, Options, read_options
 from ddplaunch.cli.parser import parse
 from ddplaunch.cli.run import build_parser
-from ddplaunch.options import OPTIONS, Options, read_options
 
 THEIRS = [a for a in get_args_parser()._actions if a.option_strings and a.dest != "help"]
 ALL_FLAGS = [flag for action in THEIRS for flag in action.option_strings]

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from ddplaunch import protocol
+from ddplaunch.comms import protocol
 from ddplaunch.lead import events
-from ddplaunch.lead.attempt import Limits
-from ddplaunch.lead.roster import Roster
+from ddplaunch.lead.attempt_state import Limits
+from ddplaunch.lead.membership import Roster
 from ddplaunch.lead.run import Run
 from ddplaunch.lead.stack_groups import group_live_stacks
 from ddplaunch.lead.stragglers import Stragglers

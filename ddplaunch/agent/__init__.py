@@ -1,1 +1,4 @@
-"""Act on a node: supervision, the lead's decisions, logs and the report. No torch."""
+"""This package runs one node's ranks, and has the job's last word.
+
+It may import `lead`, `comms` and all below `comms`.
+"""

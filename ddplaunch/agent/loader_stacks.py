@@ -1,10 +1,10 @@
 """Continue the stack of a rank that waits for its DataLoader with that of the stuck worker."""
 
-from ddplaunch import control, protocol
-from ddplaunch.processes import live_descendants
-from ddplaunch.protocol import RankStack
-from ddplaunch.stacks import WORKER_LOOP, is_ours
-from ddplaunch.threads import in_thread
+from ddplaunch.base.processes import live_descendants
+from ddplaunch.base.threads import in_thread
+from ddplaunch.comms import control, protocol
+from ddplaunch.comms.protocol import RankStack
+from ddplaunch.comms.stacks import WORKER_LOOP, is_ours
 
 _PATIENCE_S = 0.1
 

@@ -5,15 +5,15 @@ import os
 import signal
 import time
 
-from ddplaunch.agent.attempt import NodeAttempt
+from ddplaunch.agent.node_attempt import NodeAttempt
+from ddplaunch.agent.signals import Signals
 from ddplaunch.agent.supervisor import Supervisor
-from ddplaunch.debug import ignoring
-from ddplaunch.lead.attempt import REAP_S
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.threads import in_thread
+from ddplaunch.lead.attempt_state import REAP_S
 from ddplaunch.plan.next_step import RequeueFacts, decide_requeue
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.schedulers import requeue
-from ddplaunch.signals import Signals
-from ddplaunch.threads import in_thread
 
 _LEAD_TIME_S = 10
 _TICK_S, _POLL_S = 0.1, 5

@@ -7,35 +7,35 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from ddplaunch import control, protocol
 from ddplaunch.agent import lost_lead
-from ddplaunch.agent.attempt import NodeAttempt
+from ddplaunch.agent.finish import Finish
+from ddplaunch.agent.node_attempt import NodeAttempt
 from ddplaunch.agent.node_plan import NodePlan
 from ddplaunch.agent.preloader_client import Preloader
+from ddplaunch.agent.siblings import claim_task
+from ddplaunch.agent.signals import Signals
 from ddplaunch.agent.supervisor import Supervisor
-from ddplaunch.console import Console
-from ddplaunch.debug import ignoring
-from ddplaunch.errors import LaunchError
-from ddplaunch.finish import Finish
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.base.processes import SHELL_VARIABLE, WARNING_SIGNALS, allow_many_files, signal_name
+from ddplaunch.base.threads import in_thread
+from ddplaunch.comms import control, protocol
+from ddplaunch.comms.console import Console
+from ddplaunch.comms.rendezvous.facts import describe_member
+from ddplaunch.comms.rendezvous.join import Meeting, attend, rejoin
+from ddplaunch.comms.rendezvous.link import Link, LinkLost
+from ddplaunch.comms.rendezvous.server import Gathered
 from ddplaunch.lead import blame
 from ddplaunch.lead.driver import Driver
-from ddplaunch.lead.roster import Roster
+from ddplaunch.lead.membership import Roster
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.plan.next_step import RequeueFacts, decide_requeue
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.start_line import start_line
-from ddplaunch.processes import SHELL_VARIABLE, WARNING_SIGNALS, allow_many_files, signal_name
-from ddplaunch.rendezvous.facts import describe_member
-from ddplaunch.rendezvous.join import Meeting, attend, rejoin
-from ddplaunch.rendezvous.link import Link, LinkLost
-from ddplaunch.rendezvous.server import Gathered
-from ddplaunch.runs.observer import Observer
-from ddplaunch.runs.report_json import write_report
-from ddplaunch.runs.result import AttemptResult, RunResult
-from ddplaunch.runs.text import describe_run
-from ddplaunch.siblings import claim_task
-from ddplaunch.signals import Signals
-from ddplaunch.threads import in_thread
+from ddplaunch.report.observer import Observer
+from ddplaunch.report.report_json import write_report
+from ddplaunch.report.result import AttemptResult, RunResult
+from ddplaunch.report.text import describe_run
 
 _LAST_WORD_S = 5
 _REPORT_S = 10

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ddplaunch.agent.preloader_client import Preloader, start_preloader
+from ddplaunch.comms.preloading import Order
 from ddplaunch.detect.entry import Entry
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.start import StartPlan
-from ddplaunch.preloading import Order
 
 
 class NodePlan(NamedTuple):

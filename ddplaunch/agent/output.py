@@ -10,10 +10,10 @@ from collections.abc import Callable
 from string import Template
 from typing import NamedTuple
 
-from ddplaunch.console import Console
-from ddplaunch.options import Logging
+from ddplaunch.base.options import Logging
+from ddplaunch.comms.console import Console
+from ddplaunch.comms.sink import Sink
 from ddplaunch.plan.rank_config import RankConfig
-from ddplaunch.sink import Sink
 
 _READ_BYTES = 1 << 16
 _LONGEST_LINE_BYTES = 4 << 20  # a longer one is passed on in parts, to bound our memory

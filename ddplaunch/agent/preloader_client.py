@@ -6,12 +6,12 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ddplaunch import wire
-from ddplaunch.debug import ignoring
+from ddplaunch.base import wire
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.processes import HEADER_BYTES, RELAYED_SIGNALS
+from ddplaunch.base.threads import in_background
+from ddplaunch.comms.preloading import Order, Preloaded, PreloaderOrder
 from ddplaunch.plan.start import Preload
-from ddplaunch.preloading import Order, Preloaded, PreloaderOrder
-from ddplaunch.processes import HEADER_BYTES, RELAYED_SIGNALS
-from ddplaunch.threads import in_background
 
 
 class Preloader(NamedTuple):

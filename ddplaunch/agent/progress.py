@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from ddplaunch import protocol
 from ddplaunch.agent.rank_process import Rank
-from ddplaunch.debug import ignoring
+from ddplaunch.base.debug import ignoring
+from ddplaunch.comms import protocol
 
 _TICK_S = 0.5
 _SAVE_BYTES = 64 << 10  # in one tick; less is a log, unless the rank stands in a save

@@ -3,10 +3,10 @@
 import re
 import signal
 
+from ddplaunch.base.processes import exit_status, signal_name
+from ddplaunch.comms.protocol import RankExit, RankStack
+from ddplaunch.comms.stacks import as_traceback, parse_dump, without_ours
 from ddplaunch.detect.torch_facts import COMMUNICATION_ERROR, TIMEOUT_ERROR
-from ddplaunch.processes import exit_status, signal_name
-from ddplaunch.protocol import RankExit, RankStack
-from ddplaunch.stacks import as_traceback, parse_dump, without_ours
 
 _WATCHDOG = re.compile(r".*(Watchdog caught collective operation timeout|ncclRemoteError).*")
 _LAST_WORDS = re.compile(r"(?m)^\s*(?:what\(\):\s*|(?=.*(?:Assertion.*failed|Fatal error)))(.+)$")

@@ -7,13 +7,14 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
-from ddplaunch import protocol, wire
 from ddplaunch.agent.output import Output
 from ddplaunch.agent.rank_exit import exit_of_code, in_light_of_output, nccl_victim
-from ddplaunch.debug import ignoring
-from ddplaunch.processes import STACK_SIGNAL
-from ddplaunch.protocol import RankExit, RankStack
-from ddplaunch.stacks import parse_dump
+from ddplaunch.base import wire
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.processes import STACK_SIGNAL
+from ddplaunch.comms import protocol
+from ddplaunch.comms.protocol import RankExit, RankStack
+from ddplaunch.comms.stacks import parse_dump
 
 _DUMP_BYTES = 1 << 18
 _ANSWER_S, _PATIENT_S = 0.3, 1

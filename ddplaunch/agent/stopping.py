@@ -6,9 +6,14 @@ import time
 from collections.abc import Callable
 
 from ddplaunch.agent.rank_process import Rank
-from ddplaunch.processes import KILL_GRACE_S
-from ddplaunch.protocol import RankStack
-from ddplaunch.stacks import is_in_standard_library, is_saving, may_wait_in_torch, waits_for_peers
+from ddplaunch.base.processes import KILL_GRACE_S
+from ddplaunch.comms.protocol import RankStack
+from ddplaunch.comms.stacks import (
+    is_in_standard_library,
+    is_saving,
+    may_wait_in_torch,
+    waits_for_peers,
+)
 
 _TICK_S, _LOOK_S = 0.02, 0.5
 

@@ -6,14 +6,15 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 
-from ddplaunch import preloading, wire
 from ddplaunch.agent.node_plan import NodePlan
 from ddplaunch.agent.output import Output, Route
 from ddplaunch.agent.preloader_client import Preloader
-from ddplaunch.console import Console
-from ddplaunch.debug import ignoring
+from ddplaunch.base import wire
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.processes import adopt_orphans, end_descendants
+from ddplaunch.comms import preloading
+from ddplaunch.comms.console import Console
 from ddplaunch.plan.start import Preload
-from ddplaunch.processes import adopt_orphans, end_descendants
 
 
 class Supervisor:

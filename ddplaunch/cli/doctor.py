@@ -7,18 +7,19 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from ddplaunch import long_lines, schedulers
+from ddplaunch import schedulers
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import UsageError, cause_and_fix
+from ddplaunch.base.options import OPTIONS, read_options, variable_name
+from ddplaunch.base.processes import FRAMES_VARIABLE, RELAYED_SIGNALS, die_with_parent
 from ddplaunch.cli import run
 from ddplaunch.cli.parser import launcher_parser, parse
-from ddplaunch.debug import ignoring
+from ddplaunch.comms import framing
 from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Problem, Record, diagnose, nodes_of
 from ddplaunch.doctor.table import render
-from ddplaunch.errors import UsageError, cause_and_fix
-from ddplaunch.options import OPTIONS, read_options, variable_name
+from ddplaunch.launch.container import agent_command
 from ddplaunch.plan.shape import Launch, plan_launch
-from ddplaunch.processes import FRAMES_VARIABLE, RELAYED_SIGNALS, die_with_parent
-from ddplaunch.remote.container import agent_command
-from ddplaunch.runs.result import RunResult
+from ddplaunch.report.result import RunResult
 
 FORMAT_VERSION = 1
 _DESCRIPTION = "Check the nodes, the networks and real traffic, wherever a training would run."
@@ -87,7 +88,7 @@ def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Recor
     for number in RELAYED_SIGNALS:
         signal.signal(number, lambda number, _: child.send_signal(number))
     findings: Record = {}
-    result, unpacker = RunResult(), long_lines.Unpacker(mark)
+    result, unpacker = RunResult(), framing.Unpacker(mark)
     for _, piece in (each for line in child.stdout or () for each in unpacker.feed(line)):
         if isinstance(piece, RunResult):
             result = piece

@@ -6,22 +6,22 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ddplaunch import schedulers
 from ddplaunch.agent.preloader_client import try_preload
+from ddplaunch.base.errors import say
+from ddplaunch.base.options import Options, Placement
+from ddplaunch.base.ranges import compress_counts, compress_numbers
+from ddplaunch.comms.preloading import Order
+from ddplaunch.comms.rendezvous.facts import describe_member
 from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.script import scan
-from ddplaunch.errors import say
-from ddplaunch.launch import through_python_exec
-from ddplaunch.options import Options, Placement
+from ddplaunch.launch.main import through_python_exec
+from ddplaunch.launch.starters import plan_starter
 from ddplaunch.plan.assign import plan_ranks
 from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.network import choose_on_one_machine
 from ddplaunch.plan.prepare import Setup, prepare
 from ddplaunch.plan.shape import Launch, plan_launch, where_starter_is_missing
 from ddplaunch.plan.start import Preload, plan_start
-from ddplaunch.preloading import Order
-from ddplaunch.ranges import compress_counts, compress_numbers
-from ddplaunch.remote.starters import plan_starter
-from ddplaunch.rendezvous.facts import describe_member
-from ddplaunch.schedulers.base import Starter
+from ddplaunch.schedulers.interface import Starter
 from ddplaunch.schedulers.node_count import NodeCount, plan_node_count
 
 Row = tuple[str, object, str]  # name, value and reason; None is what only the roll call can know

@@ -4,13 +4,13 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
+from ddplaunch.base.errors import LaunchError, say
 from ddplaunch.cli.parser import command_parser
-from ddplaunch.errors import LaunchError, say
-from ddplaunch.history.survey import JobIndex
-from ddplaunch.history.tasks import Task, shared_placeholders
-from ddplaunch.jobfile.follow import READ_INTERVAL_S, Tail, follow
-from ddplaunch.jobfile.log_paths import Log
-from ddplaunch.jobfile.submit import Submission
+from ddplaunch.jobs.history.job_index import JobIndex
+from ddplaunch.jobs.history.tasks import Task, shared_placeholders
+from ddplaunch.jobs.jobfile.follow import READ_INTERVAL_S, Tail, follow
+from ddplaunch.jobs.jobfile.log_paths import Log
+from ddplaunch.jobs.jobfile.submit import Submission
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:

@@ -4,7 +4,7 @@ import os
 import sys
 from importlib import import_module
 
-from ddplaunch.errors import LaunchError, say
+from ddplaunch.base.errors import LaunchError, say
 from ddplaunch.schedulers import without_inherited
 
 COMMANDS = ("sbatch", "status", "logs", "resubmit", "doctor", "stacks")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import NoReturn
 
-from ddplaunch import parsing
-from ddplaunch.errors import UsageError
-from ddplaunch.options import GROUPS, OPTIONS
+from ddplaunch.base import parsing
+from ddplaunch.base.errors import UsageError
+from ddplaunch.base.options import GROUPS, OPTIONS
 
 
 class _Parser(argparse.ArgumentParser):

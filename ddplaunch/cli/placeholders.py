@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 
 from ddplaunch import schedulers
+from ddplaunch.base.errors import UsageError
+from ddplaunch.base.options import Options
+from ddplaunch.base.processes import SHELL_VARIABLE
 from ddplaunch.detect.entry import Entry
-from ddplaunch.errors import UsageError
-from ddplaunch.jobfile import placeholders, snapshot_paths
-from ddplaunch.options import Options
+from ddplaunch.jobs.jobfile import placeholders, snapshot_paths
 from ddplaunch.plan.shape import plan_launch
-from ddplaunch.processes import SHELL_VARIABLE
 
 
 def filled(entry: Entry, options: Options, env: Mapping[str, str], local_id: str) -> Entry:

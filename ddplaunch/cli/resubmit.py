@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from ddplaunch.base.errors import LaunchError
 from ddplaunch.cli.parser import command_parser
 from ddplaunch.cli.sbatch import announce
-from ddplaunch.errors import LaunchError
-from ddplaunch.history.resubmit import resubmit
+from ddplaunch.jobs.history.resubmit import resubmit
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:

@@ -6,16 +6,16 @@ import time
 from collections.abc import Mapping, Sequence
 
 from ddplaunch import __version__
+from ddplaunch.base.errors import LaunchError, UsageError
+from ddplaunch.base.options import Options, read_options
+from ddplaunch.base.processes import SHELL_VARIABLE, unescape_colons
 from ddplaunch.cli.parser import launcher_parser, parse
 from ddplaunch.cli.placeholders import filled
+from ddplaunch.comms.framing import hand_over_error
 from ddplaunch.detect.entry import Entry, read_entry
-from ddplaunch.errors import LaunchError, UsageError
-from ddplaunch.history.recorder import Recorder
-from ddplaunch.jobfile import snapshot_paths
-from ddplaunch.launch import launch
-from ddplaunch.long_lines import hand_over_error
-from ddplaunch.options import Options, read_options
-from ddplaunch.processes import SHELL_VARIABLE, unescape_colons
+from ddplaunch.jobs.history.recorder import Recorder
+from ddplaunch.jobs.jobfile import snapshot_paths
+from ddplaunch.launch.main import launch
 
 _USAGE = """\
 ddplaunch [options] train.py [args]     also train.py:main, -m MODULE, --no-python PROGRAM

@@ -5,16 +5,16 @@ import os
 import sys
 from collections.abc import Mapping
 
-from ddplaunch.debug import ignoring
-from ddplaunch.errors import LaunchError, UsageError, say
-from ddplaunch.history import submission
-from ddplaunch.jobfile.command_line import read_flags
-from ddplaunch.jobfile.follow import follow
-from ddplaunch.jobfile.job import build
-from ddplaunch.jobfile.render import render
-from ddplaunch.jobfile.settings import combine, read_files
-from ddplaunch.jobfile.snapshot import take
-from ddplaunch.jobfile.submit import Submission, check, submit
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import LaunchError, UsageError, say
+from ddplaunch.jobs.history import submission
+from ddplaunch.jobs.jobfile.command_line import read_flags
+from ddplaunch.jobs.jobfile.follow import follow
+from ddplaunch.jobs.jobfile.job import build
+from ddplaunch.jobs.jobfile.render import render
+from ddplaunch.jobs.jobfile.settings import combine, read_files
+from ddplaunch.jobs.jobfile.snapshot import take
+from ddplaunch.jobs.jobfile.submit import Submission, check, submit
 from ddplaunch.schedulers.slurm.commands import ControllerAway
 
 HELP = """\

@@ -5,8 +5,8 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 
-from ddplaunch import control, protocol
-from ddplaunch.errors import LaunchError
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.comms import control, protocol
 from ddplaunch.schedulers.slurm.running_job import run_on_nodes
 
 

@@ -4,10 +4,10 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 
+from ddplaunch.base.errors import say
 from ddplaunch.cli.parser import command_parser
-from ddplaunch.errors import say
-from ddplaunch.history import table
-from ddplaunch.history.survey import RECENT_JOBS, JobIndex
+from ddplaunch.jobs.history import table
+from ddplaunch.jobs.history.job_index import RECENT_JOBS, JobIndex
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:

@@ -1,1 +1,4 @@
-"""Read: options, variables, GPUs, interfaces and the script become frozen facts."""
+"""This package reads the machine and the script, without importing torch or running anything.
+
+It may import `base`.
+"""

@@ -9,8 +9,8 @@ from shutil import which
 from string import Template
 from typing import Literal, NamedTuple
 
-from ddplaunch.errors import UsageError
-from ddplaunch.wire import record
+from ddplaunch.base.errors import UsageError
+from ddplaunch.base.wire import record
 
 
 @record

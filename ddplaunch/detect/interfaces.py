@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ddplaunch.debug import ignoring
-from ddplaunch.wire import record
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.wire import record
 
 
 @record

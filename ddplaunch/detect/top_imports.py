@@ -11,10 +11,10 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from ddplaunch.base.wire import record
 from ddplaunch.detect import syntax
 from ddplaunch.detect.entry import Entry, find_module
 from ddplaunch.detect.preload_list import why_not_listed
-from ddplaunch.wire import record
 
 # These calls and decorators do nothing but return a value.
 _PURE = """

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ddplaunch.debug import ignoring
+from ddplaunch.base.debug import ignoring
 from ddplaunch.detect.machine import Gpus, amd_files, listed_gpus, nvidia_files
 
 

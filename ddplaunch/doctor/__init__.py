@@ -1,1 +1,4 @@
-"""Check an allocation: what its ranks record, and the verdict on that."""
+"""This package checks an allocation, by running ranks in it and judging what they record.
+
+It may import `rank`, `comms` and all below `comms`.
+"""

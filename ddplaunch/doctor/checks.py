@@ -20,15 +20,15 @@ import torch.distributed as dist
 
 import ddplaunch
 from ddplaunch import schedulers
-from ddplaunch.debug import ignoring
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.base.threads import in_background
 from ddplaunch.detect.machine import read_machine
 from ddplaunch.doctor import traffic
 from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Record, ring_rounds
 from ddplaunch.doctor.health import read_health
-from ddplaunch.errors import LaunchError
-from ddplaunch.rank import devices, stores, world
-from ddplaunch.threads import in_background
-from ddplaunch.worker import exit_record
+from ddplaunch.rank.api import devices, stores, world
+from ddplaunch.rank.start import exit_record
 
 _TIMEOUT_S = 30
 _MARGIN_S = 5  # so that torch's own timeout comes first, where it works

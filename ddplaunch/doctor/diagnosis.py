@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ddplaunch.ranges import compress_hosts, ranks_named
+from ddplaunch.base.ranges import compress_hosts, ranks_named
 
 T = TypeVar("T")
 Record = dict[str, Any]

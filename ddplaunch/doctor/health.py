@@ -6,7 +6,7 @@ import resource
 import shutil
 from typing import Any
 
-from ddplaunch.debug import ignoring
+from ddplaunch.base.debug import ignoring
 from ddplaunch.detect.interfaces import read_interfaces
 
 

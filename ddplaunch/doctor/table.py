@@ -4,9 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
+from ddplaunch.base.ranges import compress_numbers
 from ddplaunch.doctor.diagnosis import Record, gigabits
 from ddplaunch.plan.network import is_routable
-from ddplaunch.ranges import compress_numbers
 
 
 def render(report: Record) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddplaunch.rank import stores
+from ddplaunch.rank.api import stores
 
 _PINGS = 20
 _SIZES = [2**power for power in (16, 18, 20, 22, 23, 23, 23)]  # in 4-byte elements

@@ -1,1 +1,4 @@
-"""Decide for the whole job: when it has failed, why, and what comes next."""
+"""This package decides for the whole run when it has failed, why, and what comes next.
+
+It may import `comms` and all below it.
+"""

@@ -5,12 +5,12 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ddplaunch.base.processes import signal_name
+from ddplaunch.base.ranges import compress_hosts, ranks_named
+from ddplaunch.comms.protocol import RankExit, RankStack
+from ddplaunch.comms.stacks import as_traceback
 from ddplaunch.lead.stack_groups import group_live_stacks, group_stacks
-from ddplaunch.processes import signal_name
-from ddplaunch.protocol import RankExit, RankStack
-from ddplaunch.ranges import compress_hosts, ranks_named
-from ddplaunch.runs.result import Failure, FailureKind, Hint, Trace
-from ddplaunch.stacks import as_traceback
+from ddplaunch.report.result import Failure, FailureKind, Hint, Trace
 
 OWN_FAULTS = ("error", "refused", "exit", "signal")
 

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ddplaunch import protocol
-from ddplaunch.lead.attempt import Attempt, Limits
+from ddplaunch.base.processes import signal_name
+from ddplaunch.base.ranges import compress_hosts
+from ddplaunch.comms import protocol
+from ddplaunch.lead.attempt_state import Attempt, Limits
 from ddplaunch.lead.events import CheckContact, Effect, Send
+from ddplaunch.lead.membership import Lineup, Roster
 from ddplaunch.lead.node_faults import Silences, suspect
-from ddplaunch.lead.roster import Lineup, Roster
 from ddplaunch.plan.members import Member
-from ddplaunch.processes import signal_name
-from ddplaunch.ranges import compress_hosts
-from ddplaunch.runs.result import Failure, NodesLost, RunResult
+from ddplaunch.report.result import Failure, NodesLost, RunResult
 
 _CONTACT_S = 300  # longer than the scheduler's commands may take
 _UPSET = ("stopped", "communication", "early exit")

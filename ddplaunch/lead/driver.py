@@ -7,18 +7,18 @@ import signal
 import time
 from collections.abc import Callable
 
-from ddplaunch import protocol
-from ddplaunch.console import Console
-from ddplaunch.debug import ignoring
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.threads import in_thread
+from ddplaunch.comms import protocol
+from ddplaunch.comms.console import Console
+from ddplaunch.comms.rendezvous.server import Gathered
 from ddplaunch.lead import events
-from ddplaunch.lead.attempt import Limits
-from ddplaunch.lead.roster import Roster
+from ddplaunch.lead.attempt_state import Limits
+from ddplaunch.lead.membership import Roster
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.prepare import Setup
-from ddplaunch.rendezvous.server import Gathered
-from ddplaunch.runs.result import NodesLost, RunResult
-from ddplaunch.runs.text import describe_attempt
-from ddplaunch.threads import in_thread
+from ddplaunch.report.result import NodesLost, RunResult
+from ddplaunch.report.text import describe_attempt
 
 _TRACE_LENGTH = 200
 _LAST_S = 15  # of the job's time, in which the ranks answer TERM and we requeue

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ddplaunch.comms.protocol import AttemptNews, Loaded, Lost, Order, Signalled
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
-from ddplaunch.protocol import AttemptNews, Loaded, Lost, Order, Signalled
-from ddplaunch.runs.result import NodesLost, RunResult
+from ddplaunch.report.result import NodesLost, RunResult
 
 
 class Tick(NamedTuple):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from ddplaunch.runs.result import Failure
+from ddplaunch.report.result import Failure
 
 # In the words of CUDA, NCCL and HIP. An illegal access or a failed assert is the script's own.
 _GPU_FAULT = re.compile(

@@ -4,18 +4,18 @@ import math
 import signal
 from collections.abc import Mapping, Sequence
 
-from ddplaunch import protocol
+from ddplaunch.base.processes import WARNING_SIGNALS
+from ddplaunch.base.ranges import compress_hosts, ranks_named
+from ddplaunch.comms import protocol
+from ddplaunch.comms.protocol import RankStack
 from ddplaunch.lead import events
-from ddplaunch.lead.attempt import Attempt, Limits, Node, Phase
+from ddplaunch.lead.attempt_state import Attempt, Limits, Node, Phase
 from ddplaunch.lead.changes import NodeChanges
 from ddplaunch.lead.events import Effect, Event, Say
-from ddplaunch.lead.roster import Lineup, Roster
+from ddplaunch.lead.membership import Lineup, Roster
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.next_step import RequeueFacts, Situation, next_step
-from ddplaunch.processes import WARNING_SIGNALS
-from ddplaunch.protocol import RankStack
-from ddplaunch.ranges import compress_hosts, ranks_named
-from ddplaunch.runs.result import AttemptResult, Failure, NodeEvent, RunResult
+from ddplaunch.report.result import AttemptResult, Failure, NodeEvent, RunResult
 
 SAME_SIGNAL_S = 2  # a scheduler signals every node at once; that is one signal, not many
 _QUERY_S = 5

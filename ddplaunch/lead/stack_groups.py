@@ -4,9 +4,14 @@ import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from ddplaunch.protocol import Frames, RankStack
-from ddplaunch.ranges import compress_hosts, ranks_named
-from ddplaunch.stacks import WORKER_LOOP, as_traceback, is_in_standard_library, may_wait_in_torch
+from ddplaunch.base.ranges import compress_hosts, ranks_named
+from ddplaunch.comms.protocol import Frames, RankStack
+from ddplaunch.comms.stacks import (
+    WORKER_LOOP,
+    as_traceback,
+    is_in_standard_library,
+    may_wait_in_torch,
+)
 
 
 def place(frames: Frames) -> tuple[str, str | None, bool]:

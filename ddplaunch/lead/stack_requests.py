@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ddplaunch.protocol import RankStack
+from ddplaunch.comms.protocol import RankStack
 
 
 class _Request(NamedTuple):

@@ -1,1 +1,4 @@
-"""Decide: pure functions from facts to ranks, devices, backend, network and variables."""
+"""This package turns facts into ranks, devices, networks and variables.
+
+It may import `report`, `schedulers`, `detect` and `base`.
+"""

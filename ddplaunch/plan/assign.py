@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ddplaunch.errors import LaunchError, UsageError
+from ddplaunch.base.errors import LaunchError, UsageError
+from ddplaunch.base.ranges import compress_counts, hosts_in_order
+from ddplaunch.base.wire import record
 from ddplaunch.plan.devices import needs_gpus
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
-from ddplaunch.ranges import compress_counts, hosts_in_order
-from ddplaunch.wire import record
 
 
 @record

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ddplaunch.base.errors import LaunchError, UsageError
+from ddplaunch.base.options import Placement
 from ddplaunch.detect.machine import Machine
 from ddplaunch.detect.topology import Topology
-from ddplaunch.errors import LaunchError, UsageError
-from ddplaunch.options import Placement
 from ddplaunch.plan.cpu_binding import plan_bindings
 from ddplaunch.plan.gpu_choice import Binding, RankDevice, binding, rank_device
 from ddplaunch.plan.shape import Launch

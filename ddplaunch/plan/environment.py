@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ddplaunch.options import Logging
+from ddplaunch.base.options import Logging
 from ddplaunch.plan.devices import LocalRanks
 from ddplaunch.schedulers.torchrun import describes_mpi_task
 

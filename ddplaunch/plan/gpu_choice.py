@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from ddplaunch.base.options import Placement
 from ddplaunch.detect.machine import Gpus
-from ddplaunch.options import Placement
 from ddplaunch.plan.shape import Launch
 
 # Whose are the GPUs that a process sees: the whole node's, its own, or those of some tasks?

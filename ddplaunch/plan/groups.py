@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ddplaunch.errors import LaunchError
-from ddplaunch.ranges import ranks_named
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.base.ranges import ranks_named
 
 _LISTS_SHOWN = 8
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ddplaunch.base.errors import LaunchError, UsageError
+from ddplaunch.base.ranges import compress_hosts, compress_numbers
+from ddplaunch.base.wire import record
 from ddplaunch.detect.interfaces import Interface, Setting
-from ddplaunch.errors import LaunchError, UsageError
 from ddplaunch.plan.shape import Launch
-from ddplaunch.ranges import compress_hosts, compress_numbers
-from ddplaunch.wire import record
 
 
 @record

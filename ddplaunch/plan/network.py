@@ -4,8 +4,8 @@ import ipaddress
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from ddplaunch.base.errors import LaunchError
 from ddplaunch.detect.interfaces import Interface
-from ddplaunch.errors import LaunchError
 from ddplaunch.plan.members import Member
 
 DialFailure = Literal["dropped", "refused", "unreachable", "stranger"]

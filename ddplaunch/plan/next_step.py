@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from ddplaunch.processes import INTERRUPT_SIGNALS
-from ddplaunch.runs.result import FailureKind
-from ddplaunch.schedulers.base import Ending
+from ddplaunch.base.processes import INTERRUPT_SIGNALS
+from ddplaunch.report.result import FailureKind
+from ddplaunch.schedulers.interface import Ending
 
 Step = Literal["finish", "restart", "change nodes", "requeue"]
 Reason = Literal["asked", "owed", "abandoned", "time-limit", "hang", "lost-node"]

@@ -7,10 +7,10 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.base.options import Options
 from ddplaunch.detect.machine import read_machine
 from ddplaunch.detect.topology import read_topology
-from ddplaunch.errors import LaunchError
-from ddplaunch.options import Options
 from ddplaunch.plan.devices import LocalRanks, plan_devices
 from ddplaunch.plan.shape import Launch
 

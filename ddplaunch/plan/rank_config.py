@@ -4,17 +4,17 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ddplaunch.base.options import Recovery
+from ddplaunch.base.ranges import compress_counts
+from ddplaunch.base.wire import record
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
-from ddplaunch.options import Recovery
 from ddplaunch.plan.assign import Assignment, Layout, NetworkVerdict, pooled_gpu_id
 from ddplaunch.plan.environment import RUN_ID_VARIABLE
 from ddplaunch.plan.gpu_choice import RankDevice
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.shape import Launch
-from ddplaunch.ranges import compress_counts
-from ddplaunch.schedulers.base import RankPlace
+from ddplaunch.schedulers.interface import RankPlace
 from ddplaunch.schedulers.torchrun import ADDED_VARIABLE
-from ddplaunch.wire import record
 
 CONFIG_VARIABLE = "DDPLAUNCH_INTERNAL_RANK"
 

@@ -4,10 +4,10 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from ddplaunch import parsing
-from ddplaunch.errors import UsageError
-from ddplaunch.options import Network, Options, Placement
-from ddplaunch.schedulers.base import Allocation, Shell, Task
+from ddplaunch.base import parsing
+from ddplaunch.base.errors import UsageError
+from ddplaunch.base.options import Network, Options, Placement
+from ddplaunch.schedulers.interface import Allocation, Shell, Task
 from ddplaunch.schedulers.node_count import NodeCount, plan_node_count
 from ddplaunch.schedulers.torchrun import GivenRank, is_stray, read_given_rank
 

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from ddplaunch.base.errors import UsageError
+from ddplaunch.base.options import Startup
+from ddplaunch.base.wire import record
 from ddplaunch.detect.entry import Entry, find_module
 from ddplaunch.detect.preload_list import imports_torch
 from ddplaunch.detect.script import Script
 from ddplaunch.detect.top_imports import Import, find_top_imports
-from ddplaunch.errors import UsageError
-from ddplaunch.options import Startup
-from ddplaunch.wire import record
 
 # A profiler that sets one of these starts CUDA, or hooks it, as the process begins.
 _PROFILER_VARIABLES = """

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Sequence
 
+from ddplaunch.base.ranges import compress_hosts
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.prepare import Setup
-from ddplaunch.ranges import compress_hosts
 
 
 def start_line(

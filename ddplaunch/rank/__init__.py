@@ -1,1 +1,4 @@
-"""Act in the user's process."""
+"""This package holds what runs in the user's process.
+
+It may import torch, `comms` and all below `comms`.
+"""

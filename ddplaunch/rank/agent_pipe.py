@@ -7,9 +7,10 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ddplaunch import protocol, wire
-from ddplaunch.debug import ignoring
-from ddplaunch.errors import say
+from ddplaunch.base import wire
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import say
+from ddplaunch.comms import protocol
 
 _HIGH_DESCRIPTOR = 900  # below what select() can take
 

@@ -1,9 +1,12 @@
-"""Who started this process, and what they can do for it. base.py is the interface."""
+"""This package speaks to Slurm, mpirun and torchrun, behind the classes of `interface.py`.
+
+It may import `detect` and `base`.
+"""
 
 from collections.abc import Mapping
 
 from ddplaunch.schedulers import mpi
-from ddplaunch.schedulers.base import Allocation
+from ddplaunch.schedulers.interface import Allocation
 from ddplaunch.schedulers.slurm import allocation as slurm
 from ddplaunch.schedulers.slurm.inherited import without_inherited
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ddplaunch import parsing
-from ddplaunch.debug import ignoring
+from ddplaunch.base import parsing
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import UsageError
 from ddplaunch.detect.machine import Grant
-from ddplaunch.errors import UsageError
-from ddplaunch.schedulers.base import Allocation, Task
+from ddplaunch.schedulers.interface import Allocation, Task
 
 
 class _Origin(NamedTuple):

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ddplaunch.errors import UsageError
-from ddplaunch.options import Placement
+from ddplaunch.base.errors import UsageError
+from ddplaunch.base.options import Placement
 
 
 class NodeCount(NamedTuple):

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ddplaunch.debug import ignoring
-from ddplaunch.options import Recovery
-from ddplaunch.schedulers.base import Allocation
-from ddplaunch.state import make_folder, state_path, write_file
-from ddplaunch.threads import in_background
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.options import Recovery
+from ddplaunch.base.state import make_folder, state_path, write_file
+from ddplaunch.base.threads import in_background
+from ddplaunch.schedulers.interface import Allocation
 
 _IDLE_LIMIT = 3
 _STATE_S = 2  # for the state folder, which may hang

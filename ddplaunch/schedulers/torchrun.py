@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ddplaunch import parsing
-from ddplaunch.errors import UsageError
-from ddplaunch.options import TORCHRUN_SETTINGS
+from ddplaunch.base import parsing
+from ddplaunch.base.errors import UsageError
+from ddplaunch.base.options import TORCHRUN_SETTINGS
 
 _RANK_VARIABLES = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME"),

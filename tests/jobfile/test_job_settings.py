@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from job_support import CASES, directives, printed, recorded, recorder, sbatch, write
 from support.processes import ddplaunch, run, succeeded
 
+from ddplaunch.base.errors import UsageError
 from ddplaunch.cli.sbatch import main
-from ddplaunch.errors import UsageError
-from ddplaunch.jobfile.command_line import read_flags
-from ddplaunch.jobfile.settings import KEYS as ALL_KEYS
+from ddplaunch.jobs.jobfile.command_line import read_flags
+from ddplaunch.jobs.jobfile.settings import KEYS as ALL_KEYS
 
 HERE = {"XDG_CONFIG_HOME": "."}
 ALWAYS = ["--open-mode=append", "--requeue", "--signal=B:USR1@120"]

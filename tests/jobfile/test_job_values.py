@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddplaunch.jobfile import units
+from ddplaunch.jobs.jobfile import units
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from support.history import state_files
 from support.processes import UNTIL_GO, Running, ddplaunch, succeeded, wait_until, write
 
-from ddplaunch.errors import UsageError
-from ddplaunch.history import records
-from ddplaunch.jobfile import placeholders, sweep
+from ddplaunch.base.errors import UsageError
+from ddplaunch.jobs.history import records
+from ddplaunch.jobs.jobfile import placeholders, sweep
 from ddplaunch.schedulers.slurm.queue import exit_status
 
 NO_SLURM = {"PATH": Path(sys.executable).parent}
@@ -61,7 +61,7 @@ def test_state_folder_that_hangs_does_not_hold_up_a_run():
 def test_launch_imports_neither_jinja_nor_yaml():
     env = {"PYTHONPROFILEIMPORTTIME": 1}
     result = succeeded(ddplaunch("--placeholders", "--no-python", "true", env=env))
-    assert "ddplaunch.history.records" in result.err
+    assert "ddplaunch.jobs.history.records" in result.err
     assert not re.search(r"(?m)\| +(jinja2|yaml)$", result.err)
 
 

@@ -13,7 +13,7 @@ from support.history import History, commit_all
 from support.processes import ROOT, ddplaunch, succeeded, write
 
 from ddplaunch.cli.main import COMMANDS
-from ddplaunch.history.by_hand import job_file_digest
+from ddplaunch.jobs.history.by_hand import job_file_digest
 
 SAMPLE = ROOT / "tests/cases/stored-afc63dc"
 JOB_FILE = "stored-812.sbatch"

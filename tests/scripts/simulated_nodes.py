@@ -10,16 +10,16 @@ import sys
 import time
 
 from ddplaunch import schedulers
+from ddplaunch.base.options import Options
+from ddplaunch.base.processes import allow_many_files
+from ddplaunch.comms.protocol import Start
+from ddplaunch.comms.rendezvous.join import attend
 from ddplaunch.detect.interfaces import Interface
-from ddplaunch.options import Options
 from ddplaunch.plan.assign import assign
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.shape import plan_launch
-from ddplaunch.processes import allow_many_files
-from ddplaunch.protocol import Start
-from ddplaunch.rendezvous.join import attend
-from ddplaunch.schedulers.base import Allocation
+from ddplaunch.schedulers.interface import Allocation
 
 role, size = sys.argv[1], int(sys.argv[2])
 step = {

@@ -11,16 +11,16 @@ import random
 import signal
 from collections import defaultdict
 
-from ddplaunch import protocol
+from ddplaunch.comms import protocol
+from ddplaunch.comms.protocol import RankExit, RankStack
 from ddplaunch.lead import events
-from ddplaunch.lead.attempt import Limits, Phase
-from ddplaunch.lead.roster import Roster
+from ddplaunch.lead.attempt_state import Limits, Phase
+from ddplaunch.lead.membership import Roster
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
-from ddplaunch.protocol import RankExit, RankStack
-from ddplaunch.runs.result import CutOff
+from ddplaunch.report.result import CutOff
 
 FATES = ["returned"] * 12 + ["requeue"] * 2 + ["error"] * 3
 FATES += ["communication", "exit", "signal", "refused", "dies in teardown"]

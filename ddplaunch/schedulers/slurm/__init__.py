@@ -1,1 +1,1 @@
-"""All that is known of Slurm, job files aside."""
+"""This package holds all that is known of Slurm, apart from job files."""

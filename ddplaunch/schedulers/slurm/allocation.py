@@ -4,11 +4,11 @@ import functools
 import re
 from collections.abc import Mapping
 
-from ddplaunch import parsing
-from ddplaunch.debug import ignoring
+from ddplaunch.base import parsing
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.detect.machine import Grant
-from ddplaunch.errors import LaunchError, UsageError
-from ddplaunch.schedulers.base import Advice, Allocation, RankPlace, Shell, Task
+from ddplaunch.schedulers.interface import Advice, Allocation, RankPlace, Shell, Task
 from ddplaunch.schedulers.slurm import inherited
 from ddplaunch.schedulers.slurm.env import read_components, read_job_id, read_step
 from ddplaunch.schedulers.slurm.file_names import fill_in

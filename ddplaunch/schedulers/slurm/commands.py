@@ -5,9 +5,9 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from ddplaunch.debug import debug, ignoring
-from ddplaunch.errors import LaunchError
-from ddplaunch.schedulers.base import Delivery
+from ddplaunch.base.debug import debug, ignoring
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.schedulers.interface import Delivery
 
 Record = dict[str, str]
 

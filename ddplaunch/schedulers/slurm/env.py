@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
-from ddplaunch import parsing
-from ddplaunch.errors import UsageError
-from ddplaunch.ranges import expand_counts, expand_hosts
-from ddplaunch.schedulers.base import Task
+from ddplaunch.base import parsing
+from ddplaunch.base.errors import UsageError
+from ddplaunch.base.ranges import expand_counts, expand_hosts
+from ddplaunch.schedulers.interface import Task
 
 T = TypeVar("T")
 

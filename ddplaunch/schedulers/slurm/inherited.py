@@ -7,7 +7,7 @@ shell, or by a rank, looks like a task of the step that submitted it.
 import os
 from collections.abc import Mapping
 
-from ddplaunch.debug import ignoring
+from ddplaunch.base.debug import ignoring
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
 ORIGIN_VARIABLE = "DDPLAUNCH_INTERNAL_ORIGIN"  # the job and step in which we set rank variables

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from shutil import which
 
-from ddplaunch.debug import ignoring
-from ddplaunch.errors import LaunchError
-from ddplaunch.schedulers.base import Ending, JobControl
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.schedulers.interface import Ending, JobControl
 from ddplaunch.schedulers.slurm import commands, lost_nodes
 from ddplaunch.schedulers.slurm.file_names import fill_in
 from ddplaunch.schedulers.slurm.lost_nodes import hosts_in

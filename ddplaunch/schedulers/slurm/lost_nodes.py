@@ -4,9 +4,9 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from ddplaunch.debug import ignoring
-from ddplaunch.errors import LaunchError
-from ddplaunch.ranges import compress_hosts, expand_hosts
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.base.ranges import compress_hosts, expand_hosts
 from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.commands import ControllerAway
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ddplaunch.debug import ignoring
-from ddplaunch.errors import LaunchError
-from ddplaunch.ranges import expand_hosts
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.base.ranges import expand_hosts
 from ddplaunch.schedulers.slurm import commands
 
 ENDED = {

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
-from ddplaunch.debug import ignoring
-from ddplaunch.errors import LaunchError
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import LaunchError
 from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.commands import ControllerAway, Record
 from ddplaunch.schedulers.slurm.exclusion import Exclusion

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
-from ddplaunch.errors import LaunchError, UsageError
+from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.schedulers.slurm import commands
 
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from shutil import which
 
-from ddplaunch.errors import LaunchError, UsageError
-from ddplaunch.options import Placement, Recovery
-from ddplaunch.processes import escape_colons
-from ddplaunch.ranges import compress_counts
-from ddplaunch.schedulers.base import Delivery, Shell, Starter, StepStarter
+from ddplaunch.base.errors import LaunchError, UsageError
+from ddplaunch.base.options import Placement, Recovery
+from ddplaunch.base.processes import escape_colons
+from ddplaunch.base.ranges import compress_counts
+from ddplaunch.schedulers.interface import Delivery, Shell, Starter, StepStarter
 from ddplaunch.schedulers.node_count import plan_node_count
 from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.env import SAVED_TASKS, Component, read_components

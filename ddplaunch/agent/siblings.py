@@ -1,0 +1,42 @@
+"""Whether a step's other tasks on this node run ddplaunch too."""
+
+import os
+import socket
+import time
+import zlib
+
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.plan.shape import Launch
+
+_LATE_S = 3  # they start together, and share the node's file cache
+_held: list[socket.socket] = []
+
+
+def _name(launch: Launch, local_rank: int) -> str:
+    identity = zlib.crc32(os.fsencode(f"{launch.identity}/{launch.task and launch.task.node_rank}"))
+    return f"\0ddplaunch-task/{os.getuid()}/{identity}/{local_rank}"
+
+
+def claim_task(launch: Launch) -> None:
+    """Two launches at once from one task would share an identity, and could swap members."""
+    if not launch.task or launch.size == 1:
+        return
+    _held.append(claim := socket.socket(socket.AF_UNIX))
+    try:
+        claim.bind(_name(launch, launch.task.local_rank))
+    except OSError:
+        raise LaunchError(
+            f"{launch.reason} runs another launch already. Give each its own --rdzv-id."
+        ) from None
+    claim.listen()
+
+
+def any_come(launch: Launch) -> bool:
+    """Asked by a node's first task."""
+    give_up_at = time.monotonic() + _LATE_S
+    while time.monotonic() < give_up_at:
+        with socket.socket(socket.AF_UNIX) as visitor:
+            if visitor.connect_ex(_name(launch, 1)) == 0:
+                return True
+        time.sleep(0.02)
+    return False

@@ -1,0 +1,46 @@
+"""Calls that may block, made where they cannot hold up our exit."""
+
+import _thread
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from ddplaunch.base.processes import STACK_SIGNAL
+
+T = TypeVar("T")
+_OWN_SIGNALS = {STACK_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+
+
+def in_background(function: Callable[[], T]) -> "Future[T]":
+    """Unlike in an executor, a call that hangs (DNS, a file server) cannot delay our exit."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def in_hidden_thread(function: Callable[[], object]) -> None:
+    """Start a lasting thread in a rank. The script cannot count it, join it or lose a signal to it.
+
+    `threading` lists a thread once that logs or asks for `current_thread()`, so it must do neither.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _OWN_SIGNALS)
+    try:
+        _thread.start_new_thread(function, ())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    import asyncio  # A rank loads this module before the script, and has no use for asyncio.
+
+    return await asyncio.wrap_future(in_background(function))

@@ -1,0 +1,139 @@
+"""This process's output, shared by many writers without tearing their lines. It never blocks."""
+
+import asyncio
+import functools
+import os
+import stat
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ddplaunch.base.processes import FRAMES_VARIABLE, TERMINAL_VARIABLE
+from ddplaunch.comms import framing
+from ddplaunch.comms.sink import Sink
+from ddplaunch.report.result import NodesLost, RunResult
+
+_ROOM_BYTES, _MORE_ROOM_BYTES = 1 << 20, 64 << 20
+_NAMES = {1: "standard output", 2: "standard error"}
+
+
+class Console:
+    def __init__(self, env: Mapping[str, str], node: int = 0) -> None:
+        """If a process of ours reads this one's output, `node` tells it who is writing."""
+        mark = env.get(FRAMES_VARIABLE)
+        self._frame_tag = framing.make_tag(mark, node) if mark else None
+        self.is_watched = TERMINAL_VARIABLE in env  # on a terminal, beyond srun
+        self.merged = os.path.sameopenfile(1, 2)
+        self.room_bytes = _ROOM_BYTES  # for each file; beyond it, whoever writes has to wait
+        self._more_room = asyncio.Event()
+        self.sinks = {1: Sink(1, functools.partial(self._on_loss, 1))}
+        self.sinks[2] = (
+            self.sinks[1] if self.merged else Sink(2, functools.partial(self._on_loss, 2))
+        )
+        self._files: weakref.WeakSet[Sink] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._mid_line: dict[Sink, Hashable] = {}  # the writer whose line is unfinished
+
+    def write(
+        self, stream: int, data: bytes, writer: Hashable, report_if_lost: bool = True
+    ) -> None:
+        if not data:
+            return
+        sink = self.sinks[stream]
+        with self._lock:
+            continues = sink in self._mid_line
+            if self._mid_line.pop(sink, writer) != writer:
+                data = b"\n" + data
+            if not data.endswith(b"\n"):
+                self._mid_line[sink] = writer
+            if self._frame_tag and (continues or not framing.passes_whole(data)):
+                data = framing.pack(data, self._frame_tag)
+            sink.put(data, report_if_lost)
+
+    def continues_line(self, stream: int, writer: Hashable) -> bool:
+        return self._mid_line.get(self.sinks[stream]) is writer
+
+    def print(self, text: str) -> None:
+        if text:
+            self.write(
+                2, text.encode(errors="backslashreplace") + b"\n", self, report_if_lost=False
+            )
+
+    def say(self, text: str) -> None:
+        self.print(f"ddplaunch: {text}")
+
+    @property
+    def is_read_by_us(self) -> bool:
+        return self._frame_tag is not None
+
+    def when_reader_leaves(self, callback: Callable[[], None]) -> None:
+        """A pipe's writing end counts as readable once it is broken."""
+        loop = asyncio.get_running_loop()
+
+        def once() -> None:
+            loop.remove_reader(2)
+            callback()
+
+        if stat.S_ISFIFO(os.fstat(2).st_mode):
+            loop.add_reader(2, once)
+
+    def announce(self) -> None:
+        """An empty frame tells the shell that signals no longer kill the agents."""
+        if self._frame_tag:
+            self.sinks[2].put(framing.pack(b"", self._frame_tag), report_if_lost=False)
+
+    def hand_over(self, result: RunResult | NodesLost) -> bool:
+        """Leave this to the process of ours that started this one, if there is one."""
+        if self._frame_tag:
+            self.sinks[2].put(framing.pack_result(result, self._frame_tag), report_if_lost=False)
+        return self.is_read_by_us
+
+    def open_file(self, path: Path) -> Sink:
+        """Open a rank's own log. A disk that is full, or hangs, must not end the training."""
+        file = Sink(path, lambda e: self.say(f"warning: cannot write {path}: {e.strerror}"))
+        self._files.add(file)
+        return file
+
+    def make_room(self) -> None:
+        """A rank that has to save now must not be stuck in a print."""
+        self.room_bytes = _MORE_ROOM_BYTES
+        self._more_room.set()
+
+    async def await_room(self, sink: Sink) -> None:
+        while sink.waiting_bytes > self.room_bytes:
+            tasks: list[asyncio.Future[Any]] = []
+            tasks.append(asyncio.ensure_future(sink.drained(self.room_bytes // 2)))
+            if not self._more_room.is_set():
+                tasks.append(asyncio.ensure_future(self._more_room.wait()))
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    async def flush(self, patience_s: float) -> bool:
+        """Whether all was written in time."""
+
+        async def drained() -> None:
+            for sink in (*self._files, *self.sinks.values()):
+                await sink.drained()
+
+        try:
+            await asyncio.wait_for(drained(), patience_s)
+        except asyncio.TimeoutError:
+            return False
+        return True
+
+    @property
+    def loss(self) -> str | None:
+        """Why some of the ranks' output is missing, unless its reader had just left."""
+        for stream, sink in self.sinks.items():
+            if sink.loss and not sink.reader_left:
+                return f"{_NAMES[stream]} on {os.uname().nodename}: {sink.loss.strerror}"
+        return None
+
+    def _on_loss(self, stream: int, error: OSError) -> None:
+        if not self.sinks[stream].reader_left:
+            self.say(f"warning: cannot write {_NAMES[stream]}: {error.strerror}; the job goes on")

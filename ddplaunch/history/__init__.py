@@ -1,1 +1,0 @@
-"""This package records runs, and reads the records beside what Slurm knows."""

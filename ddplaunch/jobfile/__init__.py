@@ -1,1 +1,0 @@
-"""This package reads a job's settings, writes its job file, and submits and follows it."""

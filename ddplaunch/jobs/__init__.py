@@ -1,0 +1,4 @@
+"""This package writes, submits and finds batch jobs.
+
+It may import `report`, `schedulers`, `detect` and `base`.
+"""

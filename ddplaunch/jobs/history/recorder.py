@@ -1,0 +1,197 @@
+"""Record a launch from inside it. All is done in threads, which a job never waits long for."""
+
+import concurrent.futures
+import os
+import re
+import time
+import zlib
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from ddplaunch import schedulers
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.base.options import Options
+from ddplaunch.base.processes import FRAMES_VARIABLE, SHELL_VARIABLE
+from ddplaunch.base.threads import in_background
+from ddplaunch.detect.entry import Entry
+from ddplaunch.jobs.history import by_hand, records, start_warnings
+from ddplaunch.jobs.history.records import JobFolder, JobRecord, LaunchRecord
+from ddplaunch.jobs.jobfile import placeholders, snapshot_paths
+from ddplaunch.report.observer import Observer
+from ddplaunch.report.result import RunResult
+from ddplaunch.report.text import describe_run
+from ddplaunch.schedulers.interface import Advice
+from ddplaunch.schedulers.slurm import queue
+from ddplaunch.schedulers.slurm.identity import JobIdentity
+
+_PATIENCE_S = 2
+_CLOCKS_DIFFER_S = 600  # more than Slurm's own authentication allows
+_LONGEST_REPORT = 400
+_NUMBER = re.compile(r"[-+]?(\d{1,9}\.?\d*|\.\d+)([eE][-+]?\d+)?|[Tt]rue|[Ff]alse")
+
+
+class _Place(NamedTuple):
+    folder: JobFolder
+    task: str
+    requeues: int
+
+
+class Recorder(Observer):
+    def __init__(
+        self, entry: Entry, options: Options, env: Mapping[str, str], local_id: str
+    ) -> None:
+        """`local_id` names the run if it is in no Slurm job."""
+        self._entry, self._options, self._env, self._local_id = entry, options, env, local_id
+        self._is_outermost = SHELL_VARIABLE not in env and FRAMES_VARIABLE not in env
+        slurm = JobIdentity.of(env)
+        self._launch = LaunchRecord(
+            own_id=slurm.own_id,
+            host=slurm.host or os.uname().nodename,
+            pid=os.getpid(),
+            values=_harmless_values(entry, options),
+            started_at=time.time(),
+        )
+        # A job file may launch several commands. One that it tries again replaces its record.
+        self._command = f"{zlib.crc32(repr((entry.target, *entry.arguments)).encode()):08x}"
+        self._place: _Place | None = None
+        self._last_step: concurrent.futures.Future[None] | None = None
+        self._warning: concurrent.futures.Future[None] | None = None
+        self._warn: Callable[[str], None] | None = None
+
+    def began(self, warn: Callable[[str], None]) -> None:
+        if not self._speaks_for_all():
+            return
+        self._warn, first_step = warn, self._write(records.LAUNCH, self._launch)
+
+        def check() -> None:
+            for warning in start_warnings.of_scontrol(self._entry, self._options, self._env):
+                self._say(warning)
+            if first_step.exception() is None and self._place:
+                for warning in start_warnings.of_code(self._place.folder, self._env):
+                    self._say(warning)
+
+        self._warning = in_background(check) if self._launch.own_id else None
+
+    def restarted(self, restarts: int) -> None:
+        if restarts and (self._is_outermost or self._launch.own_id):
+            self._write(records.RESTARTS, records.RestartsRecord(restarts))
+
+    def finish_warning(self) -> None:
+        if self._warning:
+            if snapshot := snapshot_paths.in_use(self._env):
+                looking = in_background(lambda: self._warn_of_results(snapshot))
+                concurrent.futures.wait([looking], _PATIENCE_S)
+            left_s = self._launch.started_at + _PATIENCE_S - time.time()
+            concurrent.futures.wait([self._warning], max(left_s, 0))
+        self._warn = None
+
+    def _warn_of_results(self, snapshot: snapshot_paths.Snapshot) -> None:
+        with ignoring(OSError):
+            for warning in start_warnings.of_results(snapshot):
+                self._say(warning)
+
+    def ended(self, result: RunResult) -> None:
+        if not self._is_outermost:
+            return
+        if not self._last_step and not self._speaks_for_all():
+            # It speaks for a lost lead, or ran alone. Neither's success may hide a failure.
+            if not result.status:
+                return
+            self._command += "-other"
+        report = describe_run(result, Advice()) if result.status else ""
+        last_line = re.split(r"(?m)^ddplaunch: (?:failed: |error: )?", report)[-1]
+        self._launch = self._launch._replace(
+            ended_at=time.time(),
+            status=result.status,
+            restarts=result.restarts,
+            requeued=result.requeue,
+            stopped=result.terminated,
+            report=last_line[:_LONGEST_REPORT],
+        )
+        self._write(records.LAUNCH, self._launch)
+
+    def close(self, result: RunResult) -> None:
+        """`result` is for a process that has not printed the report."""
+        if self._last_step and not self._launch.ended_at:
+            self.ended(result)
+        if self._last_step:
+            concurrent.futures.wait([self._last_step], _PATIENCE_S)
+
+    def refused(self, error: LaunchError) -> None:
+        """A slip at the terminal is no run, but one that has waited in the queue is."""
+        if self._last_step or (self._env.get("ENVIRONMENT") == "BATCH" and self._speaks_for_all()):
+            self.ended(RunResult.of_error(error))
+        self.close(RunResult.of_error(error))
+
+    def _speaks_for_all(self) -> bool:
+        with ignoring(LaunchError):
+            task = schedulers.detect(self._env).task
+            return self._is_outermost and (task is None or task.leads)
+        return False
+
+    def _say(self, warning: str) -> None:
+        if warn := self._warn:
+            warn(f"warning: {warning}")
+
+    def _write(self, kind: str, record: NamedTuple) -> "concurrent.futures.Future[None]":
+        """In order. An error stays in the future, since it must not fail the job."""
+        before = self._last_step
+
+        def write() -> None:
+            if before:
+                before.exception()
+            self._place = self._place or self._find_place()
+            (folder, task, requeues), placed = self._place, record
+            if isinstance(record, LaunchRecord):
+                placed = record._replace(task=task, requeues=requeues)
+            folder.write(f"{kind}{task}-{requeues}-{self._command}", placed)
+            if not before:
+                folder.bound_launches(task)
+
+        self._last_step = in_background(write)
+        return self._last_step
+
+    def _find_place(self) -> _Place:
+        """And describe the job there, unless that has been done."""
+        env, now = self._env, self._launch.started_at
+        name = placeholders.name_of(self._entry)
+        job = JobRecord(self._local_id, "", name, now, os.getcwd(), logs=_own_output())
+        if not self._launch.own_id:
+            folder = JobFolder.of(job.job_id, "")
+            folder.write(records.FOUND, job._replace(interactive=True))
+            return _Place(folder, "", 0)
+        slurm = JobIdentity.of(env)
+        cluster, requeues = slurm.cluster, slurm.requeues
+        # The queue comes first, as a job inherits variables from an array task that submits it.
+        row = queue.one_task(slurm.own_id, env)
+        job_id = row["ArrayJobID"] if row else slurm.job_id
+        task = row["ArrayTaskID"] if row else slurm.task
+        folder = JobFolder.of(job_id, cluster)
+        # A requeue resets the time of submission, so that alone does not show an id's reuse.
+        if row and not requeues and (old := folder.job()) and old.name != row["Name"]:
+            folder.drop_before(by_hand.from_queue(row, cluster).submitted_at - _CLOCKS_DIFFER_S)
+        if not folder.job():
+            job = job._replace(job_id=job_id, cluster=cluster, name=slurm.name or job.name)
+            job = by_hand.from_inside(row, cluster, env) if row else job
+            snapshot = snapshot_paths.in_use(env)
+            folder.write(records.FOUND, job._replace(snapshot=snapshot.folder if snapshot else ""))
+        return _Place(folder, task, requeues)
+
+
+def _harmless_values(entry: Entry, options: Options) -> dict[str, str]:
+    """Any argument may be a secret, but hardly a short number, or one that names a folder."""
+    named = placeholders.names_in(entry.arguments) if options.startup.placeholders else ()
+    names = {name.lstrip("-").replace("-", "_") for name in named}
+    return {
+        key: value
+        for key, value in placeholders.values_in(entry.arguments).items()
+        if key.replace("-", "_") in names
+        or (_NUMBER.fullmatch(value) and not re.search("(?i)pass|secret|key|token$|pin$", key))
+    }
+
+
+def _own_output() -> list[tuple[str, str]]:
+    """The files to which this process's output has been sent."""
+    paths = dict.fromkeys(os.path.realpath(f"/proc/self/fd/{number}") for number in (1, 2))
+    return [("/", path.replace("%", "%%")) for path in paths if os.path.isfile(path)]

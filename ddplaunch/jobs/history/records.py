@@ -1,0 +1,185 @@
+"""Read and write the files that record runs. docs/runs.md gives the format.
+
+A job has a folder, and no file in it is changed in place, so hosts need no lock between them.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin
+
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.state import make_folder, state_path, write_file
+
+VERSION = 1
+MAX_JOBS, MAX_OTHER_RUNS, MAX_LAUNCHES = 1000, 100, 200
+
+
+class JobRecord(NamedTuple):
+    """This holds what a job's tasks share. A run outside Slurm is a job with no cluster."""
+
+    job_id: str = ""
+    cluster: str = ""
+    name: str = ""
+    submitted_at: float = 0.0
+    folder: str = ""  # where it was submitted
+    tasks: Sequence[str] = []  # of an array, as far as they are known
+    values: Mapping[str, Mapping[str, str]] = {}  # the swept ones, by task
+    logs: Sequence[tuple[str, str]] = []  # each a working folder, and a pattern
+    interactive: bool = False  # from salloc or srun, and no job file
+    by_hand: bool = False  # submitted with plain sbatch
+    heterogeneous: bool = False
+    job_file: str = ""  # not its text, which may hold secrets
+    job_file_digest: str = ""
+    request: Mapping[str, str] = {}  # sbatch's options, in the records of earlier releases
+    commit: str = ""
+    uncommitted: bool = False
+    snapshot: str = ""
+    resubmits: str = ""
+
+
+class CodeRecord(NamedTuple):
+    """This describes the code at submission, so that a later change to it is noticed."""
+
+    root: str = ""
+    files: Mapping[str, tuple[int, int, str]] = {}
+    python_before_setup: str = ""  # the one on PATH, if the job has a setup and names no Python
+
+
+class LaunchRecord(NamedTuple):
+    """This describes one ddplaunch command in one start of one task."""
+
+    task: str = ""
+    requeues: int = 0
+    own_id: str = ""
+    host: str = ""
+    pid: int = 0
+    values: Mapping[str, str] = {}
+    started_at: float = 0.0
+    ended_at: float = 0.0  # 0 until it has ended
+    status: int = 0
+    restarts: int = 0
+    requeued: bool = False
+    stopped: bool = False  # from outside
+    report: str = ""  # its last line
+
+
+class RestartsRecord(NamedTuple):
+    """The lead counts restarts here, as another process may write the launch's own record."""
+
+    restarts: int = 0
+
+
+class EndsRecord(NamedTuple):
+    """This keeps what Slurm said of tasks that have ended, for when it has forgotten them."""
+
+    tasks: Mapping[str, Mapping[str, Any]] = {}
+
+
+class ResubmissionRecord(NamedTuple):
+    """This names the new job in which some tasks were submitted again."""
+
+    job_id: str = ""
+    tasks: Sequence[str] = []
+
+
+Record = TypeVar("Record", bound=NamedTuple)
+SUBMITTED, FOUND, CODE, ENDS = "job", "job-as-found", "code", "ends"
+LAUNCH, RESTARTS, RESUBMISSION = "launch-", "restarts-", "resubmission-"
+
+
+def from_fields(kind: type[Record], fields: Mapping[str, Any]) -> Record:
+    """Build a record, skipping unknown fields. Raise TypeError for one of the wrong type."""
+    known = {name: fields[name] for name in kind._fields if name in fields}
+    if not all(_fits(value, kind.__annotations__[name]) for name, value in known.items()):
+        raise TypeError(f"this is no {kind.__name__}")
+    return kind._make((kind._field_defaults | known).values())
+
+
+def _fits(value: object, kind: Any) -> bool:
+    if kind in (str, int, float, bool):
+        return isinstance(value, (int, float) if kind is float else kind)
+    parts = get_args(kind)
+    if get_origin(kind) is Mapping:
+        return isinstance(value, dict) and all(_fits(each, parts[1]) for each in value.values())
+    if get_origin(kind) is Sequence:
+        return isinstance(value, list) and all(_fits(each, parts[0]) for each in value)
+    return not parts or (isinstance(value, list) and list(map(type, value)) == list(parts))
+
+
+class JobFolder(NamedTuple):
+    """This is the folder that holds one job's records."""
+
+    path: str
+
+    @classmethod
+    def of(cls, job_id: str, cluster: str) -> "JobFolder":
+        return cls(state_path("runs", re.sub(r"[^\w.@-]", "_", f"{job_id}@{cluster}")))
+
+    def write(self, name: str, record: NamedTuple) -> None:
+        is_new = make_folder(self.path)
+        text = json.dumps({"version": VERSION, **record._asdict()})
+        write_file(f"{self.path}/{name}.json", text + "\n")
+        if is_new:
+            _drop_oldest(in_slurm=not self.path.endswith("@"))
+
+    def read(self, name: str, kind: type[Record]) -> Record | None:
+        """Return a record, or None if it is missing, damaged or of another version."""
+        with ignoring(OSError, ValueError, LookupError, TypeError):
+            with open(f"{self.path}/{name}.json", "rb") as file:
+                fields = json.loads(file.read())
+            if fields["version"] == VERSION:
+                return from_fields(kind, fields)
+        return None
+
+    def job(self) -> JobRecord | None:
+        return self.read(SUBMITTED, JobRecord) or self.read(FOUND, JobRecord)
+
+    def names(self) -> list[str]:
+        return [name.removesuffix(".json") for name in _entries(self.path)]
+
+    def drop_before(self, moment: float) -> None:
+        """Delete the folder if it has a record older than `moment`, as Slurm reuses job ids."""
+        for name in self.names():
+            launch = self.read(name, LaunchRecord) if name.startswith(LAUNCH) else None
+            job = self.read(name, JobRecord) if name in (SUBMITTED, FOUND) else None
+            if (launch and launch.started_at < moment) or (job and job.submitted_at < moment):
+                shutil.rmtree(self.path, ignore_errors=True)
+                return
+
+    def bound_launches(self, task: str) -> None:
+        """Delete a task's oldest launch records, beyond MAX_LAUNCHES."""
+        names = [name for name in self.names() if name.startswith(f"{LAUNCH}{task}-")]
+        for path in _oldest([f"{self.path}/{name}.json" for name in names], MAX_LAUNCHES):
+            for each in (path, path.replace(f"/{LAUNCH}{task}-", f"/{RESTARTS}{task}-")):
+                with ignoring(OSError):
+                    os.unlink(each)
+
+
+def _entries(folder: str) -> list[str]:
+    with ignoring(OSError):
+        return [name for name in os.listdir(folder) if not name.startswith(".")]
+    return []
+
+
+def _oldest(paths: list[str], kept: int) -> list[str]:
+    def changed_at(path: str) -> float:
+        with ignoring(OSError):  # Another host may be tidying too.
+            return os.stat(path).st_mtime
+        return 0
+
+    return sorted(paths, key=changed_at)[:-kept] if len(paths) > kept else []
+
+
+def _drop_oldest(in_slurm: bool) -> None:
+    """Delete the oldest folders. Slurm jobs count apart, so that local runs push none out."""
+    paths = [each.path for each in job_folders() if each.path.endswith("@") != in_slurm]
+    for path in _oldest(paths, MAX_JOBS if in_slurm else MAX_OTHER_RUNS):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def job_folders() -> Iterator[JobFolder]:
+    top = state_path("runs")
+    return (JobFolder(f"{top}/{name}") for name in _entries(top) if "@" in name)

@@ -1,0 +1,177 @@
+"""Turn settings into a checked job, with our defaults filled in."""
+
+import os
+import re
+import shlex
+import sys
+from typing import NamedTuple
+
+from ddplaunch.base.errors import UsageError, say
+from ddplaunch.detect.entry import Entry
+from ddplaunch.jobs.jobfile import (
+    directives,
+    launcher_options,
+    log_paths,
+    placeholders,
+    setup_python,
+    sweep,
+    units,
+)
+from ddplaunch.jobs.jobfile.directives import Directives
+from ddplaunch.jobs.jobfile.settings import DIRECTIVE_KEYS, Settings
+from ddplaunch.jobs.jobfile.source import Node
+
+_WARNING_S = 120
+_SNAPSHOT_SIZE = "100M"
+_READ_ONLY_IN_BASH = ("BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID")
+
+
+class Job(NamedTuple):
+    """This holds all that is needed to write a job file."""
+
+    directives: Directives
+    setup: str
+    env: dict[str, str]
+    sweep: list[sweep.Combination]
+    python: str | None  # None for the one that runs now
+    flags: list[str]  # the launcher's
+    entry: Entry
+    template: str | None
+    snapshot_bytes: int  # the most that a snapshot may hold; 0 if none is wanted
+    python_path: str = ""  # a folder to put first on PYTHONPATH
+
+    @property
+    def working_folder(self) -> str:
+        return os.path.abspath(str(self.directives.get("chdir", ".")))
+
+    @property
+    def command(self) -> list[str]:
+        target = ":".join(filter(None, [self.entry.target, self.entry.function]))
+        launcher = [self.python or sys.executable, "-m", "ddplaunch", *self.flags]
+        return [*launcher, target, *self.entry.arguments]
+
+    @property
+    def all_arguments(self) -> list[str]:
+        """Return the arguments that any task gives the script, once each."""
+        swept = (word for task in self.sweep for word in sweep.arguments(task))
+        return list(dict.fromkeys([*self.entry.arguments, *swept]))
+
+
+def build(settings: Settings) -> Job:
+    """Check the settings, and make a job of them."""
+    whole = settings.whole
+    if "script" not in whole:
+        raise UsageError("there is no script to run. Name it after the flags, or as `script:`.")
+    tasks = sweep.expand(whole.get("sweep"), settings.sweep)
+    sbatch = _directives(settings.sbatch, whole["script"].path("script"), len(tasks))
+    options, flags = launcher_options.read(settings.launch, sbatch)
+    entry = launcher_options.entry(whole["script"], options, str(sbatch.get("chdir", "")))
+    arguments = _arguments(whole["args"]) if "args" in whole else []
+    setup = "\n".join(whole["setup"].texts("setup")) if "setup" in whole else ""
+    if options.startup.placeholders:
+        _check_placeholders(arguments, tasks, whole.get("args", settings.launch["placeholders"]))
+    if "python" not in whole:
+        setup_python.warn_if_activated(setup)
+        setup_python.warn_if_temporary()
+    if entry.kind == "script":
+        script = os.path.join(str(sbatch.get("chdir", "")), entry.target)
+        launcher_options.warn_if_hydra_gets_flags(script, [key for task in tasks for key in task])
+    return Job(
+        directives=sbatch,
+        setup=setup.rstrip(),
+        env={name: _variable(name, node) for name, node in settings.env.items()},
+        sweep=tasks,
+        python=whole["python"].path("python") if "python" in whole else None,
+        flags=flags,
+        entry=entry._replace(arguments=arguments),
+        template=whole["template"].path("template") if "template" in whole else None,
+        snapshot_bytes=_snapshot_bytes(whole["snapshot"]) if "snapshot" in whole else 0,
+    )
+
+
+def _check_placeholders(arguments: list[str], tasks: list[sweep.Combination], node: Node) -> None:
+    for task in tasks or [{}]:
+        words = [*arguments, *sweep.arguments(task)]
+        try:
+            placeholders.fill_in(words, str)
+        except UsageError as error:
+            raise node.error(str(error)) from None
+        swept = set(map(sweep.bare_key, task)).intersection(placeholders.OF_THE_JOB)
+        if swept and (clashes := swept & placeholders.names_in(words)):
+            name = min(clashes)
+            raise node.error(
+                f"{{{name}}} is the job's own placeholder, and {name} is swept too. "
+                f"Write {{--{name}}} for the swept value."
+            )
+
+
+def _snapshot_bytes(node: Node) -> int:
+    text = node.text("snapshot").strip()
+    if directives.TRUTH.get(text.lower()) is False or text == "0":
+        return 0
+    size = _SNAPSHOT_SIZE if text.lower() in (*directives.TRUTH, "1") else text
+    try:
+        return units.size_bytes(size)
+    except ValueError:
+        raise node.error(f"snapshot {text!r} is no size. Write true, or one like 500M.") from None
+
+
+def _directives(nodes: dict[str, Node], script: str, sweep_tasks: int) -> Directives:
+    asked = {name: directives.read_value(name, node) for name, node in nodes.items()}
+    array = asked.get("array", "")
+    if sweep_tasks and isinstance(array, str):
+        node = nodes.get("array", Node("array", ""))
+        asked["array"] = sweep.array(array, sweep_tasks, node)
+    elif str(array).startswith("%"):
+        raise nodes["array"].error(f"array {array} names no tasks. Write it like 0-7{array}.")
+
+    if not any(value for name, value in asked.items() if re.match("gpus|gres|tres-per", name)):
+        for name in ("cpus-per-gpu", "mem-per-gpu"):
+            if asked.pop(name, False):
+                say(f"warning: {nodes[name].where}: {name} is left out, as the job has no GPUs.")
+
+    displaced = directives.rivals_of({name for name, value in asked.items() if value})
+    defaults = {k: v for k, v in _defaults(asked, script).items() if k not in displaced}
+    order = [*DIRECTIVE_KEYS.values(), *asked, *defaults]
+    merged = defaults | asked
+    final: dict[str, str | bool] = {name: value for name in order if (value := merged.get(name))}
+
+    log = str(final.get("output", "%a"))
+    if sweep_tasks > 1 and not re.search("%[0-9]*[ajJ]", log.replace("%%", "")):
+        raise nodes["output"].error(f"the sweep's tasks would share {log}. Put %A_%a in its name.")
+    for name in {"output", "error"} & set(final):
+        final[name] = log_paths.guard(str(final[name]), str(final.get("chdir", "")))
+    return final
+
+
+def _defaults(asked: Directives, script: str) -> Directives:
+    stem = re.sub(r"\.py(:.*)?$|[\0-\x1f]", "", os.path.basename(script)) or "job"
+    # A name may hold a slash, so %x is avoided. So is a folder, which older Slurm does not make.
+    log_name = log_paths.file_stem(str(asked.get("job-name") or stem))
+    # A short job must not be warned as soon as it starts.
+    limit_s = units.seconds(str(asked.get("time") or 0))
+    warning_s = min(_WARNING_S, max(limit_s // 4, 1)) if limit_s else _WARNING_S
+    return {
+        "job-name": stem,
+        "output": f"{log_name}-{'%A_%a' if asked.get('array') else '%j'}.out",
+        "open-mode": "append",
+        "requeue": True,
+        "signal": f"B:USR1@{warning_s}",
+    }
+
+
+def _variable(name: str, node: Node) -> str:
+    if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name):
+        raise node.error(f"{name!r} cannot name a variable. Use letters, digits and _.")
+    if name in _READ_ONLY_IN_BASH:
+        raise node.error(f"bash does not let a job set {name}. Use another name.")
+    return node.text(f"env {name}")
+
+
+def _arguments(node: Node) -> list[str]:
+    if not isinstance(node.value, str):
+        return node.texts("args")
+    try:
+        return shlex.split(node.text("args"))
+    except ValueError as error:
+        raise node.error(f"args: {str(error).lower()}. Write a list, like [--lr, 3e-4].") from None

@@ -1,0 +1,200 @@
+"""Outside the agents, as in a batch script: pass signals in, join their lines, and report last."""
+
+import asyncio
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO
+
+from ddplaunch.agent.finish import Finish
+from ddplaunch.agent.signals import Signals
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.options import Options
+from ddplaunch.base.processes import FRAMES_VARIABLE, WARNING_SIGNALS, exit_status, signal_name
+from ddplaunch.base.threads import in_thread
+from ddplaunch.comms import control, framing
+from ddplaunch.comms.console import Console
+from ddplaunch.plan.shape import Launch
+from ddplaunch.report.observer import Observer
+from ddplaunch.report.result import Failure, NodesLost, RunResult
+from ddplaunch.schedulers.interface import Starter
+
+_STRAGGLER_S = 6  # after the result; srun would wait for a lost node until Slurm gives it up
+_AFTER_LOSS_S = 1.5  # it is sure to wait then, so this is only for the last output
+_GATHER_S, _DROP_S = 2, 10
+_TICK_S, _RETRY_S = 0.25, 2
+
+
+def watch_starter(
+    process: "subprocess.Popen[bytes]",
+    mark: str,
+    starter: Starter,
+    launch: Launch,
+    options: Options,
+    env: Mapping[str, str],
+    observer: Observer,
+) -> RunResult:
+    return asyncio.run(_Shell(process, mark, starter, launch, env).run(options, observer))
+
+
+class _Losses:
+    """Nodes that fail together leave the job together: some Slurms shrink a job only once."""
+
+    def __init__(self, drop: Callable[[Sequence[str]], None]) -> None:
+        self.tasks: set[int] = set()
+        self._drop, self._hosts = drop, list[str]()
+        self._timer: asyncio.TimerHandle | None = None
+        self._dropping: asyncio.Future[None] | None = None
+
+    def take(self, news: NodesLost) -> None:
+        self.tasks.update(news.tasks)
+        self._hosts += news.hosts
+        if self._timer:
+            self._timer.cancel()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_GATHER_S, self._drop_now) if news.run_goes_on else None
+
+    async def settle(self) -> None:
+        """A job that ends with a dead node is COMPLETING until that is DOWN."""
+        if self._timer:
+            self._timer.cancel()
+            self._drop_now()
+        if self._dropping:
+            await asyncio.wait([self._dropping], timeout=_DROP_S)
+
+    def _drop_now(self) -> None:
+        async def in_turn(hosts: Sequence[str], earlier: "asyncio.Future[None] | None") -> None:
+            if earlier:
+                await earlier
+            await in_thread(lambda: self._drop(hosts))
+
+        self._dropping = asyncio.ensure_future(in_turn(self._hosts, self._dropping))
+        self._timer, self._hosts = None, []
+
+
+class _Shell:
+    def __init__(
+        self,
+        process: "subprocess.Popen[bytes]",
+        mark: str,
+        starter: Starter,
+        launch: Launch,
+        env: Mapping[str, str],
+    ) -> None:
+        allocation = launch.allocation
+        self._process, self._mark, self._allocation = process, mark, allocation
+        self._hears_agents, self._passes_signals = starter.carries_output, starter.passes_signals
+        self._is_schedulers = launch.agents == "by scheduler"
+        self._console = Console(env)
+        self._console.make_room()  # a blocked log should not keep the result from us
+        self._signals = Signals(self._on_signal)
+        self._results: dict[int, RunResult] = {}
+        self._blame = b""  # shown only if no agent has a better story
+        self._heard_at = time.monotonic()
+        self._agents_listen = not starter.carries_output
+        self._warning = None if FRAMES_VARIABLE in env else allocation.steps.warning()
+        self._relays: list[asyncio.Future[None]] = []
+        self._losses = _Losses(lambda hosts: allocation.job.drop_nodes(hosts, self._console.say))
+
+    async def run(self, options: Options, observer: Observer) -> RunResult:
+        self._warning = None if options.logging.quiet else self._warning
+        recovery, log_dir = options.recovery, options.logging.log_dir
+        finish = Finish(self._console, self._signals, self._allocation, recovery, log_dir, observer)
+        with self._signals:
+            result = await self._await_result()
+            for relay in self._relays:
+                relay.cancel()
+            await self._losses.settle()
+            return await finish.drain(await finish.conclude(result))
+
+    async def _await_result(self) -> RunResult:
+        process, hung_up = self._process, False
+        assert process.stdout and process.stderr
+        pipes = {1: process.stdout, 2: process.stderr}
+        copying = [asyncio.ensure_future(self._copy(pipe, n)) for n, pipe in pipes.items()]
+        while (await asyncio.wait(copying, timeout=_TICK_S))[1]:
+            patience_s = _AFTER_LOSS_S if self._losses.tasks else _STRAGGLER_S
+            if self._results and time.monotonic() > self._heard_at + patience_s:
+                for each in copying:  # its complaints would follow the job's last words
+                    each.cancel()
+                process.terminate()
+                with ignoring(subprocess.TimeoutExpired):
+                    await in_thread(lambda: process.wait(1))
+                process.kill()
+                break
+            if not hung_up and any(s.loss and s.reader_left for s in self._console.sinks.values()):
+                hung_up = True
+                self._console.say("whatever read the job's output has left, so the job ends")
+                self._signals.take(signal.SIGHUP)
+        code = await in_thread(process.wait)
+        if self._results:
+            return self._results[min(self._results)]
+        status = exit_status(code)
+        if status == 0 or not self._hears_agents:
+            return RunResult(status)
+        self._console.write(2, self._blame, None, report_if_lost=False)
+        how = f"by {signal_name(status - 128)}" if status > 128 else f"with status {status}"
+        summary = f"the {'step' if self._is_schedulers else 'launch'} ended {how}; see above."
+        return RunResult.of_failure(Failure("stopped", status, [], [], summary))
+
+    async def _copy(self, pipe: IO[bytes], stream: int) -> None:
+        reader, unpacker = asyncio.StreamReader(), framing.Unpacker(self._mark)
+        loop, sink = asyncio.get_running_loop(), self._console.sinks[stream]
+        await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
+        while True:
+            data = await reader.read(1 << 16)
+            self._heard_at = time.monotonic()
+            for node, piece in unpacker.feed(data):
+                self._take(stream, node, piece)
+            if not data:
+                return
+            # Once the job is over, little more can come.
+            while sink.waiting_bytes > self._console.room_bytes and not self._is_over():
+                await self._console.flush(_TICK_S)
+
+    def _is_over(self) -> bool:
+        return bool(self._results) or self._process.poll() is not None
+
+    def _take(self, stream: int, node: int | None, piece: bytes | RunResult | NodesLost) -> None:
+        if isinstance(piece, NodesLost):
+            self._losses.take(piece)
+            self._results = {n: each for n, each in self._results.items() if n not in piece.tasks}
+        elif isinstance(piece, RunResult):
+            if node not in self._losses.tasks:  # one that is cut off takes the lead for lost
+                self._results[node or 0] = piece
+        elif not piece:
+            self._agents_listen = True
+            if self._warning:
+                self._console.say(f"warning: {self._warning}")
+        else:
+            if stream == 2:
+                piece, blame = self._allocation.steps.filter_srun_errors(piece)
+                self._blame += blame
+            self._console.write(stream, piece, writer=node)
+
+    def _on_signal(self, number: int, again: bool) -> None:
+        self._relays.append(asyncio.ensure_future(self._relay(number)))
+
+    async def _relay(self, number: int) -> None:
+        allocation, process, told = self._allocation, self._process, False
+        while number in WARNING_SIGNALS and not self._agents_listen:  # it would kill them
+            await asyncio.sleep(_TICK_S)
+        while process.poll() is None and not await in_thread(lambda: self._tell_agent(number)):
+            if not self._is_schedulers:
+                process.send_signal(number)
+                return
+            delivery = await in_thread(lambda: allocation.steps.signal_agents(process.pid, number))
+            if delivery != "sent" and not self._agents_listen:
+                process.terminate()  # no rank has started
+            if delivery != "try again":
+                return
+            if not told:
+                told = True
+                self._console.say(f"the controller is away; {signal_name(number)} waits for it")
+            await asyncio.sleep(_RETRY_S)
+
+    def _tell_agent(self, number: int) -> bool:
+        """One on this node passes it on to all, with no need for the scheduler's controller."""
+        job_id = self._allocation.job_id
+        return not self._passes_signals and control.signal_agent(job_id, self._mark, number)

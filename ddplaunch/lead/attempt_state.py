@@ -1,0 +1,413 @@
+"""One attempt, on the lead: a state machine with no I/O and no clock of its own.
+
+It is thrown away when the attempt is over, and nothing in it reaches the next.
+"""
+
+import enum
+import math
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ddplaunch.base.options import Recovery
+from ddplaunch.base.processes import INTERRUPT_SIGNALS, KILL_GRACE_S, WARNING_SIGNALS
+from ddplaunch.base.ranges import compress_hosts
+from ddplaunch.comms import protocol
+from ddplaunch.comms.protocol import RankExit, RankStack
+from ddplaunch.lead.blame import OWN_FAULTS, Evidence, NodeFault, OutsideSignal, blame, stall
+from ddplaunch.lead.events import Effect, Say, Send
+from ddplaunch.lead.stack_groups import group_live_stacks
+from ddplaunch.lead.stack_requests import StackRequests
+from ddplaunch.lead.stall_detector import Watchdog
+from ddplaunch.lead.stragglers import Stragglers
+from ddplaunch.plan.assign import Assignment
+from ddplaunch.report.result import CutOff, Failure
+from ddplaunch.report.text import describe_stall
+
+_COLLECT_S = 0.2  # for the same error from other ranks
+_SEEK_CAUSE_S = 0.5  # for the error behind a communication error
+_STACKS_S = 1.5
+_PREPARE_S = 30
+_PATIENT_S = 1  # before we say why Ctrl-C has not ended the job yet
+REAP_S = 10  # after KILL, for a node to confirm that its ranks are gone
+RESTART_REAP_S = 300  # if a restart depends on it: freeing pinned memory can take long
+
+
+class Phase(enum.Enum):
+    PREPARING = "the last attempt's store is being dropped"
+    RUNNING = "no rank has failed"
+    COLLECTING = "one has, and the evidence is coming in"
+    GRACE = "the ranks have had a signal from outside, and may stop by themselves"
+    TAKING_STACKS = "the ranks that still run are asked where they stand"
+    STOPPING = "the agents are ending their ranks"
+    FENCING = "a lost node may not have killed its ranks yet"
+    OVER = "nothing of it runs, or the rest has been given up"
+
+
+class Limits(NamedTuple):
+    shutdown_s: float  # for work that is under way, and for stopping after Ctrl-C
+    grace_s: float  # for stopping after TERM
+    max_restarts: int  # in an attempt's own limits, those that are left
+    silence_s: float = 40  # after which a node is lost
+    stall_s: float | None = None
+    watches: bool = True
+    requeue_on: Sequence[str] = ()
+    fences: bool = False  # a lost node's ranks may be started again elsewhere
+    hosts_may_leave: bool = False  # a signal to one of them is meant for that one
+
+    @classmethod
+    def of(cls, recovery: Recovery, grace_s: float | None, hosts_may_leave: bool) -> "Limits":
+        return cls(
+            shutdown_s=recovery.shutdown_timeout,
+            grace_s=grace_s or recovery.shutdown_timeout,
+            max_restarts=recovery.max_restarts,
+            silence_s=recovery.node_timeout,
+            stall_s=recovery.stall_timeout,
+            watches=recovery.watch,
+            requeue_on=recovery.requeue_on,
+            fences=recovery.outlives_nodes,
+            hosts_may_leave=hosts_may_leave,
+        )
+
+
+class Node(NamedTuple):
+    host: str
+    assignment: Assignment
+
+
+class Attempt:
+    def __init__(
+        self,
+        number: int,
+        nodes: Mapping[str, Node],
+        limits: Limits,
+        emit: Callable[[Effect], None],
+        now: float,
+    ) -> None:
+        """The first of `nodes` is the lead's own, which has the store."""
+        self.owners = {r: t for t, node in nodes.items() for r in node.assignment.layout.ranks}
+        self.number, self.phase, self.started_at = number, Phase.PREPARING, now
+        self.hosts = {rank: nodes[token].host for rank, token in self.owners.items()}
+        self.busy = set(nodes)  # those on which something of this attempt may still run
+        self.wants_requeue = False
+        self.signals: list[OutsideSignal] = []
+        self.cut_off: list[CutOff] = []
+        self._nodes, self._limits, self._emit, self._now = nodes, limits, emit, now
+        self._since = now  # when this phase began
+        self._exits: dict[int, RankExit] = {}
+        self._kinds: set[str] = set()
+        self._losses: dict[str, NodeFault] = {}
+        self._helper_faults: list[NodeFault] = []
+        self._requests = StackRequests()
+        self._stacks: Mapping[int, RankStack] | None = None  # from the moment of failure
+        self._unsent_signals: list[int] = []
+        self._grace_until = self._kill_at = self._notice_at = math.inf
+        self._forced = self._started_over = self._confirming_stall = False
+        self._watchdog, self._stalled_s = Watchdog(limits.stall_s, now), 0.0
+        self._stragglers = Stragglers(self.hosts, now)
+        self.slow: dict[int, float] = {}  # by rank, the share of the time that it costs
+        self._end_by, self._fenced_at = math.inf, now
+        self.is_held = False  # it may not end yet
+        if number:
+            emit(Send(next(iter(nodes)), protocol.DropStore(number)))
+        else:
+            self._start()
+
+    # What happens to it. Each of these is followed by `advance`.
+
+    def hear(self, node: str, news: protocol.AttemptNews) -> None:
+        match news:
+            case protocol.StoreDropped() if self.phase is Phase.PREPARING:
+                self._start()
+            case protocol.RankEnded(_, exit):
+                self._exits[exit.rank] = exit
+                self._kinds.add(exit.kind)
+            case protocol.Progress(_, trained, shares):
+                self._watchdog.note_progress(trained, self._now)
+                self.slow |= self._stragglers.take(shares, self._now)
+            case protocol.StartedOver():
+                self._started_over = True
+            case protocol.WantsRequeue():
+                self.wants_requeue = True
+            case protocol.Stacks(_, request, stacks):
+                self._requests.take(request, node, stacks)
+            case protocol.HelperFailed(_, how):
+                self._helper_faults.append(NodeFault(self._ranks_of(node), how))
+            case protocol.Done(_, cut_off):
+                self.cut_off += cut_off
+                self._leave(node)
+
+    def lose(self, node: str, how: str, fence_s: float) -> None:
+        """A node whose ranks have all ended takes nothing with it."""
+        if node in self.busy:
+            self._losses[node] = NodeFault(self._ranks_of(node), how)
+            self._fenced_at = max(self._fenced_at, self._now + fence_s * self._limits.fences)
+            self._leave(node)
+
+    def make_way(self) -> bool:
+        """For an attempt with more nodes, unless this one is about to end anyway."""
+        if self.phase is not Phase.RUNNING or self._exits or self.signals or self._has_cause():
+            return False
+        self._stop(self._limits.shutdown_s)
+        return True
+
+    def blame_lead(self, how: str) -> None:
+        """It was the lead's host that was lost, and not those that seemed to be."""
+        host = next(iter(self._nodes.values())).host
+        if self._losses or len(self._exits) < len(self.hosts):
+            ranks = [rank for rank in self.hosts if self.hosts[rank] == host]
+            self._losses = {host: NodeFault(ranks, how)}
+
+    def pass_signal(self, number: int, host: str) -> None:
+        if number not in WARNING_SIGNALS and number not in self.signal_numbers:
+            self.signals.append(OutsideSignal(number, host))
+        if self.phase is Phase.PREPARING:
+            self._unsent_signals.append(number)
+        elif self.phase is not Phase.STOPPING or number != signal.SIGTERM:  # else they have had one
+            self._tell_busy(protocol.PassSignal(self.number, number))
+
+    def force(self) -> None:
+        """A second Ctrl-C."""
+        self._forced = True
+
+    def end_by(self, deadline: float) -> None:
+        """After a signal: the ranks must be gone by then, for there to be time for a requeue."""
+        self._end_by = min(self._end_by, deadline)
+
+    def ask_for_stacks(
+        self,
+        patience_s: float,
+        then: Callable[[Mapping[int, RankStack]], None],
+        has_failed: bool = False,
+    ) -> None:
+        nodes = set() if self.phase is Phase.PREPARING else self.busy
+        request = self._requests.open(nodes, self._now + patience_s, then)
+        for node in nodes:
+            self._emit(Send(node, protocol.SendStacks(self.number, request, has_failed)))
+
+    # What it makes of that
+
+    def set_time(self, now: float) -> None:
+        self._now = now
+
+    def advance(self) -> None:
+        while True:
+            self._requests.close_finished(self._now)
+            before = self.phase
+            self._step()
+            if self.phase is before:
+                return
+
+    @property
+    def deadline(self) -> float:
+        """The next time at which `advance` may do something, even if nothing has happened."""
+        times = [self._requests.deadline, self._notice_at]
+        if self.phase is Phase.PREPARING:
+            times.append(self._since + _PREPARE_S)
+        elif self.phase is Phase.RUNNING:
+            times.append(self._end_by)
+            if self._is_watched():
+                times += [self._watchdog.warn_at, self._watchdog.fail_at]
+        elif self.phase is Phase.COLLECTING:
+            times.append(self._collect_until())
+        elif self.phase is Phase.GRACE:
+            times += [self._grace_until, self._end_by]
+        elif self.phase is Phase.STOPPING:
+            times.append(self._give_up_at())
+        elif self.phase is Phase.FENCING and not self.is_held:
+            times.append(self._fenced_at)
+        return min(times)
+
+    def _step(self) -> None:
+        phase, now = self.phase, self._now
+        if phase is Phase.OVER:
+            return
+        if phase is Phase.FENCING or not self.busy:
+            self._end()
+        elif phase is Phase.PREPARING:
+            self._await_store()
+        elif phase is Phase.RUNNING and (self._has_failed() or self._is_interrupted()):
+            self._enter(Phase.COLLECTING)
+            if not self._has_cause() and not self.signals:
+                self._take_stacks()
+        elif phase is Phase.RUNNING and now >= self._end_by:
+            self._enter(Phase.GRACE)
+        elif phase is Phase.RUNNING and self._is_watched():
+            self._watch()
+        elif phase is Phase.COLLECTING and now >= self._collect_until():
+            if self.signals and not self._losses:
+                self._begin_grace()
+            else:
+                self._enter(Phase.TAKING_STACKS)
+        elif phase is Phase.GRACE:
+            self._wait_out_grace()
+        elif phase is Phase.TAKING_STACKS and (self._has_stacks() or self._needs_no_stacks()):
+            self._stop(KILL_GRACE_S if self.signals else self._limits.shutdown_s)
+        elif phase is Phase.STOPPING:
+            self._await_nodes()
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase, self._since, self._notice_at = phase, self._now, math.inf
+
+    def _await_store(self) -> None:
+        if self._now >= self._since + _PREPARE_S:
+            how = f"its last store was still there after {_PREPARE_S} s"
+            self._helper_faults.append(NodeFault(self._ranks_of(next(iter(self._nodes))), how))
+        if self._has_cause() or self.signals:
+            self.busy.clear()  # Nothing has started.
+            self._end()
+
+    def _start(self) -> None:
+        self._enter(Phase.RUNNING)
+        for token, node in self._nodes.items():
+            self._emit(Send(token, protocol.Start(self.number, node.assignment)))
+        for number in self._unsent_signals:
+            self._tell_busy(protocol.PassSignal(self.number, number))
+
+    def _is_watched(self) -> bool:
+        """Not while ranks may be answering a signal, or only their exit handlers are left."""
+        if not self._limits.watches:
+            return False
+        return not (self.signals or self._confirming_stall) and len(self._exits) < len(self.hosts)
+
+    def _watch(self) -> None:
+        watchdog = self._watchdog
+        if self._now >= watchdog.fail_at:
+            self._confirming_stall = True
+            self.ask_for_stacks(_STACKS_S, self._confirm_stall, has_failed=True)
+        elif self._now >= watchdog.warn_at:
+            watchdog.note_warned()
+            self.ask_for_stacks(_STACKS_S, self._warn_of_stall)
+
+    def _confirm_stall(self, stacks: Mapping[int, RankStack]) -> None:
+        """Progress may have been on its way, as after the whole job was suspended."""
+        self._confirming_stall = False
+        if (
+            self.phase is Phase.RUNNING
+            and self._is_watched()
+            and self._now >= self._watchdog.fail_at
+        ):
+            self._stalled_s, self._stacks = self._watchdog.limit_s, stacks
+            self._enter(Phase.TAKING_STACKS)
+
+    def _warn_of_stall(self, stacks: Mapping[int, RankStack]) -> None:
+        if self.phase is Phase.RUNNING and self._watchdog.warn_at == math.inf:
+            evidence = Evidence(self.hosts, list(self._exits.values()), stacks=stacks)
+            seconds = round(self._now - self._watchdog.last_progress_at)
+            self._emit(Say(describe_stall(stall(evidence, seconds))))
+
+    def _collect_until(self) -> float:
+        if self._has_cause() and len(self._exits) == len(self.hosts):
+            return self._since
+        return self._since + (_COLLECT_S if self._has_cause() or self.signals else _SEEK_CAUSE_S)
+
+    def _has_stacks(self) -> bool:
+        return self._stacks is not None or self._requests.deadline == math.inf
+
+    def _needs_no_stacks(self) -> bool:
+        return bool(self._losses) or (self._has_cause() and not self.signals)
+
+    def _take_stacks(self) -> None:
+        def keep(stacks: Mapping[int, RankStack]) -> None:
+            self._stacks = stacks
+
+        self._stacks = None
+        self.ask_for_stacks(_STACKS_S, keep, has_failed=True)
+
+    def _begin_grace(self) -> None:
+        self._enter(Phase.GRACE)
+        self._grace_until = self._now + self._limits.grace_s
+        if signal.SIGINT in self.signal_numbers:
+            self._notice_at = self._now + _PATIENT_S
+
+    def _wait_out_grace(self) -> None:
+        shutdown_s = self._limits.shutdown_s
+        if self._is_interrupted():
+            self._grace_until = min(self._grace_until, self._now + shutdown_s)
+        if self._forced or self._losses or self._now >= min(self._grace_until, self._end_by):
+            self._enter(Phase.TAKING_STACKS)
+            self._take_stacks()
+        elif self._now >= self._notice_at:
+            self._notice_at = math.inf
+            self._emit(Say(f"giving the ranks {shutdown_s:g} s to stop; Ctrl-C again ends them"))
+
+    def _stop(self, patience_s: float) -> None:
+        term = self.phase is not Phase.STOPPING and signal.SIGTERM not in self.signal_numbers
+        self._enter(Phase.STOPPING)
+        self._kill_at = self._now + patience_s
+        self._notice_at = self._kill_at + REAP_S
+        self._tell_busy(protocol.Stop(self.number, term, patience_s))
+
+    def _give_up_at(self) -> float:
+        may_restart = self._limits.fences or (self._limits.max_restarts and not self._losses)
+        reap_s = max(RESTART_REAP_S, self._limits.silence_s)
+        return self._kill_at + (reap_s if may_restart and not self.signals else REAP_S)
+
+    def _await_nodes(self) -> None:
+        if self._forced and self._kill_at > self._now + KILL_GRACE_S:
+            self._stop(0)
+        elif self._now >= self._give_up_at():
+            waited_s = self._now - self._kill_at
+            self._emit(
+                Say(f"warning: {self._busy_ranks()} still there {waited_s:.0f} s after KILL")
+            )
+            self._end()
+        elif self._now >= self._notice_at:
+            self._notice_at = math.inf
+            self._emit(Say(f"{self._busy_ranks()} slow to go; the restart waits for that"))
+
+    def _end(self) -> None:
+        self._enter(Phase.FENCING if self.is_held or self._now < self._fenced_at else Phase.OVER)
+        self._requests.close_finished(math.inf)
+
+    def _leave(self, node: str) -> None:
+        self.busy.discard(node)
+        self._requests.excuse(node)
+
+    def _tell_busy(self, order: protocol.Order) -> None:
+        for node in self._nodes:
+            if node in self.busy:
+                self._emit(Send(node, order))
+
+    def _ranks_of(self, node: str) -> Sequence[int]:
+        return self._nodes[node].assignment.layout.ranks
+
+    def _busy_ranks(self) -> str:
+        hosts = compress_hosts(self._nodes[node].host for node in sorted(self.busy))
+        return f"the processes on {hosts} are"
+
+    def _has_cause(self) -> bool:
+        return bool(self._losses or self._helper_faults) or not self._kinds.isdisjoint(OWN_FAULTS)
+
+    def _has_failed(self) -> bool:
+        return self._has_cause() or bool(self._kinds - {"returned"})
+
+    def _is_interrupted(self) -> bool:
+        return not self.signal_numbers.isdisjoint(INTERRUPT_SIGNALS)
+
+    # How it went
+
+    @property
+    def signal_numbers(self) -> frozenset[int]:
+        return frozenset(each.number for each in self.signals)
+
+    @property
+    def progressed(self) -> bool:
+        """Whether the training has come further. Unwatched ranks get the benefit of the doubt."""
+        return (self._watchdog.has_trained or not self._limits.watches) and not self._started_over
+
+    @property
+    def training_s(self) -> float:
+        return self._watchdog.training_s
+
+    def describe(self, stacks: Mapping[int, RankStack], full: bool = False) -> list[str]:
+        running = (rank for rank in self.hosts if rank not in self._exits or rank in stacks)
+        return group_live_stacks(stacks, running, self.hosts, full)[0]
+
+    def failure(self, stacks: Mapping[int, RankStack] | None = None) -> Failure | None:
+        """None only if every rank returned, and every node saw its ranks to their end."""
+        faults = (list(self._losses.values()), self._helper_faults)
+        exits, known = list(self._exits.values()), stacks or self._stacks or {}
+        evidence = Evidence(self.hosts, exits, *faults, known, self.signals, self._stalled_s)
+        is_whole = evidence.finished() == self.hosts.keys() and not self.busy and not self._losses
+        return None if is_whole else blame(evidence)

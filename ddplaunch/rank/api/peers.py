@@ -1,0 +1,80 @@
+"""Agree with the other ranks through a store, whoever started the process group."""
+
+import json
+import os
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ddplaunch import schedulers
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.rank.api import stores, world
+from ddplaunch.rank.hooks import excepthook, torch_private
+
+
+class Peers(NamedTuple):
+    rank: int
+    size: int
+    store: Any  # a Store; torch's annotations lack `append` and `timeout`
+
+    def next_key(self, name: str) -> str:
+        return stores.next_key(self.store, name, self.rank)
+
+    def gather(self, call: str, value: object) -> list[Any]:
+        """Each rank's `value`, as JSON. No collective: it works on any backend, and with none."""
+        key = self.next_key(call)
+        self.store.append(f"{key}/values", json.dumps([self.rank, value]) + "\n")
+        try:
+            stores.meet(self.store, key, self.size)
+        except dist.DistStoreError:
+            came = self.store.add(f"{key}/count", 0)
+            raise stores.PeerGone(
+                f"only {came} of {self.size} ranks called {call}() in time. Call it on every rank."
+            ) from None
+        values = dict(map(json.loads, self.store.get(f"{key}/values").splitlines()))
+        # A script may host the store in rank 0, which must then not leave before all have read.
+        if self.store.add(f"{key}/read/count", 1) == self.size:
+            stores.release(self.store, f"{key}/read")
+        if self.rank == 0:
+            stores.await_release(self.store, f"{key}/read")
+        return [values[rank] for rank in range(self.size)]
+
+
+def find() -> Peers:
+    excepthook.hide_our_tracebacks()
+    if dist.is_initialized() and (store := torch_private.default_store()):
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun keeps its store
+        store = dist.PrefixStore(f"ddplaunch/{attempt}/peers", store)
+        return Peers(dist.get_rank(), dist.get_world_size(), store)
+    if dist.is_initialized() or world.entered or dist.is_torchelastic_launched():
+        current = world.current()
+        store = dist.PrefixStore("peers", current.store)
+        return Peers(current.config.rank, current.config.world_size, store)
+    return Peers(0, 1, dist.HashStore())
+
+
+def was_led_by_another() -> bool:
+    """For a process that is alone now: whether it was a rank above 0 in a group that has ended."""
+    if dist.is_initialized() or world.entered or not torch_private.had_group():
+        return False
+    if (rank := torch_private.former_rank()) is None:  # the script has set an excepthook since
+        task = schedulers.detect(schedulers.without_inherited(os.environ)).task
+        rank = int(os.environ.get("RANK") or (task.rank if task else 0))
+    return rank > 0
+
+
+def in_group(call: str) -> Peers:
+    if not dist.is_initialized():
+        excepthook.hide_our_tracebacks()
+        raise LaunchError(f"{call}() needs a process group. Call ddplaunch.init() first.")
+    return find()
+
+
+def own_device() -> torch.device:
+    """The planned one; with no plan, the one that the script has chosen."""
+    if world.entered:
+        return world.entered.device
+    if torch.cuda.is_initialized() or (dist.is_initialized() and dist.get_backend() == "nccl"):
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")

@@ -1,0 +1,209 @@
+"""This process's place in the job: its rank, its store, its device and its process group."""
+
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddplaunch.base import wire
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.errors import LaunchError
+from ddplaunch.plan.devices import needs_gpus
+from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig
+from ddplaunch.rank import agent_pipe
+from ddplaunch.rank.api import devices, stores
+from ddplaunch.rank.hooks import own_rendezvous, process_group
+from ddplaunch.schedulers import without_inherited
+
+entered: "World | None" = None
+_TORCH_TIMEOUTS = (None, timedelta(minutes=30), timedelta(minutes=10))  # Gloo's and NCCL's
+
+
+def current(flags: Mapping[str, str] | None = None) -> "World":
+    """The place that an agent gave us, else the one that we find. `flags` are init()'s options."""
+    global entered
+    if entered is None:
+        env = without_inherited(os.environ)
+        config = wire.decode(env[CONFIG_VARIABLE]) if CONFIG_VARIABLE in env else None
+        if config and config.launch_id == env.get("TORCHELASTIC_RUN_ID"):
+            entered = World(config)
+        else:
+            from ddplaunch.rank.api.join import join  # A rank with an agent needs no rendezvous.
+
+            joined = join(env, flags or {})
+            entered = World(joined.config)
+            entered.after_leaving.append(joined.outlast_peers)
+    return entered
+
+
+class World:
+    def __init__(self, config: RankConfig) -> None:
+        self.config = config
+        self.prefix = (
+            f"ddplaunch/{config.restart_count}"  # torchrun keeps its store across restarts
+        )
+        self.groups_started = 0
+        self.group_is_ours = False  # we have started it, before the script or in init()
+        self.took_gpu_first = False
+        self.own_calls_until = 0.0  # collectives before then are ours, and no progress
+        self.before_leaving: list[Callable[[], None]] = []
+        self.after_leaving: list[Callable[[], None]] = []
+        self._pid, self._has_left = os.getpid(), False
+        process_group.wrap_init(self._init_for_script)
+        own_rendezvous.install(
+            own_rendezvous.Place(
+                config.master_addr, config.master_port, config.restart_count, config.rank
+            )
+        )
+
+    @functools.cached_property
+    def store(self) -> dist.Store:
+        """Our own keys, apart from any other attempt's."""
+        return dist.PrefixStore(self.prefix, stores.connect_store(self.config))
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return devices.find(self.config)
+
+    def choose_device(self, kind: str) -> None:
+        """init(device=...) comes after an agent has made the plan."""
+        if kind == "cuda" and self.config.gpu is None:
+            raise LaunchError(
+                'init(device="cuda"), but this rank has no GPU. Ask for one, or drop the argument.'
+            )
+        if kind == "cpu" and self.config.gpu is not None:
+            backend = "gloo" if needs_gpus(self.config.backend) else self.config.backend
+            on_cpu = 'init(device="cpu") keeps it on the CPU'
+            self.config = self.config._replace(
+                gpu=None, gpu_id=None, backend=backend, no_nccl=on_cpu
+            )
+            self.device = torch.device("cpu")
+
+    @staticmethod
+    def has_group() -> bool:
+        return dist.is_initialized()
+
+    def next_key(self, name: str) -> str:
+        """Equal on every rank's nth call."""
+        return stores.next_key(self.store, name, self.config.rank)
+
+    def start_group(
+        self,
+        backend: str | None = None,
+        timeout: timedelta | None = None,
+        before_script: bool = False,
+    ) -> None:
+        if before_script:  # --timeout is for the script, not for a node that imports slowly
+            stores.meet(self.store, "started", self.config.world_size)
+            self.took_gpu_first = self.config.gpu is not None
+        self.end_group()
+        devices.select(self.device)
+        self._init({"backend": backend or self.config.backend, "timeout": timeout}, before_script)
+        self.group_is_ours = True
+
+    def end_group(self) -> None:
+        if self.has_group():
+            dist.destroy_process_group()
+        self.group_is_ours = False
+
+    def _init_for_script(self, arguments: dict[str, Any]) -> None:
+        """What the script calls as init_process_group."""
+        if self.group_is_ours:
+            self.end_group()
+        scheme = str(arguments.get("init_method") or "env:").partition(":")[0]
+        own_store = scheme not in ("env", "tcp") or arguments.get("store") is not None
+        rank, size = (self._asked(name, arguments) for name in ("rank", "world_size"))
+        is_other_size = size != self.config.world_size
+        if is_other_size and not own_store and self.is_this_process() and self.config.rank == 0:
+            agent_pipe.warn(
+                f"the script starts a group of {size}, but the job has {self.config.world_size} "
+                "ranks. To use them all, pass no world_size, and leave WORLD_SIZE as it is."
+            )
+        needs_no_store = own_store or arguments.get("backend") in ("mpi", "fake")
+        if needs_no_store or is_other_size or self.has_group() or not self.is_this_process():
+            process_group.torch_init(self._with_timeout(arguments))
+            self.groups_started += 1
+            return
+        arguments["rank"] = rank
+        if not devices.has_started():
+            devices.select(self.device)
+        if arguments.get("backend") is None and self.config.backend != "nccl":
+            arguments["backend"] = self.config.backend
+        self._init(arguments)
+
+    def _asked(self, name: str, arguments: Mapping[str, Any]) -> int:
+        """Return the rank or the world size that torch would take from this call."""
+        if arguments.get(name) not in (-1, None):
+            return int(arguments[name])
+        return int(os.environ.get(name.upper()) or getattr(self.config, name))
+
+    def _with_timeout(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Frameworks pass torch's own default, which is no choice of the user's."""
+        if self.config.recovery.timeout and arguments.get("timeout") in _TORCH_TIMEOUTS:
+            return arguments | {"timeout": timedelta(seconds=self.config.recovery.timeout)}
+        return arguments
+
+    def _init(self, arguments: dict[str, Any], before_script: bool = False) -> None:
+        config = self.config
+        if needs_gpus(str(arguments.get("backend"))) and config.no_nccl:
+            raise LaunchError(
+                f"the script asks for NCCL, which needs a GPU for each rank, but {config.no_nccl}. "
+                'Ask for GPUs, as with --gpus-per-node=2, or use the backend "gloo".'
+            )
+        arguments = self._with_timeout(arguments)
+        self.store.set_timeout(arguments.get("timeout") or dist.constants.default_pg_timeout)
+        # A new prefix each time: the keys of a destroyed group would mislead a rank that is late.
+        key = self.next_key("group")
+        rank = arguments.get("rank", config.rank)
+        if not 0 <= rank < config.world_size or self.store.add(f"{key}/rank/{rank}", 1) > 1:
+            raise LaunchError(
+                f"init_process_group was given rank={rank}, which is not free among the job's "
+                f"{config.world_size}. Pass no rank, and leave RANK as it is."
+            )
+        stores.meet(self.store, f"{key}/before", config.world_size)
+        arguments |= {"init_method": None, "rank": rank, "world_size": config.world_size}
+        process_group.torch_init(arguments | {"store": dist.PrefixStore(key, self.store)})
+        self.groups_started += 1
+        # Else a rank with nothing to do could leave while its peers are still connecting to it.
+        stores.meet(self.store, f"{key}/after", config.world_size)
+        if "nccl" in str(arguments.get("backend") or config.backend).lower() and not config.no_nccl:
+            process_group.give_barrier_a_device()
+            # NCCL connects in the first collective, and no timeout bounds that. Now all are here.
+            # Before the script it would read the NCCL_* variables too early.
+            if not before_script and config.world_size > 1:
+                self.own_calls_until = math.inf
+                dist.barrier()
+                self.own_calls_until = time.monotonic() + 0.5
+
+    def call_off_group(self) -> None:
+        """Peers that wait for this rank to start the group would otherwise wait out the timeout."""
+        if not self.groups_started and self.config.world_size > 1:
+            with ignoring(RuntimeError):
+                problem = f"rank {self.config.rank} ended without starting the process group"
+                stores.release(self.store, "group/1/before", problem)
+
+    def has_met_peers(self) -> bool:
+        """Tell whether a group has started, here or in a process that a rank has started."""
+        met = own_rendezvous.met_key(self.config.restart_count)
+        return bool(self.groups_started) or stores.connect_store(self.config).check([met])
+
+    def is_this_process(self) -> bool:
+        return os.getpid() == self._pid
+
+    def leave(self, end_group: Callable[[], None] | None = None) -> None:
+        """End what is ours. A group of the script's own stays, since a finaliser may use it."""
+        if self._has_left:
+            return
+        self._has_left = True
+        while self.before_leaving:
+            self.before_leaving.pop()()
+        if self.group_is_ours:
+            (end_group or self.end_group)()
+        while self.after_leaving:
+            self.after_leaving.pop()()

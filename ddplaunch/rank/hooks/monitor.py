@@ -1,0 +1,156 @@
+"""A thread in each rank, which answers the agent and notices what would pass in silence.
+
+It only reads, and an error of its own goes no further than a debug line. `--watch off` removes it.
+"""
+
+import functools
+import os
+import random
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Collection
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from ddplaunch.base import wire
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.processes import RELAYED_SIGNALS
+from ddplaunch.base.threads import in_hidden_thread
+from ddplaunch.comms import protocol, stacks
+from ddplaunch.comms.preloading import Order
+from ddplaunch.detect.machine import VISIBILITY_VARIABLES
+from ddplaunch.detect.torch_facts import is_set_too_late
+from ddplaunch.rank import agent_pipe
+from ddplaunch.rank.agent_pipe import warn
+from ddplaunch.rank.hooks import torch_private
+from ddplaunch.rank.start import exit_record
+
+if TYPE_CHECKING:  # These import torch.
+    from ddplaunch.rank.api.world import World
+    from ddplaunch.rank.hooks.progress import Sampler
+
+_SAMPLE_S = 0.1  # on average; at random, so as not to keep time with the steps
+_SETTLED_S = 60  # by when a script should have set its variables and started its group
+_STUCK_S = 10
+_STOP_S = 2
+_USUAL_SIGNALS = (*RELAYED_SIGNALS, signal.SIGALRM, signal.SIGXCPU, signal.SIGCONT)
+
+
+class RankMonitor:
+    def __init__(self, order: Order, early: Collection[str]) -> None:
+        """`early` names the packages that were loaded sooner than the script would have."""
+        self.world: World | None = None
+        self.sampler: Sampler | None = None
+        self._order, self._early, self._pid = order, early, os.getpid()
+        self._variables, self._path = dict(os.environ), list(sys.path)
+        self._check_at: float | None = None
+        if os.environ["RANK"] == "0":
+            self._check_at = time.monotonic() + _SETTLED_S
+        self._handlers: set[CodeType] = set()
+        self._stuck_since: float | None = None
+        self._at_work = threading.Lock()
+        in_hidden_thread(self._run)
+
+    def script_ended(self, succeeded: bool) -> None:
+        if os.getpid() == self._pid:
+            with ignoring(Exception):
+                self._check_set_up(expects_group=succeeded)
+
+    def stop(self) -> None:
+        """Keep the thread out of torch from now on. Python's exit would abort it in there."""
+        self._at_work.acquire(timeout=_STOP_S)
+
+    def _run(self) -> None:
+        agent_pipe.tell(protocol.Watching(threading.get_native_id()))
+        poll, decoder, dice = select.poll(), wire.Decoder(), random.Random()
+        for from_agent in agent_pipe.descriptors()[:1]:
+            poll.register(from_agent, select.POLLIN)
+        while True:
+            ready = poll.poll(dice.uniform(0.5, 1.5) * _SAMPLE_S * 1000)
+            with self._at_work, ignoring(Exception):
+                for descriptor, event in ready:
+                    if event == select.POLLIN and agent_pipe.is_connected():
+                        for request in decoder.feed(os.read(descriptor, 1 << 16)):
+                            agent_pipe.tell(self._describe(request.rank))
+                    else:  # The agent is gone, or the script has closed our files.
+                        poll.unregister(descriptor)
+                self._look()
+
+    def _look(self) -> None:
+        self._note_handlers()
+        if self._check_at and time.monotonic() > self._check_at:
+            self._check_set_up(expects_group=True)
+        if self.sampler:
+            frames = stacks.as_frames(stacks.main_thread_steps())
+            if sample := self.sampler.sample(frames):
+                agent_pipe.tell(sample)
+            self._check_stuck_error(frames, self.sampler.communicated_at)
+
+    def _describe(self, rank: int) -> protocol.RankStack:
+        self._note_handlers()
+        steps = stacks.main_thread_steps()
+        frames = stacks.as_frames(steps)
+        return protocol.RankStack(
+            rank=rank,
+            frames=frames,
+            handling=_handled_error(),
+            calls=torch_private.calls_issued() if self.world else {},
+            uses_gpu=bool(self.world and sys.modules["torch"].cuda.is_initialized()),
+            in_handler=any(code in self._handlers for code, _ in steps),
+        )
+
+    def _note_handlers(self) -> None:
+        """Remember the code of each handler, since one may replace itself as it begins."""
+        for number in _USUAL_SIGNALS:
+            handler: Any = signal.getsignal(number)
+            while isinstance(handler, functools.partial):
+                handler = handler.func
+            if callable(handler):
+                for function in (handler, type(handler).__call__):
+                    if isinstance(code := getattr(function, "__code__", None), CodeType):
+                        self._handlers.add(code)
+
+    def _check_stuck_error(self, frames: protocol.Frames, communicated_at: float) -> None:
+        """Warn once of an error whose `finally` or `except` block waits for the other ranks."""
+        is_stuck = time.monotonic() > communicated_at + _STUCK_S and stacks.waits_for_peers(frames)
+        if is_stuck and self._stuck_since != communicated_at:
+            self._stuck_since = communicated_at
+            if self.world and (error := _handled_error()):
+                warn(
+                    f"rank {self.world.config.rank} on {os.uname().nodename} {error.summary}, and "
+                    f"has waited {_STUCK_S} s in {frames[-1][2]} while handling that. It goes on; "
+                    "--timeout or --stall-timeout would end it."
+                )
+
+    def _check_set_up(self, expects_group: bool) -> None:
+        """Warn, once and on rank 0, of what the scan of the script may have got wrong."""
+        if not self._check_at:
+            return
+        self._check_at, world = None, self.world
+        size, expected = int(self._variables["WORLD_SIZE"]), self._order.group_expected
+        if expects_group and expected and size > 1 and not (world and world.has_met_peers()):
+            warn(
+                f"the group was left to the script ({expected}), but none has started, so {size} "
+                "copies run alone. To have it started for them, use --init always."
+            )
+        for name, _ in dict(os.environ).items() - self._variables.items():
+            if self._early and is_set_too_late(name):
+                warn(f"the script set {name} after torch was preloaded. Use --start spawn.")
+            elif world and world.took_gpu_first and name in VISIBILITY_VARIABLES:
+                warn(f"the script set {name} too late: its GPU was in use. Use --init never.")
+        for folder in set(sys.path) - set(self._path) if self._early else ():
+            names = os.listdir(folder) if os.path.isdir(folder) else []
+            for name in {name.removesuffix(".py") for name in names}.intersection(self._early):
+                warn(f"{name} was preloaded, so that in {folder} is not used. Use --start spawn.")
+
+
+def _handled_error() -> protocol.RankExit | None:
+    """Describe the exception that the main thread is handling, if there is one."""
+    error: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = error[1] if isinstance(error, tuple) else error  # It is a tuple before Python 3.12.
+    with ignoring(Exception):
+        return None if error is None else exit_record.describe_handled(error)
+    return None

@@ -1,0 +1,164 @@
+"""Do the script's first imports in the preloader, and check that a fork after them is safe."""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import sys
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from importlib import import_module
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import NamedTuple
+
+from ddplaunch.base.debug import ignoring
+from ddplaunch.detect.top_imports import Import
+from ddplaunch.plan.start import Preload
+from ddplaunch.rank.hooks.after_fork import after_fork
+from ddplaunch.rank.hooks.main_module import is_provided_by
+
+_HARMLESS_THREAD = "jemalloc_bg_thd"  # pyarrow's allocator stops using it in a forked child
+_NAMING_S = 0.2  # for a new thread to name itself
+
+
+class Imported(NamedTuple):
+    """What the imports have left behind."""
+
+    output: Mapping[int, bytes] = {}  # by stream; each rank prints it, as its own import would
+    variables: Collection[str] = ()  # those that they have set
+    early: Collection[str] = ()  # the packages that are loaded sooner than the script would
+
+
+class Unsafe(Exception):
+    """An import has spoiled this process. `preload` is the plan for a fresh one."""
+
+    def __init__(self, preload: Preload) -> None:
+        self.preload = preload
+
+
+def import_all(preload: Preload, folder: str) -> Imported:
+    """Carry out the plan's imports in their order. `folder` is the script's."""
+    variables, early = dict(os.environ), set[str]()
+    guard = _ProjectGuard(folder, preload.named)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), guard)
+    with _captured_output() as output:
+        for position, wanted in enumerate(preload.imports):
+            before = set(sys.modules)
+            if problem := _import(wanted, guard, preload.named):
+                raise Unsafe(_without(preload, position, problem))
+            if wanted.early:
+                early.update(filter(str.isidentifier, sys.modules.keys() - before), [wanted.module])
+    sys.meta_path.remove(guard)
+    if "torch" in sys.modules:
+        import_module("ddplaunch.rank.start.set_up")
+    changed = {name for name, _ in variables.items() ^ os.environ.items()}
+    return Imported(output, changed, early)
+
+
+def _without(preload: Preload, position: int, problem: str) -> Preload:
+    """Drop the import at `position`, and those after it, which may depend on it."""
+    module = preload.imports[position].module
+    left = {module: f"importing {module} {problem}"}
+    for later in preload.imports[position + 1 :]:
+        left.setdefault(later.module, f"it comes after {module}")
+    kept = preload.imports[:position]
+    if not any(each.module.partition(".")[0] == "torch" for each in kept):
+        return preload._replace(imports=(), reason=left[module], left={})
+    return preload._replace(imports=kept, left={**left, **preload.left})
+
+
+def _import(wanted: Import, guard: "_ProjectGuard", named: Sequence[str]) -> str | None:
+    """Run one import, and say what is wrong with forking after it, if anything."""
+    members = ", ".join(wanted.members)
+    text = f"from {wanted.module} import {members}" if members else f"import {wanted.module}"
+    # It runs as the script's own line, which a warning may name.
+    code = compile("\n" * (wanted.line - 1) + text, wanted.path, "exec")
+    is_untested = f"{wanted.module}.".startswith(tuple(f"{name}." for name in named))
+    generators = _generator_states()
+    try:
+        exec(code, {"__name__": wanted.importer, "__file__": wanted.path})
+        has_seeded = is_untested and not generators.items() <= _generator_states().items()
+        after_fork()  # A release that has moved one of its names should fail here, not in a rank.
+    except BaseException as error:
+        return guard.problem or f"raises {type(error).__name__}"
+    if has_seeded:
+        return "uses a global random generator"
+    if _cuda_has_started():
+        return "starts CUDA"
+    return guard.problem or ("starts a thread" if _has_other_threads() else None)
+
+
+class _ProjectGuard:
+    """Stops a package from importing a file of the project, which each rank must run itself."""
+
+    def __init__(self, folder: str, named: Sequence[str]) -> None:
+        self._folder = folder
+        self._allowed = {name.partition(".")[0] for name in named}
+        self.problem: str | None = None
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if path is None and name not in self._allowed and is_provided_by(self._folder, name):
+            self.problem = f"would load the project's own {name}"
+            raise ImportError(self.problem)
+
+
+@contextlib.contextmanager
+def _captured_output() -> Iterator[dict[int, bytes]]:
+    output: dict[int, bytes] = {}
+    originals = {stream: os.dup(stream) for stream in (1, 2)}
+    for stream in originals:
+        with open(os.memfd_create("ddplaunch-imports"), "wb") as file:
+            os.dup2(file.fileno(), stream)
+    try:
+        yield output
+    finally:
+        for stream, original in originals.items():
+            output[stream] = os.pread(stream, os.fstat(stream).st_size, 0)
+            os.dup2(original, stream)
+            os.close(original)
+
+
+def _generator_states() -> dict[str, bytes]:
+    """Return the state of each global generator that is loaded. A rank would reseed them."""
+    states = {}
+    for name, getter in (("random", "getstate"), ("numpy.random", "get_state")):
+        if module := sys.modules.get(name):
+            states[name] = pickle.dumps(getattr(module, getter)())
+    if torch := sys.modules.get("torch"):
+        state = torch.default_generator.get_state()
+        states["torch"] = ctypes.string_at(state.data_ptr(), state.numel())
+    return states
+
+
+def _cuda_has_started() -> bool:
+    """Tell whether CUDA has started, after which no forked child can use it."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return True
+    if b"/libcuda.so" not in Path("/proc/self/maps").read_bytes():
+        return False
+    with ignoring(OSError, AttributeError):
+        # This call starts nothing, and fails until somebody has called cuInit.
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+    return False
+
+
+def _has_other_threads() -> bool:
+    """Tell whether there are threads, which a forked child would lack."""
+
+    def others() -> bool:
+        for thread in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
+            with ignoring(OSError):
+                if Path(f"/proc/self/task/{thread}/comm").read_text().strip() != _HARMLESS_THREAD:
+                    return True
+        return False
+
+    if others():  # A library that is ready for a fork, as OpenBLAS is, ends its threads before one.
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+    give_up_at = time.monotonic() + _NAMING_S
+    while (found := others()) and time.monotonic() < give_up_at:
+        time.sleep(0.005)
+    return found

@@ -1,1 +1,0 @@
-"""Start agents where no scheduler does: inside a container, or on other hosts over ssh."""

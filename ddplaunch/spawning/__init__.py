@@ -1,1 +1,0 @@
-"""spawn(): in its caller, in its launcher and in its ranks."""
