@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from ddplaunch.launch.spawn import spawn
     from ddplaunch.rank.api.checkpoints import load_checkpoint, save_checkpoint
     from ddplaunch.rank.api.context import Context, init
-    from ddplaunch.rank.api.groups import group
     from ddplaunch.rank.api.messages import recv, send
+    from ddplaunch.rank.api.peers import group
 
 __all__ = [
     "Context",
@@ -29,7 +29,7 @@ _HOMES = {
     "Context": "rank.api.context",
     "LaunchError": "base.errors",
     "RankError": "base.errors",
-    "group": "rank.api.groups",
+    "group": "rank.api.peers",
     "init": "rank.api.context",
     "load_checkpoint": "rank.api.checkpoints",
     "recv": "rank.api.messages",

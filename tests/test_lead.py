@@ -12,11 +12,12 @@ from ddplaunch.comms import protocol
 from ddplaunch.lead.attempt_state import Limits
 from ddplaunch.lead.events import Tick
 from ddplaunch.lead.membership import Roster
+from ddplaunch.lead.next_step import Situation, next_step
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
-from ddplaunch.plan.next_step import RequeueFacts, Situation, decide_requeue, next_step
+from ddplaunch.plan.requeue import RequeueFacts, decide
 from ddplaunch.report.text import describe_run
 from ddplaunch.schedulers.interface import Advice
 
@@ -121,7 +122,7 @@ def test_restart_that_waits_for_the_old_store_ends_by_its_deadline_or_a_signal(e
     ],
 )
 def test_why_a_job_is_requeued(facts, reason):
-    assert decide_requeue(facts) == reason
+    assert decide(facts) == reason
 
 
 @pytest.mark.parametrize(("third_answers", "blamed"), [(True, "b"), (False, "a")])

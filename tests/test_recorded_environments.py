@@ -8,7 +8,7 @@ from support.processes import ROOT
 from ddplaunch import schedulers
 from ddplaunch.base.errors import UsageError
 from ddplaunch.base.options import read_options
-from ddplaunch.comms.rendezvous.facts import describe_member
+from ddplaunch.comms.rendezvous.member import describe_member
 from ddplaunch.detect.machine import Machine, read_gpus
 from ddplaunch.plan.assign import Site, assign
 from ddplaunch.plan.devices import plan_devices

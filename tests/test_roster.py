@@ -14,8 +14,8 @@ from ddplaunch.comms import protocol
 from ddplaunch.comms.protocol import RankExit
 from ddplaunch.lead import events
 from ddplaunch.lead.attempt_state import Limits
+from ddplaunch.lead.changes import suspect
 from ddplaunch.lead.membership import Roster
-from ddplaunch.lead.node_faults import suspect
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member

@@ -12,10 +12,9 @@ from ddplaunch.base.options import Recovery
 from ddplaunch.base.processes import INTERRUPT_SIGNALS, signal_name
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms.console import Console
-from ddplaunch.plan.next_step import RequeueFacts, decide_requeue
-from ddplaunch.report.observer import Observer
+from ddplaunch.plan.requeue import RequeueFacts, decide
 from ddplaunch.report.report_json import amend_report
-from ddplaunch.report.result import RunResult
+from ddplaunch.report.result import Observer, RunResult
 from ddplaunch.report.text import describe_run
 from ddplaunch.schedulers import requeue
 from ddplaunch.schedulers.interface import Allocation
@@ -60,7 +59,7 @@ class Finish:
         if result.terminated and not result.requeue and not handed_over:
             ending = await in_thread(self._allocation.job.why_ending)
             facts = RequeueFacts(self._recovery.requeue_on, signals=[signal.SIGTERM], ending=ending)
-            result = result._replace(requeue=bool(decide_requeue(facts)))
+            result = result._replace(requeue=bool(decide(facts)))
         flushed = await console.flush(_FLUSH_S if result.requeue else 1)
         if handed_over and (flushed or not result.requeue):
             return result

@@ -11,8 +11,8 @@ from ddplaunch.agent.supervisor import Supervisor
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.threads import in_thread
 from ddplaunch.lead.attempt_state import REAP_S
-from ddplaunch.plan.next_step import RequeueFacts, decide_requeue
 from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.requeue import RequeueFacts, decide
 from ddplaunch.schedulers import requeue
 
 _LEAD_TIME_S = 10
@@ -74,7 +74,7 @@ class LeadLossReporter:
         def say(text: str) -> None:
             self._append(f"ddplaunch: {text}")
 
-        is_due = decide_requeue(RequeueFacts(signals=self._signals.stops, abandoned=True))
+        is_due = decide(RequeueFacts(signals=self._signals.stops, abandoned=True))
         if not is_due or requeue.carry_out(self._allocation, self._recovery, progressed, say):
             self._allocation.job.cancel()
 

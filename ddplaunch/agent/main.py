@@ -21,20 +21,19 @@ from ddplaunch.base.processes import SHELL_VARIABLE, WARNING_SIGNALS, allow_many
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import control, protocol
 from ddplaunch.comms.console import Console
-from ddplaunch.comms.rendezvous.facts import describe_member
 from ddplaunch.comms.rendezvous.join import Meeting, attend, rejoin
 from ddplaunch.comms.rendezvous.link import Link, LinkLost
+from ddplaunch.comms.rendezvous.member import describe_member
 from ddplaunch.comms.rendezvous.server import Gathered
 from ddplaunch.lead import blame
 from ddplaunch.lead.driver import Driver
 from ddplaunch.lead.membership import Roster
 from ddplaunch.plan.assign import Assignment
-from ddplaunch.plan.next_step import RequeueFacts, decide_requeue
 from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.requeue import RequeueFacts, decide
 from ddplaunch.plan.start_line import start_line
-from ddplaunch.report.observer import Observer
 from ddplaunch.report.report_json import write_report
-from ddplaunch.report.result import AttemptResult, RunResult
+from ddplaunch.report.result import AttemptResult, Observer, RunResult
 from ddplaunch.report.text import describe_run
 
 _LAST_WORD_S = 5
@@ -216,7 +215,7 @@ class _Agent(_Member):
         )
         # The lead knew of all progress, but this node knows only of its own ranks'.
         result = result._replace(progressed=not self._attempt or self._has_progressed())
-        if is_heard and decide_requeue(facts):
+        if is_heard and decide(facts):
             result = result._replace(requeue=True, leave_out=[met.lead_host])
         if silent:
             await reporter.leave_lead_time()

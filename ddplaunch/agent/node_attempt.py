@@ -11,10 +11,9 @@ from typing import Any
 
 import psutil
 
-from ddplaunch.agent.loader_stacks import with_worker
 from ddplaunch.agent.output import Output, plan_routes
 from ddplaunch.agent.progress import NodeProgress
-from ddplaunch.agent.rank_process import Rank
+from ddplaunch.agent.rank_process import Rank, with_worker
 from ddplaunch.agent.stopping import stop_rank
 from ddplaunch.agent.supervisor import Supervisor
 from ddplaunch.base import wire

@@ -11,11 +11,13 @@ from ddplaunch.agent.output import Output
 from ddplaunch.agent.rank_exit import exit_of_code, in_light_of_output, nccl_victim
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
-from ddplaunch.base.processes import STACK_SIGNAL
-from ddplaunch.comms import protocol
+from ddplaunch.base.processes import STACK_SIGNAL, live_descendants
+from ddplaunch.base.threads import in_thread
+from ddplaunch.comms import control, protocol
 from ddplaunch.comms.protocol import RankExit, RankStack
-from ddplaunch.comms.stacks import parse_dump
+from ddplaunch.comms.stacks import WORKER_LOOP, is_ours, parse_dump
 
+_WORKER_S = 0.1
 _DUMP_BYTES = 1 << 18
 _ANSWER_S, _PATIENT_S = 0.3, 1
 _DUMP_TICK_S, _DUMP_TICKS = 0.03, 15
@@ -212,3 +214,25 @@ class Rank:
         self._messages.close()
         self._dumps.close()
         os.close(self._to_rank)
+
+
+async def with_worker(stack: RankStack, pid: int | None) -> RankStack:
+    files = [frame[0] for frame in stack.frames]
+    if not pid or not any(file.endswith("/utils/data/dataloader.py") for file in files):
+        return stack
+    return stack._replace(frames=[*stack.frames, *await in_thread(lambda: _busy_worker(pid))])
+
+
+def _busy_worker(rank_pid: int) -> protocol.Frames:
+    for process in live_descendants(rank_pid):
+        answer = control.ask(control.worker_socket(process.pid), protocol.WantStack(0), _WORKER_S)
+        frames = answer.frames if isinstance(answer, RankStack) else []
+        # A forked worker's stack begins with its parent's.
+        starts = [
+            n
+            for n, (file, _, name) in enumerate(frames)
+            if name == WORKER_LOOP and not is_ours(file)
+        ]
+        if starts and (own := frames[starts[-1] :])[1:] and "/multiprocessing/" not in own[1][0]:
+            return own
+    return []

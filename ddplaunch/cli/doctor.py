@@ -17,7 +17,7 @@ from ddplaunch.cli.parser import launcher_parser, parse
 from ddplaunch.comms import framing
 from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Problem, Record, diagnose, nodes_of
 from ddplaunch.doctor.table import render
-from ddplaunch.launch.container import agent_command
+from ddplaunch.launch.starters import agent_command
 from ddplaunch.plan.shape import Launch, plan_launch
 from ddplaunch.report.result import RunResult
 

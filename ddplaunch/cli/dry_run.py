@@ -10,7 +10,7 @@ from ddplaunch.base.errors import say
 from ddplaunch.base.options import Options, Placement
 from ddplaunch.base.ranges import compress_counts, compress_numbers
 from ddplaunch.comms.preloading import Order
-from ddplaunch.comms.rendezvous.facts import describe_member
+from ddplaunch.comms.rendezvous.member import describe_member
 from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.script import scan
 from ddplaunch.launch.main import through_python_exec

@@ -6,7 +6,10 @@ Ranks compare notes through the store, and every step has a bound, so a hang is 
 import contextlib
 import json
 import os
+import platform
 import re
+import resource
+import shutil
 import sys
 import tempfile
 import time
@@ -23,10 +26,10 @@ from ddplaunch import schedulers
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.base.threads import in_background
+from ddplaunch.detect.interfaces import read_interfaces
 from ddplaunch.detect.machine import read_machine
 from ddplaunch.doctor import traffic
 from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Record, ring_rounds
-from ddplaunch.doctor.health import read_health
 from ddplaunch.rank.api import devices, stores, world
 from ddplaunch.rank.start import exit_record
 
@@ -187,6 +190,24 @@ class Checks:
     def _start_group(self) -> None:
         device = None if self._gpus_work else "cpu"
         ddplaunch.init(self._findings["backend"], self._timeout, device)
+
+
+def read_health(folder: str, token_file: str | None) -> dict[str, Any]:
+    """`token_file` was just made in `folder` by rank 0, if it could write there."""
+    shm_bytes = None
+    with ignoring(OSError):
+        shm_bytes = shutil.disk_usage("/dev/shm").free
+    memlock_bytes, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    sight = "present" if os.path.isdir(folder) else "missing"
+    if token_file and sight == "present":
+        sight = "shared" if os.path.exists(token_file) else "separate"
+    return {
+        "python": platform.python_version(),
+        "interfaces": [each._asdict() for each in read_interfaces() if each.running],
+        "shm_free_bytes": shm_bytes,
+        "memlock_bytes": None if memlock_bytes == resource.RLIM_INFINITY else memlock_bytes,
+        "working_directory": sight,
+    }
 
 
 def _try_gpu(device: torch.device) -> Record:

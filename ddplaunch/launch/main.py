@@ -35,8 +35,7 @@ from ddplaunch.plan.shape import (
     where_starter_is_missing,
 )
 from ddplaunch.plan.start import plan_start
-from ddplaunch.report.observer import Observer
-from ddplaunch.report.result import RunResult
+from ddplaunch.report.result import Observer, RunResult
 
 _NEED_AN_AGENT = (
     *("max-restarts", "log-dir", "tag-output", "tee", "redirects", "local-ranks-filter"),

@@ -19,8 +19,8 @@ from ddplaunch.base.threads import in_background
 from ddplaunch.comms import control
 from ddplaunch.comms.rendezvous.sockets import listen
 from ddplaunch.detect.interfaces import read_interfaces
-from ddplaunch.launch.container import agent_command
 from ddplaunch.launch.ssh_orders import READY_MARK, Beat, HostReady, Prepare, SshPlan, StartAgent
+from ddplaunch.launch.starters import agent_command
 from ddplaunch.plan.network import is_routable
 
 _REPORT_S = 5  # beyond --shutdown-timeout

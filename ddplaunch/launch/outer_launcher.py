@@ -16,8 +16,7 @@ from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import control, framing
 from ddplaunch.comms.console import Console
 from ddplaunch.plan.shape import Launch
-from ddplaunch.report.observer import Observer
-from ddplaunch.report.result import Failure, NodesLost, RunResult
+from ddplaunch.report.result import Failure, NodesLost, Observer, RunResult
 from ddplaunch.schedulers.interface import Starter
 
 _STRAGGLER_S = 6  # after the result; srun would wait for a lost node until Slurm gives it up

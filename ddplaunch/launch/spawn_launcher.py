@@ -20,7 +20,7 @@ from ddplaunch.base.options import OPTIONS, read_options
 from ddplaunch.base.processes import RELAYED_SIGNALS, end_descendants
 from ddplaunch.detect.entry import Entry
 from ddplaunch.launch.main import launch
-from ddplaunch.report.observer import Observer
+from ddplaunch.report.result import Observer
 
 _GRACE_S = 2
 

@@ -1,7 +1,8 @@
 """What the run does when a node is lost, keeps failing, leaves or comes. No I/O and no clock."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 
 from ddplaunch.base.processes import signal_name
 from ddplaunch.base.ranges import compress_hosts
@@ -9,12 +10,50 @@ from ddplaunch.comms import protocol
 from ddplaunch.lead.attempt_state import Attempt, Limits
 from ddplaunch.lead.events import CheckContact, Effect, Send
 from ddplaunch.lead.membership import Lineup, Roster
-from ddplaunch.lead.node_faults import Silences, suspect
 from ddplaunch.plan.members import Member
 from ddplaunch.report.result import Failure, NodesLost, RunResult
 
 _CONTACT_S = 300  # longer than the scheduler's commands may take
 _UPSET = ("stopped", "communication", "early exit")
+
+
+# In the words of CUDA, NCCL and HIP. An illegal access or a failed assert is the script's own.
+_GPU_FAULT = re.compile(
+    r"uncorrectable (ECC|NVLink)|ECC error|\bXid\b|fallen off the bus|GPU is lost|GPU Hang"
+    r"|unspecified launch failure|CUDA (error: )?unknown error|busy or unavailable"
+    r"|GPU requires reset|hardware (stack )?error|cudaError(ECC|Nvlink|Contained)",
+    re.IGNORECASE,
+)
+_TOGETHER_S = 5
+
+
+def suspect(failure: Failure | None, owners: Mapping[int, str]) -> str | None:
+    """The one node on which a crash, a hang or a GPU's error is blamed. `owners` is by rank."""
+    if failure is None or failure.hint in ("node memory", "early return"):  # as on any node
+        return None
+    words = f"{failure.summary}\n{failure.trace.text if failure.trace else ''}"
+    is_its_own = failure.kind in ("signal", "hang", "helper") or _GPU_FAULT.search(words)
+    nodes = {owners[rank] for rank in failure.ranks}
+    return nodes.pop() if is_its_own and len(nodes) == 1 else None
+
+
+class Silences:
+    """When all other hosts fall silent at once, it may be the lead that was cut off."""
+
+    def __init__(self) -> None:
+        self._recent: dict[str, float] = {}
+
+    def note(self, host: str, now: float) -> None:
+        self._recent = {h: at for h, at in self._recent.items() if at > now - _TOGETHER_S}
+        self._recent[host] = now
+
+    def forget(self) -> None:
+        self._recent.clear()
+
+    @property
+    def hosts(self) -> int:
+        """How many fell silent together with the last."""
+        return len(self._recent)
 
 
 def _named(members: Sequence[Member]) -> str:

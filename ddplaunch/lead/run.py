@@ -13,8 +13,9 @@ from ddplaunch.lead.attempt_state import Attempt, Limits, Node, Phase
 from ddplaunch.lead.changes import NodeChanges
 from ddplaunch.lead.events import Effect, Event, Say
 from ddplaunch.lead.membership import Lineup, Roster
+from ddplaunch.lead.next_step import Situation, next_step
 from ddplaunch.plan.assign import Site
-from ddplaunch.plan.next_step import RequeueFacts, Situation, next_step
+from ddplaunch.plan.requeue import RequeueFacts
 from ddplaunch.report.result import AttemptResult, Failure, NodeEvent, RunResult
 
 SAME_SIGNAL_S = 2  # a scheduler signals every node at once; that is one signal, not many

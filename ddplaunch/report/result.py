@@ -1,6 +1,6 @@
 """The record of a run. The text, report.json, the requeue, spawn() and the doctor all read it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from ddplaunch.base.errors import LaunchError
@@ -119,3 +119,19 @@ class RunResult(NamedTuple):
         """All that the text needs, in a size that does not grow with ranks or restarts."""
         last = [each._replace(hosts=()) for each in self.attempts[-1:]]
         return self._replace(attempts=last, events=())
+
+
+class Observer:
+    """This one keeps no record."""
+
+    def began(self, warn: Callable[[str], None]) -> None:
+        """Note that the agents or the preloader are on their way."""
+
+    def restarted(self, restarts: int) -> None:
+        """Note a restart. Only the lead calls this."""
+
+    def finish_warning(self) -> None:
+        """Wait briefly for any warning that is due, since the report must be the last word."""
+
+    def ended(self, result: RunResult) -> None:
+        """Note the result, in the process that prints the report; again if the result changes."""

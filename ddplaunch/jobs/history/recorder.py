@@ -18,8 +18,7 @@ from ddplaunch.detect.entry import Entry
 from ddplaunch.jobs.history import by_hand, records, start_warnings
 from ddplaunch.jobs.history.records import JobFolder, JobRecord, LaunchRecord
 from ddplaunch.jobs.jobfile import placeholders, snapshot_paths
-from ddplaunch.report.observer import Observer
-from ddplaunch.report.result import RunResult
+from ddplaunch.report.result import Observer, RunResult
 from ddplaunch.report.text import describe_run
 from ddplaunch.schedulers.interface import Advice
 from ddplaunch.schedulers.slurm import queue

@@ -17,9 +17,9 @@ from ddplaunch.comms import protocol
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE
 from ddplaunch.rank import agent_pipe
 from ddplaunch.rank.api import devices, stores, world
-from ddplaunch.rank.api.stop import Stopper, ask_agent
 from ddplaunch.rank.hooks import agentless, excepthook, signal_handlers
 from ddplaunch.rank.hooks.debug_checks import install_checks
+from ddplaunch.rank.hooks.stop_request import Stopper, ask_agent
 
 _context: "Context | None" = None
 

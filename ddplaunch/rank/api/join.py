@@ -16,9 +16,8 @@ from ddplaunch.base.errors import LaunchError, say
 from ddplaunch.base.options import read_options
 from ddplaunch.base.threads import in_background
 from ddplaunch.comms import protocol
-from ddplaunch.comms.rendezvous.facts import describe_member
 from ddplaunch.comms.rendezvous.join import attend
-from ddplaunch.comms.rendezvous.member import receive
+from ddplaunch.comms.rendezvous.member import describe_member, receive
 from ddplaunch.plan.assign import Assignment, assign
 from ddplaunch.plan.environment import DEBUG_VARIABLES, RUN_ID_VARIABLE
 from ddplaunch.plan.prepare import Setup, prepare

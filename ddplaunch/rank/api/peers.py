@@ -1,7 +1,9 @@
 """Agree with the other ranks through a store, whoever started the process group."""
 
 import json
+import operator
 import os
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 
 from ddplaunch import schedulers
 from ddplaunch.base.errors import LaunchError
+from ddplaunch.plan.groups import GroupRequest, plan_groups
 from ddplaunch.rank.api import stores, world
 from ddplaunch.rank.hooks import excepthook, torch_private
 
@@ -78,3 +81,31 @@ def own_device() -> torch.device:
     if torch.cuda.is_initialized() or (dist.is_initialized() and dist.get_backend() == "nccl"):
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def group(ranks: Iterable[int]) -> dist.ProcessGroup | None:
+    """Return the group of `ranks`. Every rank must call this, each with its own group's ranks.
+
+    A rank that is in no group passes an empty list, and gets None.
+    """
+    job = in_group("group")
+    try:
+        request = GroupRequest([operator.index(rank) for rank in ranks])
+    except TypeError:
+        raise LaunchError(
+            f"group was given {ranks!r}. Pass a list of ranks, as in [0, 3]."
+        ) from None
+    if world.entered:
+        request = GroupRequest(
+            request.ranks, world.entered.config.node_rank, world.entered.config.gpu_id
+        )
+    own = None
+    # torch numbers groups by counting calls, so every rank has to make each of them.
+    for members, backend in plan_groups(
+        [GroupRequest(*fields) for fields in job.gather("group", request)]
+    ):
+        made = dist.new_group(list(members), job.store.timeout, backend)
+        if job.rank in members:
+            own = made
+    job.gather("group", None)  # else a rank could leave while its peers are still connecting to it
+    return own

@@ -24,8 +24,9 @@ def _callbacks(package: str) -> list[Any]:
     if not agent_pipe.is_connected():
         return []
     # Lightning loads this file in every process, so the rest waits until there is an agent.
-    from ddplaunch.rank.api import stop, world
+    from ddplaunch.rank.api import world
     from ddplaunch.rank.frameworks import stopping
+    from ddplaunch.rank.hooks.stop_request import Stopper
 
     lightning: Any = import_module(package)
     try:
@@ -38,7 +39,7 @@ def _callbacks(package: str) -> list[Any]:
     stopping.check_version("Lightning", lightning.__version__, ["2"])
 
     class SaveAndRequeue(lightning.Callback):  # type: ignore[misc]
-        _stopper: stop.Stopper | None = None
+        _stopper: Stopper | None = None
 
         def on_fit_start(self, trainer: Any, _: object) -> None:
             self._scripts_term = signal.getsignal(signal.SIGTERM)

@@ -10,7 +10,7 @@ from ddplaunch.base.processes import WARNING_SIGNALS
 from ddplaunch.comms import protocol
 from ddplaunch.rank import agent_pipe
 from ddplaunch.rank.api import world
-from ddplaunch.rank.api.stop import Stopper
+from ddplaunch.rank.hooks.stop_request import Stopper
 
 
 def warn(text: str) -> None:

@@ -8,17 +8,16 @@ from typing import Any
 from ddplaunch.comms import protocol
 from ddplaunch.rank import agent_pipe
 from ddplaunch.rank.api import world
-from ddplaunch.rank.api.stop import Stopper
 from ddplaunch.rank.frameworks import stopping
+from ddplaunch.rank.hooks.stop_request import Stopper
 
 
-def install() -> None:
-    """Once transformers.trainer is imported. Every Trainer starts with its DEFAULT_CALLBACKS."""
+def make_callback(trainer: Any) -> type | None:
+    """Build the callback for this `transformers.trainer` module, or warn if it cannot take one."""
     version = getattr(sys.modules["transformers"], "__version__", "")
-    trainer: Any = sys.modules["transformers.trainer"]
     if not hasattr(trainer, "DEFAULT_CALLBACKS") or not hasattr(trainer, "TrainerCallback"):
         stopping.warn(f"the Trainer of transformers {version} will not save when it is warned.")
-        return
+        return None
     stopping.check_version("transformers", version, ["5"])
 
     class SaveAndRequeue(trainer.TrainerCallback):  # type: ignore[misc]
@@ -45,7 +44,7 @@ def install() -> None:
 
         on_epoch_end = on_step_begin
 
-    trainer.DEFAULT_CALLBACKS.append(SaveAndRequeue)
+    return SaveAndRequeue
 
 
 def _check_resumed(folder: str, step: int) -> None:

@@ -15,6 +15,13 @@ def only_prints() -> bool:
     return any(sys.excepthook is hook for hook in PRINTING_HOOKS)
 
 
+def report_uncaught(error: BaseException, is_shown: bool) -> None:
+    """Do what Python does with an uncaught exception, but do not print one that a report shows."""
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    if not (is_shown and only_prints()):
+        sys.excepthook(type(error), error, error.__traceback__)
+
+
 @functools.cache
 def hide_our_tracebacks() -> None:
     """Where there is no agent, print an error of ours as its message, which says all there is."""

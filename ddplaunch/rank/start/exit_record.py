@@ -35,9 +35,7 @@ def announce(error: BaseException) -> int:
             say(f"error: {error}")
     else:
         _drop_our_frames(error)
-        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
-        if not told or not excepthook.only_prints():
-            sys.excepthook(type(error), error, error.__traceback__)
+        excepthook.report_uncaught(error, is_shown=told)
     return exit.status
 
 

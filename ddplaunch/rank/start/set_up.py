@@ -5,8 +5,7 @@ import os
 from ddplaunch.comms.preloading import Order
 from ddplaunch.rank import agent_pipe
 from ddplaunch.rank.api import devices, world
-from ddplaunch.rank.frameworks import transformers
-from ddplaunch.rank.hooks import debug_checks, loader_workers, progress
+from ddplaunch.rank.hooks import debug_checks, loader_workers, progress, trainer_callback
 from ddplaunch.rank.hooks.after_import import after_import
 from ddplaunch.rank.hooks.monitor import RankMonitor
 from ddplaunch.rank.hooks.teardown import Teardown
@@ -22,7 +21,7 @@ def set_up(order: Order, forked: bool, monitor: RankMonitor | None, teardown: Te
         monitor.sampler = progress.Sampler(current)
         loader_workers.install(watched=True)
     if order.descriptors and "time-limit" in current.config.recovery.requeue_on:
-        after_import("transformers.trainer", transformers.install)
+        after_import("transformers.trainer", trainer_callback.install)
     if current.config.debug:
         debug_checks.install_checks()
     if order.group == "ours":

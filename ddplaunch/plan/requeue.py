@@ -1,4 +1,4 @@
-"""Decide what follows an attempt: the run finishes, restarts, changes its nodes, or is requeued."""
+"""Decide whether a job is requeued, and why. `schedulers/requeue.py` then does it."""
 
 from collections.abc import Collection
 from typing import Literal, NamedTuple
@@ -7,7 +7,6 @@ from ddplaunch.base.processes import INTERRUPT_SIGNALS
 from ddplaunch.report.result import FailureKind
 from ddplaunch.schedulers.interface import Ending
 
-Step = Literal["finish", "restart", "change nodes", "requeue"]
 Reason = Literal["asked", "owed", "abandoned", "time-limit", "hang", "lost-node"]
 _FAULTS: dict[FailureKind | None, Reason] = {"hang": "hang", "lost node": "lost-node"}
 
@@ -23,7 +22,7 @@ class RequeueFacts(NamedTuple):
     abandoned: bool = False  # the job's script was lost with its node, but the job is left running
 
 
-def decide_requeue(facts: RequeueFacts) -> Reason | None:
+def decide(facts: RequeueFacts) -> Reason | None:
     """Return why the job is to be requeued, or None if it is not."""
     interrupted = any(number in INTERRUPT_SIGNALS for number in facts.signals)
     # Ranks that leave for a requeue may upset the others. A fault of a rank's own is not excused.
@@ -40,22 +39,3 @@ def decide_requeue(facts: RequeueFacts) -> Reason | None:
         return "abandoned"
     fault = _FAULTS.get(facts.failure)
     return fault if fault in facts.requeue_on else None
-
-
-class Situation(NamedTuple):
-    facts: RequeueFacts
-    nodes_ready: bool  # there are enough, and all have ended this attempt's ranks
-    restarts_left: int
-    other_nodes_help: bool = False  # it ended because of a node that is now to go, or to come
-
-
-def next_step(now: Situation) -> Step:
-    facts, reason = now.facts, decide_requeue(now.facts)
-    may_go_on = now.nodes_ready and not facts.signals
-    if may_go_on and now.other_nodes_help:
-        return "change nodes"
-    if reason == "asked":
-        return "requeue"
-    if may_go_on and facts.failure not in (None, "refused") and now.restarts_left > 0:
-        return "restart"
-    return "requeue" if reason else "finish"

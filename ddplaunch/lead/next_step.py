@@ -1,0 +1,26 @@
+"""Decide what follows an attempt: the run finishes, restarts, changes its nodes, or is requeued."""
+
+from typing import Literal, NamedTuple
+
+from ddplaunch.plan.requeue import RequeueFacts, decide
+
+Step = Literal["finish", "restart", "change nodes", "requeue"]
+
+
+class Situation(NamedTuple):
+    facts: RequeueFacts
+    nodes_ready: bool  # there are enough, and all have ended this attempt's ranks
+    restarts_left: int
+    other_nodes_help: bool = False  # it ended because of a node that is now to go, or to come
+
+
+def next_step(now: Situation) -> Step:
+    facts, reason = now.facts, decide(now.facts)
+    may_go_on = now.nodes_ready and not facts.signals
+    if may_go_on and now.other_nodes_help:
+        return "change nodes"
+    if reason == "asked":
+        return "requeue"
+    if may_go_on and facts.failure not in (None, "refused") and now.restarts_left > 0:
+        return "restart"
+    return "requeue" if reason else "finish"
