@@ -15,7 +15,7 @@ PARTS = (
     "recovery",
     "status",
     "on_slurm",
-    "roll_call",
+    "rendezvous",
     "messages",
 )
 CHART = Path(__file__).parents[1] / "docs/speed.svg"

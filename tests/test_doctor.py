@@ -94,7 +94,7 @@ def test_gpus_that_torch_cannot_use_are_named_and_the_network_is_still_tested(cl
 
 
 @pytest.mark.parametrize("line", ["ddplaunch doctor", "srun ddplaunch doctor"])
-def test_failed_roll_call_is_a_problem_with_its_fix(cluster, line):
+def test_failed_rendezvous_is_a_problem_with_its_fix(cluster, line):
     cluster.filter("gpu09", *SPARE_SLURM, "tcp flags syn / syn,ack reject with tcp reset")
     (problem,) = in_job(cluster, "-N2 -w gpu08,gpu09", line)["problems"]
     assert problem["text"].startswith("no network joins all nodes")

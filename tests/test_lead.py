@@ -11,7 +11,7 @@ from support.simulation import Simulation
 from ddplaunch.comms import protocol
 from ddplaunch.lead.attempt_state import Limits
 from ddplaunch.lead.events import Tick
-from ddplaunch.lead.membership import Roster
+from ddplaunch.lead.membership import Membership
 from ddplaunch.lead.next_step import Situation, next_step
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
@@ -96,7 +96,7 @@ def test_hang_is_requeued_once_the_restarts_are_used_up(failure, restarts_left, 
 )
 def test_restart_that_waits_for_the_old_store_ends_by_its_deadline_or_a_signal(event, at, kind):
     site = Site("run", "launch", "", 0, {"a": InterfaceSettings("lo", {})})
-    run = Run(Roster([Member("a", "a", "a", 1, [None])], None), site, Limits(30, 30, 1), 0, 0)
+    run = Run(Membership([Member("a", "a", "a", 1, [None])], None), site, Limits(30, 30, 1), 0, 0)
     run.handle(protocol.RankEnded(0, protocol.RankExit(0, "error", 1)), 1, "a")
     run.handle(protocol.Done(0), 2, "a")
     assert (run.attempt.number, run.deadline, run.result) == (1, 32, None)
@@ -129,7 +129,7 @@ def test_why_a_job_is_requeued(facts, reason):
 def test_lead_that_hears_from_no_other_node_blames_itself(third_answers, blamed):
     members = [Member(host, host, host, 3, [None]) for host in "abc"]
     site = Site("run", "launch", "", 0, dict.fromkeys("abc", InterfaceSettings("lo", {})))
-    run = Run(Roster(members, None), site, Limits(30, 30, 0), 0, 0)
+    run = Run(Membership(members, None), site, Limits(30, 30, 0), 0, 0)
     run.handle(protocol.Lost(silent=True), 40, "b")
     run.handle(protocol.Done(0), 41, "a")
     run.handle(protocol.Done(0) if third_answers else protocol.Lost(silent=True), 41, "c")

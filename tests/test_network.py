@@ -269,7 +269,7 @@ def test_one_node_job_listens_on_loopback_only(cluster, tmp_path, command):
             time.sleep(0.05)
         """,
     )
-    # The second task comes late, so that the roll call's own port is seen too.
+    # The second task comes late, so that the rendezvous's own port is seen too.
     late = 'sh -c \'until [ $SLURM_PROCID = 0 -o -e come ]; do sleep 0.05; done; exec "$0" "$@"\' '
     line = shell(*command.split(), script).replace("srun ", f"srun {late}")
     job = cluster.submit("-N1 -n2 -w gpu08", line, ".")

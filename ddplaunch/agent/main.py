@@ -17,7 +17,7 @@ from ddplaunch.agent.signals import Signals
 from ddplaunch.agent.supervisor import Supervisor
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
-from ddplaunch.base.processes import SHELL_VARIABLE, WARNING_SIGNALS, allow_many_files, signal_name
+from ddplaunch.base.processes import OUTER_VARIABLE, WARNING_SIGNALS, allow_many_files, signal_name
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import control, protocol
 from ddplaunch.comms.console import Console
@@ -27,7 +27,7 @@ from ddplaunch.comms.rendezvous.member import describe_member
 from ddplaunch.comms.rendezvous.server import Gathered
 from ddplaunch.lead import blame
 from ddplaunch.lead.driver import Driver
-from ddplaunch.lead.membership import Roster
+from ddplaunch.lead.membership import Membership
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.requeue import RequeueFacts, decide
@@ -91,7 +91,7 @@ class _Member:
             return RunResult.of_error(error)
         except asyncio.CancelledError:
             number = self._signals.stops[-1]
-            error_text = f"{signal_name(number)} ended the roll call on {setup.host}. Start again."
+            error_text = f"{signal_name(number)} ended the rendezvous on {setup.host}. Start again."
             return RunResult(128 + number, error=error_text)
         self._link = meeting.link
         for number in set(self._signals.seen):
@@ -130,7 +130,7 @@ class _Agent(_Member):
             return await self._finish.drain(result)
 
     async def _take_part(self) -> RunResult:
-        job_id, mark = self._setup.launch.allocation.job_id, self._setup.env.get(SHELL_VARIABLE, "")
+        job_id, mark = self._setup.launch.allocation.job_id, self._setup.env.get(OUTER_VARIABLE, "")
         self._supervisor.control_socket = await control.serve(job_id, mark, self._answer)
         if mark and not self._setup.launch.task:  # a container's runtime may outlive our shell
             self._console.when_reader_leaves(lambda: self._signals.take(signal.SIGHUP))
@@ -257,20 +257,20 @@ class _Agent(_Member):
 
     def _begin(self, start: protocol.Start, link: Link) -> None:
         if self._driver and not self._attempt and not self._setup.options.logging.quiet:
-            self._announce(start.assignment, self._driver.roster)
+            self._announce(start.assignment, self._driver.membership)
         self._assignment, self._progressed_before = start.assignment, self._has_progressed()
         self._supervisor.store_socket = self._stores.get(start.assignment.address)
         self._attempt = NodeAttempt(start, self._supervisor, link.send)
 
-    def _announce(self, assignment: Assignment, roster: Roster) -> None:
+    def _announce(self, assignment: Assignment, membership: Membership) -> None:
         setup, folder = self._setup, self._plan.log_folder(assignment)
-        line = start_line(setup, assignment, roster.active, roster.spares)
+        line = start_line(setup, assignment, membership.active, membership.spares)
         if self._plan.start.group == "ours":
             line += "; group started for the script"
         self._console.say(f"{line}; logs in {folder}" if folder else line)
-        warnings = [*setup.options.idle, setup.local.warning, roster.warning()]
-        if roster.renumbers and setup.launch.task and not self._console.is_read_by_us:
-            warnings.append(setup.launch.allocation.advice.without_shell)
+        warnings = [*setup.options.idle, setup.local.warning, membership.warning()]
+        if membership.renumbers and setup.launch.task and not self._console.is_read_by_us:
+            warnings.append(setup.launch.allocation.advice.without_outer_launcher)
         for warning in filter(None, warnings):
             self._console.say(f"warning: {warning}")
 

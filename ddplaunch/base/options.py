@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ddplaunch.base import debug, parsing
 from ddplaunch.base.errors import UsageError
-from ddplaunch.base.processes import SHELL_VARIABLE, WARNING_SIGNALS
+from ddplaunch.base.processes import OUTER_VARIABLE, WARNING_SIGNALS
 from ddplaunch.base.wire import record
 
 # In each part, `sources` has the flag or variable behind each field that was set.
@@ -307,7 +307,7 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
         idle.append(f"{sources.pop('node_rank')}={fields.pop('node_rank')} has no effect. Drop it.")
     if "last_call" in fields and not fields.get("min_nodes"):
         idle.append(f"last_call_timeout in {sources['last_call']} has no effect. Drop it.")
-    if SHELL_VARIABLE in env:  # this is one of the agents that they have started
+    if OUTER_VARIABLE in env:  # this is one of the agents that they have started
         fields |= {"hosts": (), "run_in": ()}
     may_change_nodes = fields.get("spare_nodes") or fields.get("min_nodes")
     fields["outlives_nodes"] = bool(may_change_nodes or "lost-node" in fields.get("requeue_on", ()))

@@ -181,7 +181,7 @@ class RendezvousSettings(NamedTuple):
 
 
 def rendezvous_settings(text: str) -> RendezvousSettings:
-    """The settings of torchrun's --rdzv-conf that have a meaning here all bound the roll call."""
+    """The settings of torchrun's --rdzv-conf that have a meaning here all bound the rendezvous."""
     parts = (part.partition("=") for part in re.split("[,;]", text))
     values = {key.strip(): value.strip() for key, _, value in parts if key.strip()}
     keys = values.keys() & {"timeout", "join_timeout", "read_timeout"}

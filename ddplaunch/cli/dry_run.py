@@ -24,7 +24,7 @@ from ddplaunch.plan.start import Preload, plan_start
 from ddplaunch.schedulers.interface import Starter
 from ddplaunch.schedulers.node_count import NodeCount, plan_node_count
 
-Row = tuple[str, object, str]  # name, value and reason; None is what only the roll call can know
+Row = tuple[str, object, str]  # name, value and reason; None is what only the rendezvous can know
 _LATER = "the rendezvous decides"
 _NOT_PRELOADED = "not_preloaded"  # its reason has a line for each module
 

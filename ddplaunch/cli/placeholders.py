@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ddplaunch import schedulers
 from ddplaunch.base.errors import UsageError
 from ddplaunch.base.options import Options
-from ddplaunch.base.processes import SHELL_VARIABLE
+from ddplaunch.base.processes import OUTER_VARIABLE
 from ddplaunch.detect.entry import Entry
 from ddplaunch.jobs.jobfile import placeholders, snapshot_paths
 from ddplaunch.plan.shape import plan_launch
@@ -17,7 +17,7 @@ def filled(entry: Entry, options: Options, env: Mapping[str, str], local_id: str
     known = placeholders.of_slurm_job(env)
 
     def job_outside_slurm() -> str:
-        shared = (options.network.rdzv_id, env.get("TORCHELASTIC_RUN_ID"), env.get(SHELL_VARIABLE))
+        shared = (options.network.rdzv_id, env.get("TORCHELASTIC_RUN_ID"), env.get(OUTER_VARIABLE))
         if name := next((each for each in shared if each and each != "none"), None):
             return name
         if plan_launch(options, env, schedulers.detect(env)).size > 1:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from ddplaunch import __version__
 from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.base.options import Options, read_options
-from ddplaunch.base.processes import SHELL_VARIABLE, unescape_colons
+from ddplaunch.base.processes import OUTER_VARIABLE, unescape_colons
 from ddplaunch.cli.parser import launcher_parser, parse
 from ddplaunch.cli.placeholders import filled
 from ddplaunch.comms.framing import hand_over_error
@@ -48,7 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     local_id = time.strftime("%y%m%d-%H%M%S-") + os.urandom(2).hex()
     recorder = Recorder(Entry("script", ""), Options(), env, local_id)  # for a wrong command line
-    if SHELL_VARIABLE in env:
+    if OUTER_VARIABLE in env:
         arguments = list(map(unescape_colons, arguments))
     try:
         given, words = parse(build_parser(), arguments)

@@ -45,7 +45,7 @@ class Welcome(NamedTuple):
 
 
 @record
-class LifelineOf(NamedTuple):
+class KeepaliveOf(NamedTuple):
     """In place of Hello, on an agent's second connection."""
 
     token: str

@@ -14,8 +14,8 @@ from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.base.options import Options, Startup, variable_name
 from ddplaunch.base.processes import (
     FRAMES_VARIABLE,
+    OUTER_VARIABLE,
     RELAYED_SIGNALS,
-    SHELL_VARIABLE,
     TERMINAL_VARIABLE,
     WARNING_SIGNALS,
     die_with_parent,
@@ -96,7 +96,7 @@ def _start_agents(
     signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
     starter = plan_starter(plan, options, arguments, env)
     mark = os.urandom(4).hex()
-    their_env = {SECRET_VARIABLE: os.urandom(32).hex(), **starter.env, SHELL_VARIABLE: mark}
+    their_env = {SECRET_VARIABLE: os.urandom(32).hex(), **starter.env, OUTER_VARIABLE: mark}
     their_env |= {TERMINAL_VARIABLE: "1"} if os.isatty(1) else {}
     process = subprocess.Popen(
         starter.command,

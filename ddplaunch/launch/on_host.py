@@ -14,7 +14,7 @@ import sys
 
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
-from ddplaunch.base.processes import SHELL_VARIABLE, adopt_orphans, end_descendants, exit_status
+from ddplaunch.base.processes import OUTER_VARIABLE, adopt_orphans, end_descendants, exit_status
 from ddplaunch.base.threads import in_background
 from ddplaunch.comms import control
 from ddplaunch.comms.rendezvous.sockets import listen
@@ -56,7 +56,7 @@ def _supervise(plan: SshPlan, start: StartAgent) -> int:
     news: queue.SimpleQueue[Beat | None] = queue.SimpleQueue()  # None: either side has ended
 
     def tell_agent(number: int) -> None:
-        if not control.signal_agent("", env[SHELL_VARIABLE], number):
+        if not control.signal_agent("", env[OUTER_VARIABLE], number):
             agent.send_signal(number)
 
     def listen_to_launch() -> None:

@@ -34,7 +34,7 @@ def watch_starter(
     env: Mapping[str, str],
     observer: Observer,
 ) -> RunResult:
-    return asyncio.run(_Shell(process, mark, starter, launch, env).run(options, observer))
+    return asyncio.run(_OuterLauncher(process, mark, starter, launch, env).run(options, observer))
 
 
 class _Losses:
@@ -72,7 +72,7 @@ class _Losses:
         self._timer, self._hosts = None, []
 
 
-class _Shell:
+class _OuterLauncher:
     def __init__(
         self,
         process: "subprocess.Popen[bytes]",

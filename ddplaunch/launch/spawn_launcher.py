@@ -45,8 +45,8 @@ def main(exchange_descriptor: str, *flags: str) -> None:
         pickle.dump(answer, exchange_file)
 
 
-def _stop_with_caller(lifeline: int) -> None:
-    os.read(lifeline, 1)
+def _stop_with_caller(callers_pipe: int) -> None:
+    os.read(callers_pipe, 1)
     os.kill(os.getpid(), signal.SIGINT)
     kill_at = time.monotonic() + _GRACE_S
     end_descendants(os.getpid(), may_live=lambda pid: time.monotonic() < kill_at)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from ddplaunch.base import wire
 from ddplaunch.base.errors import UsageError
 from ddplaunch.base.options import Options
-from ddplaunch.base.processes import SHELL_VARIABLE, escape_colons
+from ddplaunch.base.processes import OUTER_VARIABLE, escape_colons
 from ddplaunch.launch.ssh_orders import SshPlan
 from ddplaunch.plan.shape import OUR_PORTS, Launch
 from ddplaunch.schedulers.interface import Starter
@@ -16,7 +16,7 @@ from ddplaunch.schedulers.interface import Starter
 _DEAF = 'trap "" USR1 USR2 TERM INT; exec "$@"'
 # Without its variables, each agent would take itself for a whole job.
 _INSIDE = f"""\
-if [ -z "${SHELL_VARIABLE}" ]; then
+if [ -z "${OUTER_VARIABLE}" ]; then
   echo "ddplaunch: error: --run-in starts with an empty environment, and so hides the job." \
 "Drop --cleanenv, --containall or their like." >&2
   exit 2

@@ -18,7 +18,7 @@ from ddplaunch.lead.blame import OWN_FAULTS, Evidence, NodeFault, OutsideSignal,
 from ddplaunch.lead.events import Effect, Say, Send
 from ddplaunch.lead.stack_groups import group_live_stacks
 from ddplaunch.lead.stack_requests import StackRequests
-from ddplaunch.lead.stall_detector import Watchdog
+from ddplaunch.lead.stall_detector import StallDetector
 from ddplaunch.lead.stragglers import Stragglers
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.report.result import CutOff, Failure
@@ -103,7 +103,7 @@ class Attempt:
         self._unsent_signals: list[int] = []
         self._grace_until = self._kill_at = self._notice_at = math.inf
         self._forced = self._started_over = self._confirming_stall = False
-        self._watchdog, self._stalled_s = Watchdog(limits.stall_s, now), 0.0
+        self._stalls, self._stalled_s = StallDetector(limits.stall_s, now), 0.0
         self._stragglers = Stragglers(self.hosts, now)
         self.slow: dict[int, float] = {}  # by rank, the share of the time that it costs
         self._end_by, self._fenced_at = math.inf, now
@@ -123,7 +123,7 @@ class Attempt:
                 self._exits[exit.rank] = exit
                 self._kinds.add(exit.kind)
             case protocol.Progress(_, trained, shares):
-                self._watchdog.note_progress(trained, self._now)
+                self._stalls.note_progress(trained, self._now)
                 self.slow |= self._stragglers.take(shares, self._now)
             case protocol.StartedOver():
                 self._started_over = True
@@ -207,7 +207,7 @@ class Attempt:
         elif self.phase is Phase.RUNNING:
             times.append(self._end_by)
             if self._is_watched():
-                times += [self._watchdog.warn_at, self._watchdog.fail_at]
+                times += [self._stalls.warn_at, self._stalls.fail_at]
         elif self.phase is Phase.COLLECTING:
             times.append(self._collect_until())
         elif self.phase is Phase.GRACE:
@@ -271,29 +271,25 @@ class Attempt:
         return not (self.signals or self._confirming_stall) and len(self._exits) < len(self.hosts)
 
     def _watch(self) -> None:
-        watchdog = self._watchdog
-        if self._now >= watchdog.fail_at:
+        stalls = self._stalls
+        if self._now >= stalls.fail_at:
             self._confirming_stall = True
             self.ask_for_stacks(_STACKS_S, self._confirm_stall, has_failed=True)
-        elif self._now >= watchdog.warn_at:
-            watchdog.note_warned()
+        elif self._now >= stalls.warn_at:
+            stalls.note_warned()
             self.ask_for_stacks(_STACKS_S, self._warn_of_stall)
 
     def _confirm_stall(self, stacks: Mapping[int, RankStack]) -> None:
         """Progress may have been on its way, as after the whole job was suspended."""
         self._confirming_stall = False
-        if (
-            self.phase is Phase.RUNNING
-            and self._is_watched()
-            and self._now >= self._watchdog.fail_at
-        ):
-            self._stalled_s, self._stacks = self._watchdog.limit_s, stacks
+        if self.phase is Phase.RUNNING and self._is_watched() and self._now >= self._stalls.fail_at:
+            self._stalled_s, self._stacks = self._stalls.limit_s, stacks
             self._enter(Phase.TAKING_STACKS)
 
     def _warn_of_stall(self, stacks: Mapping[int, RankStack]) -> None:
-        if self.phase is Phase.RUNNING and self._watchdog.warn_at == math.inf:
+        if self.phase is Phase.RUNNING and self._stalls.warn_at == math.inf:
             evidence = Evidence(self.hosts, list(self._exits.values()), stacks=stacks)
-            seconds = round(self._now - self._watchdog.last_progress_at)
+            seconds = round(self._now - self._stalls.last_progress_at)
             self._emit(Say(describe_stall(stall(evidence, seconds))))
 
     def _collect_until(self) -> float:
@@ -394,11 +390,11 @@ class Attempt:
     @property
     def progressed(self) -> bool:
         """Whether the training has come further. Unwatched ranks get the benefit of the doubt."""
-        return (self._watchdog.has_trained or not self._limits.watches) and not self._started_over
+        return (self._stalls.has_trained or not self._limits.watches) and not self._started_over
 
     @property
     def training_s(self) -> float:
-        return self._watchdog.training_s
+        return self._stalls.training_s
 
     def describe(self, stacks: Mapping[int, RankStack], full: bool = False) -> list[str]:
         running = (rank for rank in self.hosts if rank not in self._exits or rank in stacks)

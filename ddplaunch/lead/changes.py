@@ -9,7 +9,7 @@ from ddplaunch.base.ranges import compress_hosts
 from ddplaunch.comms import protocol
 from ddplaunch.lead.attempt_state import Attempt, Limits
 from ddplaunch.lead.events import CheckContact, Effect, Send
-from ddplaunch.lead.membership import Lineup, Roster
+from ddplaunch.lead.membership import Membership, NodeSelection
 from ddplaunch.plan.members import Member
 from ddplaunch.report.result import Failure, NodesLost, RunResult
 
@@ -67,13 +67,13 @@ def _counted(number: int, thing: str) -> str:
 class NodeChanges:
     def __init__(
         self,
-        roster: Roster,
+        membership: Membership,
         limits: Limits,
         emit: Callable[[Effect], None],
         note: Callable[[str], None],
     ) -> None:
         """`note` is given one line for each event."""
-        self._roster, self._limits, self._emit, self._note = roster, limits, emit, note
+        self._membership, self._limits, self._emit, self._note = membership, limits, emit, note
         self.deadline = math.inf  # for the answer to CheckContact
         self._silences = Silences()
         self._is_cut_off = False
@@ -87,16 +87,16 @@ class NodeChanges:
     # While an attempt runs
 
     def lose(self, attempt: Attempt, node: str, lost: protocol.Lost, now: float) -> None:
-        roster, member = self._roster, self._roster.members[node]
-        silence = f"no answer to {roster.lead.host} for {self._limits.silence_s:g} s"
+        membership, member = self._membership, self._membership.members[node]
+        silence = f"no answer to {membership.lead.host} for {self._limits.silence_s:g} s"
         how = silence if lost.silent else "its agent died"
-        roster.gone.add(node)
-        if roster.is_active(node):
+        membership.gone.add(node)
+        if membership.is_active(node):
             self._lost[node] = how
             attempt.lose(node, how, lost.fence_s)
         else:
             self._note(f"{member.host} was lost while it waited: {how}; {self._spares_left()}")
-        self._tell_shell([member], run_goes_on=not self._lost)
+        self._tell_outer_launcher([member], run_goes_on=not self._lost)
         if lost.silent:
             self._silences.note(member.host, now)
             if not self._limits.fences:
@@ -108,26 +108,28 @@ class NodeChanges:
 
     def judge_contact(self, attempt: Attempt, reached: bool | None) -> None:
         attempt.is_held, self.deadline = False, math.inf
-        seems_cut_off = self._is_alone() and self._silences.hosts > 1 and not self._roster.lineup()
+        seems_cut_off = (
+            self._is_alone() and self._silences.hosts > 1 and not self._membership.select_nodes()
+        )
         if reached is False or (reached is None and seems_cut_off):
             self._is_cut_off = True
             whom = "no other node" if self._is_alone() else "neither the scheduler nor all nodes"
             attempt.blame_lead(f"it reached {whom} for {self._limits.silence_s:g} s")
 
     def admit(self, member: Member) -> None:
-        self._roster.admit(member)
-        if len(self._roster.spares) > self._roster.room:
+        self._membership.admit(member)
+        if len(self._membership.spares) > self._membership.room:
             self._note(f"{member.host} has joined, and waits as a spare")
 
     def grow(self, attempt: Attempt) -> None:
-        if (newcomers := self._roster.newcomers()) and attempt.make_way():
+        if (newcomers := self._membership.newcomers()) and attempt.make_way():
             self._making_way_for = newcomers
 
     def takes_alone(self, node: str, number: int) -> bool:
         """For a signal that stops a host. True if it is a spare's, which just leaves."""
         if not self._limits.hosts_may_leave:
             return False
-        if self._roster.is_active(node):
+        if self._membership.is_active(node):
             self._signalled[node] = number
             return False
         host = self._dismiss(node, number)
@@ -145,33 +147,39 @@ class NodeChanges:
             return Failure("stopped", 1, [], [], summary)
         return failure
 
-    def propose(self, attempt: Attempt, failure: Failure | None) -> tuple[Lineup | None, bool]:
+    def propose(
+        self, attempt: Attempt, failure: Failure | None
+    ) -> tuple[NodeSelection | None, bool]:
         """The next attempt's nodes, and whether they are the answer to this one's end."""
-        roster, last = self._roster, self._last_suspect
+        membership, last = self._membership, self._last_suspect
         self._last_suspect = blamed = suspect(failure, attempt.owners)
         if self._is_cut_off:
             return None, False
         if self.leavers():
-            return roster.lineup(self._signalled), True
-        if blamed and blamed == last and blamed != roster.lead.token:
-            lineup = roster.lineup([blamed])
-            if lineup and len(lineup.active) >= len(roster.active):
+            return membership.select_nodes(self._signalled), True
+        if blamed and blamed == last and blamed != membership.lead.token:
+            selection = membership.select_nodes([blamed])
+            if selection and len(selection.active) >= len(membership.active):
                 self._swapped = blamed
-                return lineup, True
+                return selection, True
         made_way = bool(self._making_way_for and failure and failure.kind == "stopped")
-        return roster.lineup(), made_way or bool(failure and failure.kind == "lost node")
+        return membership.select_nodes(), made_way or bool(failure and failure.kind == "lost node")
 
     def leavers(self) -> bool:
         """Whether the signals were meant for hosts that the run can do without."""
-        nodes, roster = self._signalled, self._roster
-        return bool(nodes) and roster.lead.token not in nodes and bool(roster.lineup(nodes))
+        nodes, membership = self._signalled, self._membership
+        return (
+            bool(nodes)
+            and membership.lead.token not in nodes
+            and bool(membership.select_nodes(nodes))
+        )
 
     @property
     def swaps(self) -> bool:
         return self._swapped is not None
 
-    def adopt(self, lineup: Lineup) -> None:
-        members = self._roster.members
+    def adopt(self, selection: NodeSelection) -> None:
+        members = self._membership.members
         causes = [f"{members[node].host} was lost: {how}" for node, how in self._lost.items()]
         causes += [
             f"{self._dismiss(node, number)} has left, on {signal_name(number)}"
@@ -181,53 +189,55 @@ class NodeChanges:
         if self._swapped:
             causes.append(f"{members[self._swapped].host} was blamed twice in a row")
         if self._lost:
-            self._tell_shell([], run_goes_on=True)
-        outcomes = self._outcomes(lineup)
-        self._roster.adopt(lineup)
+            self._tell_outer_launcher([], run_goes_on=True)
+        outcomes = self._outcomes(selection)
+        self._membership.adopt(selection)
         if causes or outcomes:
             self._note("; ".join([*causes, *outcomes]))
         self._silences.forget()
         self._lost, self._signalled, self._making_way_for, self._swapped = {}, {}, (), None
 
     def lost_hosts(self) -> list[str]:
-        roster = self._roster
-        nodes = [roster.lead.token] if self._is_cut_off else sorted(roster.gone)
-        return sorted({roster.members[node].host for node in nodes})
+        membership = self._membership
+        nodes = [membership.lead.token] if self._is_cut_off else sorted(membership.gone)
+        return sorted({membership.members[node].host for node in nodes})
 
-    def why_no_lineup(self) -> str:
-        if not self._roster.renumbers or self._is_cut_off:
+    def why_too_few(self) -> str:
+        if not self._membership.renumbers or self._is_cut_off:
             return ""
-        spares = self._roster.spares
+        spares = self._membership.spares
         no_spare = f"{_named(spares)} would run other ranks" if spares else "no spare is left"
-        return f"{no_spare}, and it needs {_counted(self._roster.count.least, 'node')}"
+        return f"{no_spare}, and it needs {_counted(self._membership.count.least, 'node')}"
 
-    def _outcomes(self, lineup: Lineup) -> list[str]:
+    def _outcomes(self, selection: NodeSelection) -> list[str]:
         outcomes = []
-        if stand_ins := lineup.stand_ins:
+        if stand_ins := selection.stand_ins:
             outcomes.append(f"{_named(stand_ins)} {'take' if stand_ins[1:] else 'takes'} over")
-        if added := lineup.added:
+        if added := selection.added:
             outcomes.append(f"{_named(added)} {'have' if added[1:] else 'has'} joined")
-        if added or len(lineup.active) != len(self._roster.active):
-            ranks = _counted(sum(len(member.gpus) for member in lineup.active), "rank")
-            outcomes.append(f"going on with {ranks} on {_counted(len(lineup.active), 'node')}")
+        if added or len(selection.active) != len(self._membership.active):
+            ranks = _counted(sum(len(member.gpus) for member in selection.active), "rank")
+            outcomes.append(f"going on with {ranks} on {_counted(len(selection.active), 'node')}")
         return outcomes
 
     def _dismiss(self, node: str, number: int) -> str:
-        host = self._roster.members[node].host
-        self._roster.gone.add(node)
-        self._tell_shell([self._roster.members[node]], run_goes_on=True)
+        host = self._membership.members[node].host
+        self._membership.gone.add(node)
+        self._tell_outer_launcher([self._membership.members[node]], run_goes_on=True)
         error = f"{signal_name(number)} took {host} out of the run. Start it again to rejoin."
         self._emit(Send(node, protocol.End(RunResult(128 + number, error=error))))
         return host
 
-    def _tell_shell(self, members: Sequence[Member], run_goes_on: bool) -> None:
+    def _tell_outer_launcher(self, members: Sequence[Member], run_goes_on: bool) -> None:
         tasks = [member.writer for member in members]
         self._emit(NodesLost([member.host for member in members], tasks, run_goes_on))
 
     def _spares_left(self) -> str:
-        return f"{_counted(len(self._roster.spares), 'spare')} left"
+        return f"{_counted(len(self._membership.spares), 'spare')} left"
 
     def _is_alone(self) -> bool:
-        roster = self._roster
-        here = roster.lead.host
-        return all(m.host == here or m.token in roster.gone for m in roster.members.values())
+        membership = self._membership
+        here = membership.lead.host
+        return all(
+            m.host == here or m.token in membership.gone for m in membership.members.values()
+        )

@@ -14,7 +14,7 @@ from ddplaunch.comms.console import Console
 from ddplaunch.comms.rendezvous.server import Gathered
 from ddplaunch.lead import events
 from ddplaunch.lead.attempt_state import Limits
-from ddplaunch.lead.membership import Roster
+from ddplaunch.lead.membership import Membership
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.report.result import NodesLost, RunResult
@@ -44,8 +44,8 @@ class Driver:
         for link in gathered.links.values():
             link.allow_silence(limits.silence_s)
         self._silence_s, self._are_tasks = limits.silence_s, launch.task is not None
-        self.roster = Roster(gathered.members, setup.launch.node_count)
-        self._run = Run(self.roster, gathered.site, limits, now, time.time() - now)
+        self.membership = Membership(gathered.members, setup.launch.node_count)
+        self._run = Run(self.membership, gathered.site, limits, now, time.time() - now)
         self._queries: dict[int, asyncio.Future[list[str]]] = {}
         self._query_numbers = itertools.count()
         self._asking_scheduler: asyncio.Future[None] | None = None
@@ -66,7 +66,7 @@ class Driver:
             if isinstance(event, protocol.Joined):
                 self._gathered.links[member.token].allow_silence(self._silence_s)
                 event = events.Admitted(member, event.site)
-            elif member.token not in self.roster.members or not isinstance(event, events.Event):
+            elif member.token not in self.membership.members or not isinstance(event, events.Event):
                 continue  # from a member too many, which came as the rendezvous closed
             before = run.attempt.number, run.attempt.phase
             if not isinstance(event, protocol.Progress):
@@ -90,7 +90,9 @@ class Driver:
 
     async def end_all(self, result: RunResult, patience_s: float) -> None:
         links = [
-            link for token, link in self._gathered.links.items() if token not in self.roster.gone
+            link
+            for token, link in self._gathered.links.items()
+            if token not in self.membership.gone
         ]
         end = protocol.End(result.brief())
         for link in links:
@@ -130,14 +132,14 @@ class Driver:
     async def _check_contact(self) -> None:
         reached = None
         if self._are_tasks:
-            reached = await in_thread(lambda: self._job.job_has_node(self.roster.lead.host))
+            reached = await in_thread(lambda: self._job.job_has_node(self.membership.lead.host))
         self._post(events.Contact(reached))
 
     def _carry_out(self) -> None:
         for effect in self._run.take_effects():
             match effect:
                 case events.Send(node, order):
-                    self._trace(f"to {self.roster.members[node].host}", order)
+                    self._trace(f"to {self.membership.members[node].host}", order)
                     self._gathered.links[node].send(order)
                 case events.Say(text):
                     self._console.say(text)

@@ -9,7 +9,7 @@ from ddplaunch.plan.members import Member
 from ddplaunch.schedulers.node_count import NodeCount
 
 
-class Lineup(NamedTuple):
+class NodeSelection(NamedTuple):
     """The members of a next attempt."""
 
     active: Sequence[Member]  # by node rank
@@ -21,7 +21,7 @@ def _kind(member: Member) -> tuple[bool, ...]:
     return tuple(gpu is None for gpu in member.gpus)
 
 
-class Roster:
+class Membership:
     def __init__(self, members: Sequence[Member], count: NodeCount | None) -> None:
         """The first member is the lead. It always trains, since its ranks' parent has the store."""
         self.lead, self.members = members[0], {member.token: member for member in members}
@@ -67,7 +67,7 @@ class Roster:
         """Spares for which there is room, and whose imports will hold nobody up."""
         return [spare for spare in self.spares if spare.token not in self._loading][: self.room]
 
-    def lineup(self, without: Collection[str] = ()) -> Lineup | None:
+    def select_nodes(self, without: Collection[str] = ()) -> NodeSelection | None:
         """None if too few would be left."""
         spares = [spare for spare in self.spares if spare.token not in without]
         active, stand_ins = [], []
@@ -81,11 +81,15 @@ class Roster:
         least, most = self.count
         # With a fixed count, a spare of another size would change the world's size unasked.
         added = spares[: most - len(active)] if least < most else []
-        return Lineup(active + added, stand_ins, added) if len(active + added) >= least else None
+        return (
+            NodeSelection(active + added, stand_ins, added)
+            if len(active + added) >= least
+            else None
+        )
 
-    def adopt(self, lineup: Lineup) -> None:
+    def adopt(self, selection: NodeSelection) -> None:
         """Whoever trained and is not in it has been swapped out, and is not used again."""
-        self.active = list(lineup.active)
+        self.active = list(selection.active)
         chosen = {member.token for member in self.active}
         self._spares = [spare for spare in self._spares if spare.token not in chosen]
 

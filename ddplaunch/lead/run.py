@@ -12,7 +12,7 @@ from ddplaunch.lead import events
 from ddplaunch.lead.attempt_state import Attempt, Limits, Node, Phase
 from ddplaunch.lead.changes import NodeChanges
 from ddplaunch.lead.events import Effect, Event, Say
-from ddplaunch.lead.membership import Lineup, Roster
+from ddplaunch.lead.membership import Membership, NodeSelection
 from ddplaunch.lead.next_step import Situation, next_step
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.requeue import RequeueFacts
@@ -28,11 +28,14 @@ class Run:
     """Give it each event, and a Tick at its `deadline`; carry out what `take_effects` returns."""
 
     def __init__(
-        self, roster: Roster, site: Site, limits: Limits, now: float, epoch_s: float
+        self, membership: Membership, site: Site, limits: Limits, now: float, epoch_s: float
     ) -> None:
         """`now` is on a clock that never jumps; `epoch_s` added to it gives the time of day."""
         self.result: RunResult | None = None
-        self._roster, self._changes = roster, NodeChanges(roster, limits, self._emit, self._note)
+        self._membership, self._changes = (
+            membership,
+            NodeChanges(membership, limits, self._emit, self._note),
+        )
         self._site, self._limits, self._now, self._epoch_s = site, limits, now, epoch_s
         self._effects: list[Effect] = []
         self._attempts: list[AttemptResult] = []
@@ -54,7 +57,7 @@ class Run:
         return min(self.attempt.deadline, self._changes.deadline, self._remind_at, self._report_at)
 
     def handle(self, event: Event, now: float, node: str = "") -> None:
-        if self.result is not None or node in self._roster.gone:
+        if self.result is not None or node in self._membership.gone:
             return
         self._now = now
         self.attempt.set_time(now)
@@ -79,7 +82,7 @@ class Run:
                 pass
             case protocol.Signalled(number, again):
                 if number in WARNING_SIGNALS or not self._changes.takes_alone(node, number):
-                    self._take_signal(number, again, self._roster.members[node].host)
+                    self._take_signal(number, again, self._membership.members[node].host)
             case protocol.Lost():
                 self._changes.lose(attempt, node, event, self._now)
             case events.Contact(reached):
@@ -87,10 +90,10 @@ class Run:
             case events.Admitted(member, site):
                 self._site = site
                 self._changes.admit(member)
-                part = self._roster.assignments(site)[member.token]
+                part = self._membership.assignments(site)[member.token]
                 self._emit(events.Send(member.token, protocol.Wait(attempt.number, part)))
             case protocol.Loaded():
-                self._roster.note_loaded(node)
+                self._membership.note_loaded(node)
             case events.KillExpected() if self._expects_kill:
                 pass  # Slurm may repeat its TERM, which does not put off its KILL
             case events.KillExpected(after_s):
@@ -103,7 +106,7 @@ class Run:
             case events.OutOfTime():
                 self._emit(Say("the job's time is nearly over; stopping the ranks for a requeue"))
                 attempt.wants_requeue = True
-                self._take(protocol.Signalled(signal.SIGTERM), self._roster.lead.token)
+                self._take(protocol.Signalled(signal.SIGTERM), self._membership.lead.token)
             case events.StacksWanted(query, full):
                 attempt.ask_for_stacks(
                     _QUERY_S,
@@ -156,9 +159,9 @@ class Run:
 
     def _new_attempt(self) -> Attempt:
         number, nodes = len(self._attempts), {}
-        for token, part in self._roster.assignments(self._site).items():
+        for token, part in self._membership.assignments(self._site).items():
             if part.layout.ranks:
-                nodes[token] = Node(self._roster.members[token].host, part)
+                nodes[token] = Node(self._membership.members[token].host, part)
             else:
                 self._emit(events.Send(token, protocol.Wait(number, part)))
         limits = self._limits._replace(max_restarts=self._limits.max_restarts - self._restarts)
@@ -169,7 +172,7 @@ class Run:
         failure = changes.explain(attempt.failure())
         self._attempts.append(self._record(failure))
         self._progressed |= attempt.progressed
-        lineup, helps = changes.propose(attempt, failure)
+        selection, helps = changes.propose(attempt, failure)
         facts = RequeueFacts(
             requeue_on=self._limits.requeue_on,
             failure=failure.kind if failure else None,
@@ -178,15 +181,15 @@ class Run:
         )
         situation = Situation(
             facts=facts,
-            nodes_ready=bool(lineup) and not attempt.busy,
+            nodes_ready=bool(selection) and not attempt.busy,
             restarts_left=self._limits.max_restarts - self._restarts,
             other_nodes_help=helps,
         )
         step = next_step(situation)
-        if lineup and step in ("restart", "change nodes"):
-            self._go_on(lineup, is_restart=step == "restart")
+        if selection and step in ("restart", "change nodes"):
+            self._go_on(selection, is_restart=step == "restart")
             return
-        if not lineup and not facts.signals and failure and (why := changes.why_no_lineup()):
+        if not selection and not facts.signals and failure and (why := changes.why_too_few()):
             self._emit(Say(f"the run cannot go on: {why}"))
         elif next_step(situation._replace(nodes_ready=True, other_nodes_help=False)) == "restart":
             self._emit(Say("no restart: it needs every node, with the old ranks gone"))
@@ -197,13 +200,13 @@ class Run:
             leave_out=changes.lost_hosts() if is_loss else (),
         )
 
-    def _go_on(self, lineup: Lineup, is_restart: bool) -> None:
+    def _go_on(self, selection: NodeSelection, is_restart: bool) -> None:
         self._restarts += is_restart
         is_fault = is_restart or self._changes.swaps  # else the event's own line says it all
         self._emit(events.GoingOn(self._result_of(self._attempts), is_fault))
         if is_restart:
             self._emit(Say(f"restart {self._restarts} of {self._limits.max_restarts}"))
-        self._changes.adopt(lineup)
+        self._changes.adopt(selection)
         self._passed_at = {n: at for n, at in self._passed_at.items() if n in WARNING_SIGNALS}
         self._remind_at = math.inf
         self.attempt = self._new_attempt()

@@ -7,7 +7,7 @@ _USUAL = 3  # times the longest pause that has come to an end
 _START_UP = 10  # times the limit, before the first progress
 
 
-class Watchdog:
+class StallDetector:
     def __init__(self, limit_s: float | None, now: float) -> None:
         self.has_trained = False
         self.last_progress_at = now

@@ -84,7 +84,7 @@ def assign(
     layouts += [layouts[0]._replace(ranks=(), node_ranks=())] * len(waiting)
     everyone = [*members, *waiting]
     elsewhere = (member for member in everyone if member.network_id != members[0].network_id)
-    deputy = next(elsewhere, everyone[-1])
+    reporter = next(elsewhere, everyone[-1])
     hosts = hosts_in_order([each.host for each in in_node_order(members)]) if renumbered else ""
     return [
         Assignment(
@@ -97,7 +97,7 @@ def assign(
             launch_id=site.launch_id,
             networks=site.networks,
             lead_ranks=layouts[0].ranks,
-            reports_lost_lead=member is deputy,
+            reports_lost_lead=member is reporter,
             hosts=hosts,
         )
         for member, layout in zip(everyone, layouts, strict=True)

@@ -1,4 +1,4 @@
-"""What each member tells the roll call, and whether the members agree."""
+"""What each member tells the rendezvous, and whether the members agree."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -49,7 +49,7 @@ def disagreement(what: str, lead: str, ours: object, host: str, theirs: object) 
     )
 
 
-class Membership:
+class Arrivals:
     """The members so far, the lead first. Each arrival costs the same, however many there are."""
 
     def __init__(self, launch: Launch) -> None:

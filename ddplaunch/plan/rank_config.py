@@ -52,7 +52,7 @@ def given_run_id(launch: Launch) -> str | None:
 
 
 def assignment_as_given(setup: Setup, run_id: str) -> Assignment:
-    """Under torchrun there is no roll call: each rank knows only what its variables say."""
+    """Under torchrun there is no rendezvous: each rank knows only what its variables say."""
     launch, options, local = setup.launch, setup.options, setup.local
     given = launch.given
     assert given is not None

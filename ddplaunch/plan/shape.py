@@ -31,7 +31,7 @@ class Launch(NamedTuple):
     allocation: Allocation
     given: GivenRank | None = None
     identity: str = ""  # equal for all members of a launch, and for no other launch
-    size: int = 1  # members of the roll call
+    size: int = 1  # members of the rendezvous
     lead_host: str | None = None
     ports: tuple[int, ...] = ()  # the lead listens on the first that is free
     port_source: str | None = None  # set if the user chose the first

@@ -1,4 +1,4 @@
-"""Hold a real roll call of SIZE nodes in two processes: `lead SIZE`, and `members SIZE`.
+"""Hold a real rendezvous of SIZE nodes in two processes: `lead SIZE`, and `members SIZE`.
 
 Only the nodes' facts are made up. The members print how long it took them all to get their plans.
 """

@@ -1,4 +1,4 @@
-"""Cheap launches for tests of the roll call: no rank imports torch, and each says what it got."""
+"""Cheap launches for tests of the rendezvous: no rank imports torch, and each says what it got."""
 
 import re
 import socket

@@ -15,7 +15,7 @@ from ddplaunch.comms import protocol
 from ddplaunch.comms.protocol import RankExit, RankStack
 from ddplaunch.lead import events
 from ddplaunch.lead.attempt_state import Limits, Phase
-from ddplaunch.lead.membership import Roster
+from ddplaunch.lead.membership import Membership
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
@@ -49,7 +49,7 @@ class Simulation:
         self.asked_requeue, self.started = set(), set()
         self._agenda, self._order, self._link_free_at = [], itertools.count(), defaultdict(float)
         self._attempt_on, self._alive, self._done = {}, {}, set()
-        self.run = Run(Roster(members, None), site, self.limits, self.now, 0)
+        self.run = Run(Membership(members, None), site, self.limits, self.now, 0)
         for _ in range(dice.choice([0, 0, 0, 1, 1, 3])):
             self._after(dice.uniform(0, 30), self._signal, dice.choice(self.nodes))
         for node in self.nodes[1:]:

@@ -69,7 +69,7 @@ class _Attendee:
         why = "the lead stopped answering. See its log, or raise --join-timeout."
         if self._search and not self._link:
             why = self._search.progress()
-        raise LaunchError(self._me.problem or f"the roll call ended after {timeout_s:g} s: {why}")
+        raise LaunchError(self._me.problem or f"the rendezvous ended after {timeout_s:g} s: {why}")
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         task = asyncio.ensure_future(work)
@@ -165,5 +165,5 @@ class _Attendee:
         await member.introduce(link, greeting, me, secret)
         self._link = link
         if not self._launch.in_rank and not me.problem:
-            await member.attach_lifeline(link, me, secret, identity)
+            await member.attach_keepalive(link, me, secret, identity)
         return Meeting(link, await member.await_meeting(link, me.host, identity), None)

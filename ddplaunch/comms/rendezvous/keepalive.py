@@ -31,7 +31,7 @@ def keep_alive(connection: socket.socket, pause_s: float, silence_s: float) -> N
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), int(value))
 
 
-class Lifeline:
+class KeepaliveConnection:
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._limit_s = connection, 0.0
         self._closed_by_peer: asyncio.Future[bool] | None = None

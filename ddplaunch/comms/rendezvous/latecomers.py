@@ -10,7 +10,7 @@ from ddplaunch.comms.rendezvous import probe, sockets
 from ddplaunch.comms.rendezvous.link import Link
 from ddplaunch.plan import network
 from ddplaunch.plan.assign import Site, plan_ranks
-from ddplaunch.plan.members import Member, Membership
+from ddplaunch.plan.members import Arrivals, Member
 from ddplaunch.plan.prepare import Setup
 
 
@@ -26,9 +26,9 @@ class Latecomers:
     async def admit(self, member: Member, link: Link) -> Site:
         """Returns the site with `member` in it, or raises why it cannot join."""
         pair = [self._lead, member._replace(node_rank=None)]  # the lead numbers those who come late
-        membership = Membership(self._setup.launch)
+        arrivals = Arrivals(self._setup.launch)
         for each in pair:
-            membership.add(each)
+            arrivals.add(each)
         if (ours := plan_ranks(pair[:1])[0].backend) != plan_ranks(pair)[0].backend:
             raise LaunchError(
                 f"the run uses {ours}, which the ranks on {member.host} cannot. "

@@ -5,10 +5,10 @@ import socket
 
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
-from ddplaunch.comms.rendezvous.keepalive import Lifeline, keep_alive
+from ddplaunch.comms.rendezvous.keepalive import KeepaliveConnection, keep_alive
 
 MAX_MESSAGE_BYTES = 4 << 20
-_ROLL_CALL_SILENCE_S, _PROBE_S = 40, 5
+_RENDEZVOUS_SILENCE_S, _PROBE_S = 40, 5
 
 
 class LinkLost(Exception):
@@ -21,33 +21,33 @@ class Link:
         self._reader, self._writer = reader, writer
         self.reader_task: object = None  # asyncio itself does not keep a task alive
         self.socket: socket.socket = writer.get_extra_info("socket")
-        self.lifeline: Lifeline | None = None  # an agent's link over TCP has one
+        self.keepalive: KeepaliveConnection | None = None  # an agent's link over TCP has one
         if self.socket.family != socket.AF_UNIX:
-            keep_alive(self.socket, _PROBE_S, _ROLL_CALL_SILENCE_S)
+            keep_alive(self.socket, _PROBE_S, _RENDEZVOUS_SILENCE_S)
 
     def allow_silence(self, seconds: float) -> None:
-        """From now on the lifeline decides when the peer is lost."""
+        """From now on the keepalive decides when the peer is lost."""
 
         def on_end(closed_by_peer: "asyncio.Future[bool]") -> None:
             # A peer that has left may have sent more, so then the link's own end counts.
             if not closed_by_peer.cancelled() and not closed_by_peer.result():
                 self._reader.set_exception(TimeoutError())
 
-        if self.lifeline:
+        if self.keepalive:
             # After an outage, the next retransmission may take as long again.
             keep_alive(self.socket, _PROBE_S, 2 * (seconds + _PROBE_S))
-            self.lifeline.watch(seconds).add_done_callback(on_end)
+            self.keepalive.watch(seconds).add_done_callback(on_end)
 
     async def give_up(self) -> float:
         """Returns the seconds after which the peer is sure to run no rank."""
-        fence_s = await self.lifeline.cut() if self.lifeline else 0
+        fence_s = await self.keepalive.cut() if self.keepalive else 0
         self.close()
         return fence_s
 
-    def into_lifeline(self) -> Lifeline:
-        lifeline = Lifeline(self.socket.dup())
+    def into_keepalive(self) -> KeepaliveConnection:
+        keepalive = KeepaliveConnection(self.socket.dup())
         self.close()
-        return lifeline
+        return keepalive
 
     @classmethod
     async def over(cls, connected: socket.socket) -> "Link":

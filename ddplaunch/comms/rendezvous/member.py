@@ -80,15 +80,15 @@ async def introduce(link: Link, greeting: Greeting, me: Member, secret: str) -> 
         )
 
 
-async def attach_lifeline(link: Link, me: Member, secret: str, identity: str) -> None:
+async def attach_keepalive(link: Link, me: Member, secret: str, identity: str) -> None:
     try:
         address, port = link.socket.getpeername()[:2]
         second = await sockets.connect(address, port, sockets.ANSWER_S)
         greeting = await sockets.await_greeting(second, identity)
     except (OSError, sockets.NoAnswer):
         return  # the lead is leaving, and the link says why
-    second.send(protocol.LifelineOf(me.token, sockets.proof(secret, greeting.nonce)))
-    link.lifeline = second.into_lifeline()
+    second.send(protocol.KeepaliveOf(me.token, sockets.proof(secret, greeting.nonce)))
+    link.keepalive = second.into_keepalive()
 
 
 async def await_meeting(link: Link, host: str, identity: str) -> Met:
@@ -110,5 +110,5 @@ async def receive(link: Link) -> object:
         return await link.receive()
     except LinkLost:
         raise LaunchError(
-            "the lead left during the roll call. See its log, then start again."
+            "the lead left during the rendezvous. See its log, then start again."
         ) from None

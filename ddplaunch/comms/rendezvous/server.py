@@ -20,7 +20,7 @@ from ddplaunch.comms.protocol import (
     Greeting,
     Hello,
     Joined,
-    LifelineOf,
+    KeepaliveOf,
     Lost,
     Met,
     Probed,
@@ -29,14 +29,14 @@ from ddplaunch.comms.protocol import (
     Welcome,
 )
 from ddplaunch.comms.rendezvous import address_file, probe, sockets
-from ddplaunch.comms.rendezvous.keepalive import Lifeline
+from ddplaunch.comms.rendezvous.keepalive import KeepaliveConnection
 from ddplaunch.comms.rendezvous.latecomers import Latecomers
 from ddplaunch.comms.rendezvous.link import Link, LinkLost
 from ddplaunch.detect.interfaces import default_route_interface
 from ddplaunch.plan import network
 from ddplaunch.plan.assign import NetworkVerdict, Site, plan_ranks
 from ddplaunch.plan.environment import SECRET_VARIABLE
-from ddplaunch.plan.members import Member, Membership, disagreement
+from ddplaunch.plan.members import Arrivals, Member, disagreement
 from ddplaunch.plan.prepare import Setup
 
 NOTICE_S = 30
@@ -73,12 +73,14 @@ class Server:
         self._setup, self._me, self._say = setup, me, say
         self._secret = setup.env.get(SECRET_VARIABLE, "")
         self._addresses = [i.address for i in me.interfaces if network.is_routable(i.address)]
-        self._membership = Membership(setup.launch)
+        self._arrivals = Arrivals(setup.launch)
         self._links: dict[str, Link] = {}
         self._inbox: asyncio.Queue[tuple[Member, object]] = asyncio.Queue()
         self._testing: dict[str, str] = {}  # hosts that owe their verdicts, by member's token
         self._refusal: Refusal | None = None
-        self._lifelines: defaultdict[str, asyncio.Future[Lifeline]] = defaultdict(asyncio.Future)
+        self._keepalives: defaultdict[str, asyncio.Future[KeepaliveConnection]] = defaultdict(
+            asyncio.Future
+        )
         count, options = setup.launch.node_count, setup.options
         self._admits_late = setup.launch.admits_late
         self._needed = (
@@ -148,16 +150,16 @@ class Server:
         nonce = os.urandom(16).hex()
         link.send(Greeting(self._launch.identity, self._me.token, self._addresses, nonce))
         hello = await asyncio.wait_for(link.receive(), sockets.ANSWER_S)
-        proof = hello.proof if isinstance(hello, Hello | LifelineOf) else None
+        proof = hello.proof if isinstance(hello, Hello | KeepaliveOf) else None
         if not sockets.is_proved(proof, self._secret, nonce):
             link.send(Welcome(proof=""))
-        elif isinstance(hello, LifelineOf) and not self._lifelines[hello.token].done():
-            self._lifelines[hello.token].set_result(link.into_lifeline())
+        elif isinstance(hello, KeepaliveOf) and not self._keepalives[hello.token].done():
+            self._keepalives[hello.token].set_result(link.into_keepalive())
         elif isinstance(hello, Hello) and (member := self._read_member(hello)):
             link.send(Welcome(sockets.proof(self._secret, hello.nonce)))
             if not self._launch.in_rank and not member.problem:
-                awaited = self._lifelines[member.token]
-                link.lifeline = await asyncio.wait_for(awaited, sockets.ANSWER_S)
+                awaited = self._keepalives[member.token]
+                link.keepalive = await asyncio.wait_for(awaited, sockets.ANSWER_S)
             if self._seats <= 0 and self._admits_late:
                 await self._admit_late(member, link)
             else:
@@ -201,7 +203,7 @@ class Server:
         match message:
             case _Arrived(link):
                 self._links[member.token] = link
-                self._membership.add(member)
+                self._arrivals.add(member)
                 if len(self._links) > (size := self._launch.size):
                     raise LaunchError(
                         f"{member.host} came to a launch that already has its {size} members. "
@@ -209,19 +211,19 @@ class Server:
                     )
             case Lost() if gathering and self._needed:
                 del self._links[member.token]
-                self._membership.remove(member)
+                self._arrivals.remove(member)
                 self._seats += 1
             case GiveUp() if gathering and 0 < self._needed <= len(self._links):
                 self._call_last()
             case Lost():
                 raise LaunchError(
-                    f"{member.host} left during the roll call. See its log, then start again."
+                    f"{member.host} left during the rendezvous. See its log, then start again."
                 )
             case _NobodyComes():
                 raise message
             case GiveUp(after_s):
                 raise _NobodyComes(
-                    f"the roll call ended after {after_s:g} s, still waiting for "
+                    f"the rendezvous ended after {after_s:g} s, still waiting for "
                     f"{self._awaited()}. Check that they are running and can reach {self._me.host} "
                     f"({', '.join(self._addresses) or 'loopback'}), or raise --join-timeout."
                 )
@@ -231,7 +233,7 @@ class Server:
 
     def _awaited(self) -> str:
         if len(self._links) < (self._needed or self._launch.size):
-            return self._membership.missing(self._needed or self._launch.size)
+            return self._arrivals.missing(self._needed or self._launch.size)
         return f"{compress_hosts(self._testing.values()) or self._me.host} to test the networks"
 
     async def _give_notice(self) -> None:
@@ -254,7 +256,7 @@ class Server:
         self._inbox.put_nowait((self._me, _NobodyComes(content["error"])))
 
     async def _settle(self) -> Gathered:
-        members, self._seats = self._membership.members, 0
+        members, self._seats = self._arrivals.members, 0
         plan_ranks(members)  # for its errors, which all members must hear
         networks: list[network.Network] = []
         if network.on_one_machine(members):
@@ -303,7 +305,7 @@ class Server:
     async def _test(
         self, networks: Sequence[network.Network], patience_s: float
     ) -> list[network.Network]:
-        for member, order in probe.plan_probes(self._membership.members, networks, patience_s):
+        for member, order in probe.plan_probes(self._arrivals.members, networks, patience_s):
             self._links[member.token].send(order)
             self._testing[member.token] = member.host
         failures: list[ProbeFailure] = []

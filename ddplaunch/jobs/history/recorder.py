@@ -12,7 +12,7 @@ from ddplaunch import schedulers
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.base.options import Options
-from ddplaunch.base.processes import FRAMES_VARIABLE, SHELL_VARIABLE
+from ddplaunch.base.processes import FRAMES_VARIABLE, OUTER_VARIABLE
 from ddplaunch.base.threads import in_background
 from ddplaunch.detect.entry import Entry
 from ddplaunch.jobs.history import by_hand, records, start_warnings
@@ -42,7 +42,7 @@ class Recorder(Observer):
     ) -> None:
         """`local_id` names the run if it is in no Slurm job."""
         self._entry, self._options, self._env, self._local_id = entry, options, env, local_id
-        self._is_outermost = SHELL_VARIABLE not in env and FRAMES_VARIABLE not in env
+        self._is_outermost = OUTER_VARIABLE not in env and FRAMES_VARIABLE not in env
         slurm = JobIdentity.of(env)
         self._launch = LaunchRecord(
             own_id=slurm.own_id,

@@ -29,7 +29,7 @@ class Slurm(Allocation):
         more_cpus="Ask Slurm for more, as with --cpus-per-gpu=4",
         who_kills="Slurm does so when a job exceeds --mem",
         who_terminates="a cancel, the time limit or pre-emption",
-        without_shell=(
+        without_outer_launcher=(
             "a lost node stays in this job, which Slurm requeues or ends once that node is DOWN. "
             "To keep it, write `exec ddplaunch`, with no srun and no --output in --srun-args."
         ),

@@ -1,4 +1,4 @@
-"""Who is counted at the roll call, and what is said when it cannot be completed."""
+"""Who is counted at the rendezvous, and what is said when it cannot be completed."""
 
 import contextlib
 import re
@@ -218,14 +218,14 @@ def test_at_the_join_timeout_every_node_exits_with_the_list(cluster, tmp_path, l
     assert not list(tmp_path.glob(".ddplaunch-*"))
 
 
-def test_cancelled_roll_call_leaves_no_note(cluster, tmp_path):
+def test_cancelled_rendezvous_leaves_no_note(cluster, tmp_path):
     # To a file: srun can end a cancelled step without passing on its last output.
     absent = wrapper("[ $SLURM_PROCID = 0 ] || exec sleep infinity; exec 2>lead.log")
     job = cluster.submit(TWO, f"srun {absent} {launch_line()}", ".")
     wait_until(lambda: list(tmp_path.glob(".ddplaunch-*")), "the lead's note")
     cluster.slurm("scancel", "--signal=TERM", f"{job.id}.0")
     job.finish()
-    assert "SIGTERM ended the roll call" in Path("lead.log").read_text()
+    assert "SIGTERM ended the rendezvous" in Path("lead.log").read_text()
     assert not list(tmp_path.glob(".ddplaunch-*"))
 
 
@@ -290,7 +290,7 @@ def test_lead_that_freezes_does_not_hold_its_members(hosts):
 
 
 @pytest.mark.parametrize(("victim", "expected"), [(0, "the lead left"), (1, "gpu09 left")])
-def test_death_during_the_roll_call_ends_it(hosts, victim, expected):
+def test_death_during_the_rendezvous_ends_it(hosts, victim, expected):
     pair = lead_and_one_of_two_members(hosts)
     pair[victim].process.kill()
     assert expected in errors(pair[1 - victim].finish())[0]

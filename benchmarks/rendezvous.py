@@ -1,6 +1,6 @@
-"""What the roll call costs: how it grows with the nodes, and what the network test adds.
+"""What the rendezvous costs: how it grows with the nodes, and what the network test adds.
 
-    scripts/isolated .venv/bin/python benchmarks/roll_call.py
+    scripts/isolated .venv/bin/python benchmarks/rendezvous.py
 
 Needs root and the test cluster. Each figure is a median, and the sides of a ratio take turns.
 """

@@ -7,7 +7,7 @@ import pytest
 from ddplaunch.comms import protocol
 from ddplaunch.lead import events
 from ddplaunch.lead.attempt_state import Limits
-from ddplaunch.lead.membership import Roster
+from ddplaunch.lead.membership import Membership
 from ddplaunch.lead.run import Run
 from ddplaunch.lead.stack_groups import group_live_stacks
 from ddplaunch.lead.stragglers import Stragglers
@@ -25,7 +25,7 @@ def story(progress_at, until, stall_s=None):
     """When the lead says something, or orders a stop."""
     site = Site("run", "launch", "", 0, {"n": InterfaceSettings("lo", {})})
     run = Run(
-        Roster([Member("gpu08", "", "n", 1, [None] * 2)], None),
+        Membership([Member("gpu08", "", "n", 1, [None] * 2)], None),
         site,
         Limits(30, 30, 0, 40, stall_s),
         0,

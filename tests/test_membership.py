@@ -15,7 +15,7 @@ from ddplaunch.comms.protocol import RankExit
 from ddplaunch.lead import events
 from ddplaunch.lead.attempt_state import Limits
 from ddplaunch.lead.changes import suspect
-from ddplaunch.lead.membership import Roster
+from ddplaunch.lead.membership import Membership
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
@@ -39,8 +39,8 @@ class Nodes:
         most = dice.randint(1, size)
         self.count = NodeCount(dice.choice([most, dice.randint(1, most)]), most)
         limits = Limits(30, 30, dice.randint(0, 2), 5, fences=True)
-        self.roster = Roster(everyone[:size], self.count)
-        self.run = Run(self.roster, SITE, limits, 0, 0)
+        self.membership = Membership(everyone[:size], self.count)
+        self.run = Run(self.membership, SITE, limits, 0, 0)
         self.now, self.agenda, self.order = 0, [], itertools.count()
         self.running, self.runs_until, self.starts, self.returned = {}, {}, {}, Counter()
         self.crashes = dice.choice([None, None, *HOSTS])
@@ -121,7 +121,7 @@ def check(seed):
     swaps = sum("blamed twice" in event.text for event in result.events)
     assert result.restarts == kinds.count("signal") - swaps
     if result.failure and result.failure.kind == "lost node" and least < most:
-        assert len(nodes.roster.members) - len(nodes.runs_until) - swaps < least
+        assert len(nodes.membership.members) - len(nodes.runs_until) - swaps < least
     return [word for word in WORDS if any(word in event.text for event in result.events)]
 
 
