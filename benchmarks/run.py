@@ -20,9 +20,9 @@ PARTS = (
 )
 CHART = Path(__file__).parents[1] / "docs/speed.svg"
 BARS = {
-    "Trainer, 8 ranks": "Trainer, 8 ranks (s)",
-    "Lightning, 8 ranks": "Lightning, 8 ranks (s)",
-    f"Trainer, {CORES} ranks": "Trainer, a rank a core (s)",
+    "Trainer, 8 ranks": "Trainer, 8 ranks, to the first step (s)",
+    "Lightning, 8 ranks": "Lightning, 8 ranks, to the first step (s)",
+    f"Trainer, {CORES} ranks": "Trainer, a rank a core, to the first step (s)",
     f"Trainer, restart of {CORES} ranks": "Trainer, restart, a rank a core (s)",
     f"Lightning, restart of {CORES} ranks": "Lightning, restart, a rank a core (s)",
 }

@@ -1,4 +1,4 @@
-"""Start-up time, memory and files opened on one node, beside torchrun and beside the limit."""
+"""Start-up time, memory and files opened on one node, beside torchrun and plain python."""
 
 import json
 import re
@@ -14,26 +14,26 @@ from timing import (
     Command,
     both,
     ours,
+    plain_python,
     seconds,
     side_by_side,
     spread,
+    start_times,
     torchrun,
 )
 
 from support.processes import Running, marked, succeeded  # isort: skip
 
 ALL_REDUCE, DDP_STEP = WORKLOADS / "all_reduce.py", WORKLOADS / "ddp_step.py"
-LIMIT = ["python", "-c", "import torch, torch.distributed"]
-DDP_LIMIT = ["python", "-c", "import torch, torch.distributed, torch._dynamo"]
 HUNG_S = 15
 
 
-def pss_mb(command: Command, field: str = "Pss") -> float:
+def pss_mb(command: Command) -> float:
     launch = Running([*command, "hold"])
     launch.wait_for("holding", 8)
     texts = [Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in marked(launch.mark)]
     launch.kill()
-    return sum(int(kb) for kb in re.findall(rf"\n{field}: +(\d+)", "".join(texts))) / 1024
+    return sum(int(kb) for kb in re.findall(r"\nPss: +(\d+)", "".join(texts))) / 1024
 
 
 def files_opened(command: Command) -> float:
@@ -68,10 +68,9 @@ def measure() -> dict[str, object]:
         "sbatch": ["ddplaunch", "sbatch", "--nodes=1", "--gpus-per-node=4", ALL_REDUCE],
     }
     return {
-        "all-reduce, 8 ranks (s)": side_by_side({**both(8, ALL_REDUCE), "limit": LIMIT, **many}),
-        "DDP step, 8 ranks (s)": side_by_side({**both(8, DDP_STEP), "limit": DDP_LIMIT}),
-        "all-reduce, 1 rank (s)": side_by_side(both(1, ALL_REDUCE)),
-        "all-reduce, a rank a core (s)": side_by_side(both(CORES, ALL_REDUCE)),
+        **start_times("all-reduce, 8 ranks", both(8, ALL_REDUCE) | plain_python(ALL_REDUCE) | many),
+        **start_times("DDP step, 8 ranks", both(8, DDP_STEP) | plain_python(DDP_STEP)),
+        **start_times("all-reduce, a rank a core", both(CORES, ALL_REDUCE)),
         "summed PSS, 8 ranks (MB)": side_by_side(both(8, ALL_REDUCE), pss_mb, rounds=2),
         "files opened, 8 ranks": side_by_side(both(8, ALL_REDUCE), files_opened, rounds=1),
         "commands (s)": side_by_side(commands, rounds=8 * ROUNDS),

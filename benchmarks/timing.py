@@ -1,6 +1,7 @@
 """Time commands side by side. Rounds are interleaved, so that drift falls on all alike."""
 
 import os
+import re
 import statistics
 import sys
 import time
@@ -39,6 +40,34 @@ def seconds(command: Command) -> float:
     elapsed = time.perf_counter() - began
     succeeded(launch.finish())
     return elapsed
+
+
+def seconds_to_step_and_exit(command: Command) -> tuple[float, float]:
+    """Time a launch until its last rank has made the first step, and until it has ended."""
+    began = time.time()
+    launch = Running(command)
+    launch.process.wait()
+    ended = time.time()
+    result = launch.finish()
+    if "SIGABRT" not in result.err:  # Under Gloo, a rank of torchrun sometimes aborts at its exit.
+        succeeded(result)
+    return max(map(float, re.findall(r"stepped ([\d.]+)", result.out))) - began, ended - began
+
+
+def start_times(name: str, commands: Mapping[str, Command]) -> dict[str, object]:
+    rounds = [{n: seconds_to_step_and_exit(c) for n, c in commands.items()} for _ in range(ROUNDS)]
+    return {
+        f"{name}, to the {end} (s)": {
+            n: spread([each[n][index] for each in rounds]) for n in commands
+        }
+        for index, end in enumerate(("first step", "exit"))
+    }
+
+
+def plain_python(script: Path) -> dict[str, Command]:
+    """Run a script for torchrun as one process, with no launcher."""
+    variables = ["RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=29500"]
+    return {"python": ["env", *variables, "python", script]}
 
 
 def spread(samples: Sequence[float]) -> Spread:

@@ -24,4 +24,6 @@ if sys.argv[1:]:
         step(2048)
     if dist.get_rank() == 0:
         print((time.perf_counter() - began) / steps)
+else:
+    print(f"stepped {time.time()}\n", end="", flush=True)
 dist.destroy_process_group()

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 
 def after_step():
-    """With `hold`, wait to be measured. With `die`, lose rank 1 in the first attempt."""
+    """Print the time. With `hold`, wait to be measured. With `die`, lose rank 1 once."""
+    print(f"stepped {time.time()}\n", end="", flush=True)
     if "hold" in sys.argv:
         print("holding", flush=True)
         time.sleep(600)

@@ -1,16 +1,23 @@
-"""Print the watch thread's CPU time as a share of the run's, over DDP steps of 10 ms."""
+"""Print the monitor thread's CPU time as a share of the run's, over DDP steps of 10 ms."""
 
-import threading
+import os
 import time
 
 import torch
 import torch.distributed as dist
 
-(watch,) = [thread for thread in threading.enumerate() if thread.name == "ddplaunch-watch"]
-clock = time.pthread_getcpuclockid(watch.ident)
+(monitor,) = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+dist.init_process_group("gloo")
+
+
+def used_s():
+    with open(f"/proc/self/task/{monitor}/schedstat") as statistics:
+        return int(statistics.read().split()[0]) / 1e9
+
+
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-began, used = time.perf_counter(), time.clock_gettime(clock)
+began, used = time.perf_counter(), used_s()
 for _ in range(1500):
     until = time.perf_counter() + 0.009
     while time.perf_counter() < until:
@@ -19,4 +26,4 @@ for _ in range(1500):
     optimizer.step()
     optimizer.zero_grad()
 if dist.get_rank() == 0:
-    print((time.clock_gettime(clock) - used) / (time.perf_counter() - began))
+    print((used_s() - used) / (time.perf_counter() - began))
