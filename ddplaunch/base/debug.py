@@ -1,4 +1,4 @@
-"""Debug lines, which --debug or DDPLAUNCH_DEBUG=1 turns on.
+"""Write the debug lines that --debug or DDPLAUNCH_DEBUG=1 turns on.
 
 They do not go through `logging`, because in a rank that belongs to the script. Its handlers would
 show our lines, and logging from a thread of ours would add that thread to `threading`'s list.

@@ -1,16 +1,16 @@
-"""Our errors, and the one way in which we speak to the user."""
+"""Define our errors, and print our messages to the user."""
 
 import sys
 
 
 class LaunchError(RuntimeError):
-    """An error of ours. The message names the cause and ends with the fix."""
+    """An error that ddplaunch reports. The message names the cause and ends with the fix."""
 
     status = 1
 
 
 class UsageError(LaunchError):
-    """A wrong flag, variable or job file."""
+    """An error in a flag, a variable or a job file."""
 
     status = 2
 
@@ -25,17 +25,17 @@ class RankError(RuntimeError):
 
 
 def error_of_status(status: int, message: str) -> LaunchError:
-    """An error that has come from another process."""
+    """Rebuild an error that another process has sent as a status and a message."""
     return (UsageError if status == UsageError.status else LaunchError)(message)
 
 
 def cause_and_fix(message: str) -> tuple[str, str]:
-    """The last sentence of each error and warning of ours is its fix."""
+    """Split an error or warning of ours into its cause and its last sentence, the fix."""
     cause, _, fix = message.rpartition(". ")
     return (f"{cause}.", fix) if cause else (message, "")
 
 
 def say(text: str) -> None:
-    """Write to standard error in one piece; standard output is the user's."""
+    """Write a message to standard error in one piece, since standard output is the user's."""
     sys.stderr.write(f"ddplaunch: {text}\n")
     sys.stderr.flush()

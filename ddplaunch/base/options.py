@@ -1,4 +1,4 @@
-"""The launcher's options: one table behind the flags, their variables and the help."""
+"""Define the launcher's options, in one table behind the flags, their variables and the help."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from ddplaunch.base.wire import record
 
 
 class Placement(NamedTuple):
-    """Where the ranks run: on which nodes and devices, and how many of them."""
+    """The options that say on which nodes and devices the ranks run, and how many of them."""
 
     sources: Mapping[str, str] = {}
     nproc_per_node: int | str | None = None
@@ -21,8 +21,8 @@ class Placement(NamedTuple):
     virtual_local_rank: bool = False
     backend: str | None = None
     numa_binding: str | None = None
-    nnodes: int | None = None  # the most, if it is a range
-    min_nodes: int | None = None  # set only if that is fewer
+    nnodes: int | None = None  # the maximum, if --nnodes is a range
+    min_nodes: int | None = None  # the minimum, if it is below the maximum
     spare_nodes: int = 0
     node_rank: int | None = None
     standalone: bool = False
@@ -32,7 +32,7 @@ class Placement(NamedTuple):
 
 
 class Startup(NamedTuple):
-    """How a rank's process comes to run the script."""
+    """The options that say how a rank's process starts the script."""
 
     sources: Mapping[str, str] = {}
     module: bool = False
@@ -47,7 +47,7 @@ class Startup(NamedTuple):
 
 
 class Network(NamedTuple):
-    """How the nodes find and reach one another."""
+    """The options that say how the nodes find and reach one another."""
 
     sources: Mapping[str, str] = {}
     interface: tuple[str, ...] = ()
@@ -58,13 +58,13 @@ class Network(NamedTuple):
     local_addr: str | None = None
     rdzv_endpoint: parsing.Endpoint | None = None
     rdzv_id: str = "none"
-    rdzv_backend: str = "static"  # any other takes --node-rank as a wish only
-    last_call: float = 5  # once MIN hosts of a range have come, the time for the rest
+    rdzv_backend: str = "static"  # Any other backend may overrule --node-rank.
+    last_call: float = 5  # seconds to wait for more hosts, once the minimum has joined
 
 
 @record
 class Recovery(NamedTuple):
-    """When a run has failed, and what is done about it."""
+    """The options that say when a run has failed, and what is done about it."""
 
     sources: Mapping[str, str] = {}
     watch: bool = True
@@ -75,11 +75,11 @@ class Recovery(NamedTuple):
     requeue_on: Sequence[str] = ()
     max_restarts: int = 0
     max_requeues: int = 100
-    outlives_nodes: bool = False  # a lost node's ranks may be started again elsewhere
+    outlives_nodes: bool = False  # whether a lost node's ranks may be started again elsewhere
 
 
 class Logging(NamedTuple):
-    """What is printed, and where."""
+    """The options that say what is printed, and where."""
 
     sources: Mapping[str, str] = {}
     log_dir: str | None = None
@@ -95,6 +95,8 @@ class Logging(NamedTuple):
 
 
 class Options(NamedTuple):
+    """All the options of a launch, grouped by subject."""
+
     placement: Placement = Placement()
     startup: Startup = Startup()
     network: Network = Network()
@@ -107,13 +109,15 @@ _PARTS: tuple[Any, ...] = (Placement, Startup, Network, Recovery, Logging)
 
 
 class Option(NamedTuple):
+    """One flag's parser, help text and spellings."""
+
     parse: Callable[[str], Any]
     metavar: str  # empty for a switch
     help: str
-    torchrun: bool = False  # torchrun has it too, so PET_<NAME> sets it
+    torchrun: bool = False  # whether torchrun has it too, so that PET_<NAME> sets it
     short: str | None = None
-    field: str | None = None  # where it differs from the option's name
-    idle: bool = False  # it has no effect, and its help is printed as a warning
+    field: str | None = None  # the field that it sets, if that differs from the option's name
+    idle: bool = False  # whether it has no effect; its help is then printed as a warning
 
 
 def _start_method(text: str) -> str:
@@ -237,7 +241,7 @@ GROUPS: dict[str, dict[str, Option]] = {
 # fmt: on
 OPTIONS = {name: option for group in GROUPS.values() for name, option in group.items()}
 
-# torchrun's variables that have no effect here.
+# These variables of torchrun have no effect here.
 _IDLE_VARIABLES = (
     *("TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT"),
     *("TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT", "TORCH_ELASTIC_WORKER_IDENTICAL"),
@@ -256,16 +260,17 @@ def variable_name(option: str, prefix: str = "DDPLAUNCH_") -> str:
 
 
 def _given(name: str, flags: Mapping[str, str], env: Mapping[str, str]) -> tuple[str, str] | None:
-    """Where an option was set, and to what. A flag beats a variable."""
+    """Return the flag or variable that set an option, and its text. A flag beats a variable."""
     found = [(f"--{name}", flags[name])] if name in flags else []
     candidates = [variable_name(name), *[variable_name(name, "PET_")] * OPTIONS[name].torchrun]
     candidates += filter(None, [_PLAIN_VARIABLES.get(name)])
     found += [(source, env[source]) for source in candidates if source in env]
-    # For torchrun an empty value is none, as when a job script's variable is not set.
+    # torchrun takes an empty value as unset, as when a job script's variable is missing.
     return found[0] if found and (found[0][1].strip() or not OPTIONS[name].torchrun) else None
 
 
 def _torchrun_ignores(name: str, flags: Mapping[str, str], env: Mapping[str, str]) -> bool:
+    """Tell whether torchrun would ignore this option, given the other options."""
     _, standalone = _given("standalone", flags, env) or ("", "0")
     _, backend = _given("rdzv-backend", flags, env) or ("", "static")
     if name.startswith("master-"):
@@ -274,11 +279,15 @@ def _torchrun_ignores(name: str, flags: Mapping[str, str], env: Mapping[str, str
 
 
 def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
-    """`flags` maps an option's name to its text, which is "1" for a switch."""
+    """Build the options from the flags and the environment.
+
+    `flags` maps an option's name to its text, which is "1" for a switch.
+    """
     fields: dict[str, Any] = {"tag_template": env.get(_TAG_VARIABLE)}
     sources: dict[str, str] = {}
     idle = [f"{name} has no effect. Unset it." for name in _IDLE_VARIABLES if env.get(name)]
-    for name in sorted(OPTIONS, key=flags.__contains__):  # flags last, as two may share a field
+    # Flags come last, since two options may share a field.
+    for name in sorted(OPTIONS, key=flags.__contains__):
         if not (given := _given(name, flags, env)):
             continue
         option, source = OPTIONS[name], given[0]
@@ -287,7 +296,8 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
         except UsageError as error:
             if source != _PLAIN_VARIABLES.get(name) and not _torchrun_ignores(name, flags, env):
                 raise
-            idle.append(f"{source} has no effect: {error}")  # it may be meant for another program
+            # The value may be meant for another program.
+            idle.append(f"{source} has no effect: {error}")
             continue
         if isinstance(value, parsing.RendezvousSettings):
             idle += [f"{key} in {source} has no effect. Drop it." for key in value.others]
@@ -307,7 +317,8 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
         idle.append(f"{sources.pop('node_rank')}={fields.pop('node_rank')} has no effect. Drop it.")
     if "last_call" in fields and not fields.get("min_nodes"):
         idle.append(f"last_call_timeout in {sources['last_call']} has no effect. Drop it.")
-    if OUTER_VARIABLE in env:  # this is one of the agents that they have started
+    if OUTER_VARIABLE in env:
+        # This process is an agent that these two options have already started.
         fields |= {"hosts": (), "run_in": ()}
     may_change_nodes = fields.get("spare_nodes") or fields.get("min_nodes")
     fields["outlives_nodes"] = bool(may_change_nodes or "lost-node" in fields.get("requeue_on", ()))
@@ -326,6 +337,7 @@ def _select(values: Mapping[str, Any], part: Any) -> dict[str, Any]:
 
 
 def _check_together(options: Options, sources: Mapping[str, str]) -> None:
+    """Raise UsageError if two options contradict each other."""
     placement, startup = options.placement, options.startup
     nnodes, nproc, hosts = placement.nnodes, placement.nproc_per_node, placement.hosts
     if nnodes and (placement.node_rank or 0) >= nnodes:

@@ -1,4 +1,7 @@
-"""Keep a user's files from replacing the modules that we need. It imports none of them itself."""
+"""Keep a user's files from replacing the modules that we need.
+
+This module imports none of those modules itself.
+"""
 
 import sys
 

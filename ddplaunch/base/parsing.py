@@ -16,6 +16,8 @@ _STREAMS = {"0": (), "1": (1,), "2": (2,), "3": (1, 2)}
 
 
 class Endpoint(NamedTuple):
+    """The host at which the nodes meet, and the port if one was given."""
+
     host: str
     port: int | None
 
@@ -31,10 +33,13 @@ def checked(source: str, text: str, parse: Callable[[str], T]) -> T:
 
 
 def variable(env: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T | None:
+    """Parse an environment variable, or return None if it is not set."""
     return checked(name, env[name], parse) if name in env else None
 
 
 def whole(low: int, high: int = 10**9) -> Callable[[str], int]:
+    """Return a parser for whole numbers from `low` to `high`."""
+
     def parse(text: str) -> int:
         if re.fullmatch(r"[-+]?[0-9]{1,18}", text) and low <= int(text) <= high:
             return int(text)
@@ -107,6 +112,7 @@ def words(text: str) -> tuple[str, ...]:
 
 
 def several(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
+    """Return a parser for a list of values that are separated by commas."""
     return lambda text: tuple(parse(part.strip()) for part in text.split(","))
 
 
@@ -144,7 +150,7 @@ def warning_signals(text: str) -> tuple[int, ...]:
 
 
 def device(text: str) -> int | None:
-    """A GPU's index, or None for the CPU."""
+    """Parse a device into a GPU's index, or None for the CPU."""
     match = re.fullmatch(r"cpu|(?:cuda:)?([0-9]{1,4})", text.lower())
     if not match:
         raise ValueError("a GPU index or cpu for each local rank, such as 0,0,1,cpu")
@@ -167,7 +173,7 @@ def endpoint(text: str) -> Endpoint:
 
 
 def streams(text: str) -> dict[int | None, tuple[int, ...]]:
-    """torchrun's `3` or `0:1,1:2`, as descriptors by local rank. None stands for every rank."""
+    """Parse torchrun's `3` or `0:1,1:2` into descriptors by local rank, or None for all."""
     if not re.fullmatch(r"[0-3]|[0-9]+:[0-3](,[0-9]+:[0-3])*", text):
         raise ValueError("0, 1 (stdout), 2 (stderr) or 3 (both), or pairs such as 0:3,1:2")
     pairs = (part.rpartition(":") for part in text.split(","))
@@ -175,13 +181,15 @@ def streams(text: str) -> dict[int | None, tuple[int, ...]]:
 
 
 class RendezvousSettings(NamedTuple):
+    """The timeouts in --rdzv-conf, and the names of its other settings."""
+
     timeout_s: float | None
     last_call_s: float | None
     others: list[str]
 
 
 def rendezvous_settings(text: str) -> RendezvousSettings:
-    """The settings of torchrun's --rdzv-conf that have a meaning here all bound the rendezvous."""
+    """Parse torchrun's --rdzv-conf, of which only the timeouts have a meaning here."""
     parts = (part.partition("=") for part in re.split("[,;]", text))
     values = {key.strip(): value.strip() for key, _, value in parts if key.strip()}
     keys = values.keys() & {"timeout", "join_timeout", "read_timeout"}

@@ -1,4 +1,4 @@
-"""What the agent and the processes under it must agree on, and how trees of them are ended."""
+"""Define what the agent and its child processes agree on, and end trees of processes."""
 
 import ctypes
 import os
@@ -15,11 +15,11 @@ WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 INTERRUPT_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 RELAYED_SIGNALS = (signal.SIGTERM, *INTERRUPT_SIGNALS, *WARNING_SIGNALS)
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless to a rank that is not yet set up
-HEADER_BYTES = 4  # an order to the preloader is its length, with any descriptors, then a line
+HEADER_BYTES = 4  # the length that, with any descriptors, precedes an order to the preloader
 KILL_GRACE_S = 2  # after TERM, for a rank that is not at work
-OUTER_VARIABLE = "DDPLAUNCH_INTERNAL_SHELL"  # a mark, by which a shell knows its own agents
+OUTER_VARIABLE = "DDPLAUNCH_INTERNAL_SHELL"  # a mark by which an outer launcher knows its agents
 FRAMES_VARIABLE = "DDPLAUNCH_INTERNAL_FRAMES"  # the same mark, if it reads their output
-TERMINAL_VARIABLE = "DDPLAUNCH_INTERNAL_TERMINAL"  # set if the shell writes to one
+TERMINAL_VARIABLE = "DDPLAUNCH_INTERNAL_TERMINAL"  # set if the outer launcher writes to a terminal
 LEAD_VARIABLE = "DDPLAUNCH_INTERNAL_LEAD"  # more addresses of the endpoint's host
 WORKER_MODULE = "ddplaunch.rank.start"
 OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
@@ -34,12 +34,12 @@ def signal_name(number: int) -> str:
 
 
 def exit_status(code: int) -> int:
-    """As a shell reports a process's return code, which is negative after a signal."""
+    """Convert a return code, which is negative after a signal, to the status a shell reports."""
     return code if code >= 0 else 128 - code
 
 
 def disposition(pid: int, number: int) -> Literal["default", "ignored", "caught"]:
-    """What another process does on this signal, as far as /proc tells."""
+    """Return what another process does on this signal, as far as /proc tells."""
     with ignoring(OSError), open(f"/proc/{pid}/status", "rb") as status:
         for line in status:
             if line.startswith((b"SigIgn", b"SigCgt")) and int(line[7:], 16) >> (number - 1) & 1:
@@ -48,7 +48,7 @@ def disposition(pid: int, number: int) -> Literal["default", "ignored", "caught"
 
 
 def escape_colons(word: str) -> str:
-    """srun would split its command line at a lone colon."""
+    """Add a colon to a word of only colons, since srun splits its command line at a lone one."""
     return f"{word}:" if set(word) == {":"} else word
 
 
@@ -57,7 +57,7 @@ def unescape_colons(word: str) -> str:
 
 
 def handled_signals() -> list[int]:
-    """Under nohup, HUP stays ignored."""
+    """Return the signals to relay. HUP is left out if it is ignored, as under nohup."""
     ignores_hup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in RELAYED_SIGNALS if number != signal.SIGHUP or not ignores_hup]
 
@@ -67,7 +67,7 @@ def worker_command(*arguments: str) -> list[str]:
 
 
 def allow_many_files() -> None:
-    """A lead holds a link, and a store a connection, for every member."""
+    """Raise the limit on open files, since a lead or a store has a socket for every member."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with ignoring(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -79,6 +79,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def die_with_parent(number: int = signal.SIGKILL) -> None:
+    """Have Linux send this process a signal when its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
@@ -88,6 +89,8 @@ def adopt_orphans() -> None:
 
 
 class Process(NamedTuple):
+    """A process's id and its parent's id."""
+
     pid: int
     parent: int
 
@@ -118,9 +121,9 @@ def end_descendants(
     spare: Callable[[int], bool] = lambda pid: False,
     may_live: Callable[[int], bool] = lambda pid: False,
 ) -> list[list[str]]:
-    """Wait until all below `root` are gone, killing each once it may no longer live.
+    """Wait until all processes below `root` are gone, killing each once `may_live` is false.
 
-    Returns the command lines of those that were killed, less their own children's.
+    Return the command lines of those that were killed, apart from their own children's.
     """
     killed: dict[int, tuple[int, list[str]]] = {}  # each one's parent and command line
     began = last_chance = time.monotonic()

@@ -1,4 +1,4 @@
-"""Slurm's two compressed lists: `gpu[08-11]` and `2(x3),1`.
+"""Read and write Slurm's compressed lists, such as `gpu[08-11]` and `2(x3),1`.
 
 hostlist is imported where it is used, since each rank loads this module before its script.
 """
@@ -23,7 +23,7 @@ def _size(ranges: str) -> int:
 def expand_hosts(text: str) -> tuple[str, ...]:
     import hostlist
 
-    # Counted first: the library bounds each range, but not their sum.
+    # The names are counted first, since the library bounds each range but not their sum.
     names = re.findall(rf"(?:[\w.-]|{_RANGES})+", text)
     total = sum(math.prod(map(_size, re.findall(_RANGES, name))) for name in names)
     if not names or ",".join(names) != text or total > MAX_NODES:
@@ -41,7 +41,7 @@ def compress_hosts(hosts: Iterable[str]) -> str:
 
 
 def hosts_in_order(hosts: Sequence[str]) -> str:
-    """A list that expands to the same order, which compress_hosts would sort."""
+    """Compress hosts to a list that keeps their order, which `compress_hosts` would sort."""
     with ignoring(ValueError):
         if list(expand_hosts(text := compress_hosts(hosts))) == list(hosts):
             return text
@@ -50,12 +50,14 @@ def hosts_in_order(hosts: Sequence[str]) -> str:
 
 
 def compress_numbers(numbers: Iterable[int]) -> str:
+    """Write numbers as sorted ranges, such as `0-3,7`."""
     runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
     spans = ([number for _, number in run] for _, run in runs)
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
 def ranks_named(ranks: Collection[int]) -> str:
+    """Name ranks for a message, as in "rank 3" or "ranks 0-3"."""
     return f"rank{'s' if len(ranks) > 1 else ''} {compress_numbers(ranks)}"
 
 

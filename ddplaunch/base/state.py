@@ -1,4 +1,4 @@
-"""The user's state folder, and how a file in it is written."""
+"""Find the user's state folder, and write files in it."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ def state_path(*names: str) -> str:
 
 
 def make_folder(folder: str) -> bool:
-    """Privately, and so its missing parents. Whether this call made it."""
+    """Make a private folder and its missing parents. Return False if it existed already."""
     if not os.path.isabs(folder):
         raise OSError(errno.ENOENT, "this user has no home folder")
     if not os.path.lexists(parent := os.path.dirname(folder)):
@@ -26,7 +26,7 @@ def make_folder(folder: str) -> bool:
 
 
 def write_file(path: str, text: str) -> None:
-    """By a rename, so that a reader on any host sees all of it or none, with no lock."""
+    """Write a file by a rename, so that a reader on any host sees all or none, with no lock."""
     draft = os.path.join(os.path.dirname(path), f".draft-{os.urandom(8).hex()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:

@@ -1,4 +1,4 @@
-"""Calls that may block, made where they cannot hold up our exit."""
+"""Run calls that may block in threads that cannot delay our exit."""
 
 import _thread
 import signal
@@ -14,7 +14,10 @@ _OWN_SIGNALS = {STACK_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, sign
 
 
 def in_background(function: Callable[[], T]) -> "Future[T]":
-    """Unlike in an executor, a call that hangs (DNS, a file server) cannot delay our exit."""
+    """Run a call in a daemon thread, and return its future.
+
+    Unlike in an executor, a call that hangs (on DNS or a file server) cannot delay our exit.
+    """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -41,6 +44,7 @@ def in_hidden_thread(function: Callable[[], object]) -> None:
 
 
 async def in_thread(function: Callable[[], T]) -> T:
+    """Await a blocking call, which runs in a daemon thread."""
     import asyncio  # A rank loads this module before the script, and has no use for asyncio.
 
     return await asyncio.wrap_future(in_background(function))

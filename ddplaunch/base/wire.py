@@ -1,4 +1,4 @@
-"""Records as lines of JSON, by field name. protocol.py lists the messages."""
+"""Encode records as lines of JSON, by field name. comms/protocol.py lists the messages."""
 
 import json
 from collections.abc import Mapping
@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 Record = TypeVar("Record", bound=type)
 
-_TYPE_KEY = "="  # no field or variable can have this name
+_TYPE_KEY = "="  # No field or variable can have this name.
 _TYPES: dict[str, type] = {}
 
 
 def record(kind: Record) -> Record:
-    """Let a NamedTuple cross processes."""
+    """Register a NamedTuple, so that it can be sent between processes."""
     _TYPES[kind.__name__] = kind
     return kind
 
@@ -21,7 +21,7 @@ def encode(value: object) -> bytes:
 
 
 def decode(line: bytes | str) -> Any:
-    """Raises ValueError for a type or a field that this version does not have."""
+    """Decode one line. Raise ValueError for a type or a field that this version does not have."""
     try:
         return json.loads(line, object_hook=_build)
     except (KeyError, TypeError, RecursionError) as error:
@@ -44,7 +44,7 @@ def _build(fields: dict[str, Any]) -> object:
 
 
 class Decoder:
-    """For a stream that is read in pieces."""
+    """A decoder for a stream of records that arrives in pieces."""
 
     def __init__(self) -> None:
         self._unfinished = b""

@@ -1,4 +1,4 @@
-"""`ddplaunch doctor`: an ordinary launch of doctor/checks.py, and a verdict on what it prints."""
+"""`ddplaunch doctor` launches doctor/checks.py like any script, and judges what it prints."""
 
 import json
 import os
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         if name not in _PASSED_OVER
     ]
     command += ["-m", "ddplaunch.doctor.checks", os.getcwd()]
-    if launch.shape != "shell":  # each process then sees the output of its own ranks only
+    if launch.shape != "shell":  # Each process then sees only its own ranks' output.
         command.append("--every-rank")
     unset = {variable_name(name, p) for p in ("DDPLAUNCH_", "PET_") for name in _PASSED_OVER}
     env = {name: value for name, value in env.items() if name not in {*unset, "PYTHON_EXEC"}}
@@ -69,14 +69,20 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
 
 
 def _speaks(launch: Launch) -> bool:
-    """One process speaks for all that share a log; plain hosts each have a terminal."""
+    """Tell whether this process prints the report.
+
+    One process prints for all that share a log, while plain hosts each have a terminal.
+    """
     if launch.task:
         return launch.task.leads
     return not launch.rank
 
 
 def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Record, list[Problem]]:
-    """Run the launch. Its result gives problems; its other output goes to standard error."""
+    """Run the checks, and return their status, their findings and the launch's problems.
+
+    Any other output of the launch goes to standard error.
+    """
     mark = os.urandom(4).hex()
     child = subprocess.Popen(
         agent_command((), command),
@@ -96,9 +102,9 @@ def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Recor
             continue
         for line in piece.decode(errors="replace").splitlines(keepends=True):
             if findings.get("final"):
-                break  # the ranks are being ended, on purpose
+                break  # The ranks are being ended on purpose.
             if FINDINGS_MARK in line:
-                with ignoring(ValueError):  # a rank that is killed may leave a part
+                with ignoring(ValueError):  # A rank that is killed may leave part of a line.
                     findings = json.loads(line.partition(FINDINGS_MARK)[2])
             else:
                 sys.stderr.write(line)
@@ -112,7 +118,7 @@ def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Recor
 
 
 def _launch_problem(result: RunResult, status: int) -> Problem:
-    """Errors of ours end with their fix. A rank's death has none."""
+    """Explain why the launch ended early. Our errors bring a fix, but a rank's death has none."""
     failure = result.failure
     if result.error or (failure and failure.kind == "refused"):
         return Problem("launch", [], *cause_and_fix(failure.summary if failure else result.error))

@@ -1,4 +1,4 @@
-"""`--dry-run`: the plan that a real run would follow, with the reason for each value."""
+"""`--dry-run` prints the plan that a real run would follow, with the reason for each value."""
 
 import json
 import shlex
@@ -24,15 +24,16 @@ from ddplaunch.plan.start import Preload, plan_start
 from ddplaunch.schedulers.interface import Starter
 from ddplaunch.schedulers.node_count import NodeCount, plan_node_count
 
-Row = tuple[str, object, str]  # name, value and reason; None is what only the rendezvous can know
+# A row is a name, a value and a reason. A value is None if only the rendezvous can know it.
+Row = tuple[str, object, str]
 _LATER = "the rendezvous decides"
-_NOT_PRELOADED = "not_preloaded"  # its reason has a line for each module
+_NOT_PRELOADED = "not_preloaded"  # This row's reason has a line for each module.
 
 
 def print_plan(
     options: Options, entry: Entry, arguments: Sequence[str], env: Mapping[str, str]
 ) -> None:
-    if not options.placement.run_in:  # else it may exist only in the container
+    if not options.placement.run_in:  # With --run-in, the script may exist only in the container.
         check_exists(entry, env)
     entry = through_python_exec(entry, options.startup, env)
     for warning in options.idle:
@@ -86,6 +87,7 @@ def _node_count(count: NodeCount | None, nodes: int) -> Iterator[Row]:
 
 
 def _step(launch: Launch, step: Starter, placement: Placement) -> Iterator[Row]:
+    """Yield the rows for an outer launcher, which starts an agent on each node."""
     nodes = len(step.tasks_per_node)
     if launch.agents == "by scheduler":
         yield step.command[0], step.command, ""
@@ -110,6 +112,7 @@ def _step(launch: Launch, step: Starter, placement: Placement) -> Iterator[Row]:
 
 
 def _node(setup: Setup) -> Iterator[Row]:
+    """Yield the rows for a process that runs this node's ranks."""
     launch, options, env, local = setup.launch, setup.options, setup.env, setup.local
     devices = ["cpu" if device.gpu is None else f"cuda:{device.gpu}" for device in local.devices]
     threads = node_environment(env, local, options.logging)["OMP_NUM_THREADS"]

@@ -1,4 +1,4 @@
-"""The launcher's flags, as argparse reads and explains them."""
+"""Build the argparse parsers for the launcher's flags and for the commands that take a job."""
 
 import argparse
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def _formatter(prog: str) -> argparse.HelpFormatter:
 
 
 def command_parser(name: str, description: str, jobs: str | None = None) -> argparse.ArgumentParser:
-    """For a command that takes a job; `jobs` is "?" if it may be left out."""
+    """Build the parser of a command that takes a job. `jobs` is "?" if it may be left out."""
     parser = _Parser(f"ddplaunch {name}", None, description, formatter_class=_formatter)
     meaning = "an id such as 812, an array's task such as 812_3, or a job's name"
     parser.add_argument("job", metavar="JOB", nargs=jobs, help=meaning)
@@ -34,6 +34,7 @@ def command_parser(name: str, description: str, jobs: str | None = None) -> argp
 def launcher_parser(
     prog: str, usage: str, description: str, examples: str
 ) -> argparse.ArgumentParser:
+    """Build a parser that has a flag for each of the launcher's options."""
     parser = _Parser(
         prog,
         usage,
@@ -62,7 +63,10 @@ def launcher_parser(
 
 
 def _spelled_out(arguments: Sequence[str]) -> list[str]:
-    """torchrun takes any start of a flag that fits no other. Our own flags need their full name."""
+    """Expand shortened flags of torchrun, which takes any prefix that fits only one flag.
+
+    Our own flags need their full name.
+    """
     words, position = list(arguments), 0
     while position < len(words) and words[position].startswith("-") and words[position] != "--":
         flag, equals, value = words[position].partition("=")
@@ -83,7 +87,7 @@ def _spelled_out(arguments: Sequence[str]) -> list[str]:
 def parse(
     parser: argparse.ArgumentParser, arguments: Sequence[str]
 ) -> tuple[dict[str, str], list[str]]:
-    """The flags' texts by option, and the words from the script on."""
+    """Return the flags' texts by option, and the words from the script's name on."""
     namespace, unknown = parser.parse_known_args(_spelled_out(arguments))
     if unknown:
         flag = unknown[0].partition("=")[0]

@@ -1,4 +1,4 @@
-"""The command `ddplaunch train.py`."""
+"""`ddplaunch train.py` launches a script."""
 
 import argparse
 import os
@@ -47,7 +47,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     local_id = time.strftime("%y%m%d-%H%M%S-") + os.urandom(2).hex()
-    recorder = Recorder(Entry("script", ""), Options(), env, local_id)  # for a wrong command line
+    # This recorder is replaced below, unless the command line is wrong.
+    recorder = Recorder(Entry("script", ""), Options(), env, local_id)
     if OUTER_VARIABLE in env:
         arguments = list(map(unescape_colons, arguments))
     try:

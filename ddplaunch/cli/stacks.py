@@ -1,4 +1,4 @@
-"""`ddplaunch stacks JOBID`"""
+"""`ddplaunch stacks JOBID` shows the stack of every rank of a running job."""
 
 import argparse
 import json
@@ -45,7 +45,7 @@ def _ask_nodes(job_id: str, full: bool, env: Mapping[str, str]) -> list[Sequence
 
 
 def _ask_here(job_id: str | None, full: bool) -> list[Sequence[str]]:
-    """The answer of each launch that is led from this node."""
+    """Return the answer of each launch whose lead is on this node."""
     request = (protocol.DescribeFullStacks if full else protocol.DescribeStacks)(protocol.VERSION)
     answers = (control.ask(name, request) for name in control.find_agents(job_id))
     return [answer.lines for answer in answers if isinstance(answer, protocol.StackLines)]

@@ -1,4 +1,4 @@
-"""What the ranks run: a script, a function in one, a module or a program."""
+"""Describe and find what the ranks run: a script, a function in one, a module or a program."""
 
 import os
 import re
@@ -15,6 +15,8 @@ from ddplaunch.base.wire import record
 
 @record
 class Entry(NamedTuple):
+    """The script, module or program that each rank runs, with its arguments."""
+
     kind: Literal["script", "module", "program"]
     target: str
     function: str | None = None
@@ -22,7 +24,7 @@ class Entry(NamedTuple):
 
     @property
     def first_path(self) -> str:
-        """What `python` would put at the front of sys.path."""
+        """Return the folder that `python` would put at the front of sys.path."""
         if self.kind != "script":
             return os.getcwd()
         path = os.path.realpath(self.target)
@@ -30,7 +32,7 @@ class Entry(NamedTuple):
 
     @property
     def is_folder(self) -> bool:
-        """Whether the script is a folder or an archive, of which python runs `__main__.py`."""
+        """Tell whether the script is a folder or an archive, whose `__main__.py` is run."""
         return os.path.isdir(self.target) or self.target.endswith((".zip", ".pyz"))
 
     @property
@@ -62,11 +64,11 @@ def read_entry(words: Sequence[str], module: bool = False, program: bool = False
 
 
 def find_module(name: str, search_path: Sequence[str]) -> list[ModuleSpec]:
-    """The specs along a dotted name, as far as they exist, without importing anything."""
+    """Return the specs along a dotted name, as far as they exist, without importing anything."""
     specs: list[ModuleSpec] = []
     for part in name.split("."):
         spec = PathFinder.find_spec(part, search_path)
-        if spec is None and not specs:  # editable installs bring finders of their own
+        if spec is None and not specs:  # Editable installs bring finders of their own.
             spec = next(filter(None, (f.find_spec(part, None) for f in sys.meta_path)), None)
         if spec is None:
             break
@@ -76,6 +78,7 @@ def find_module(name: str, search_path: Sequence[str]) -> list[ModuleSpec]:
 
 
 def check_exists(entry: Entry, env: Mapping[str, str]) -> None:
+    """Raise UsageError if the script, module or program cannot be found."""
     target = entry.target
     if entry.kind == "module":
         if len(find_module(target, [os.getcwd(), *sys.path])) <= target.count("."):

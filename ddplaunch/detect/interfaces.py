@@ -18,28 +18,32 @@ from ddplaunch.base.wire import record
 
 @record
 class Interface(NamedTuple):
+    """One network interface of a node."""
+
     name: str
     addresses: Sequence[str]
     prefix_length: int = 32  # of the first address
     speed_mbps: int = 0
     infiniband: bool = False
     mtu: int = 0
-    running: bool = True  # it has a carrier
+    running: bool = True  # whether it has a carrier
 
     @property
     def address(self) -> str:
-        """Given an interface's name, Gloo and NCCL both take its first address."""
+        """Return the first address, which Gloo and NCCL both take for an interface's name."""
         return self.addresses[0]
 
 
 @record
 class Setting(NamedTuple):
+    """A value, and the flag, variable or file that set it."""
+
     source: str
     value: str
 
 
 def read_interfaces() -> list[Interface]:
-    """Those that have an address."""
+    """List the interfaces that have an address."""
     import psutil
 
     links = _read_links()
@@ -51,7 +55,7 @@ def read_interfaces() -> list[Interface]:
             prefix = int(ipaddress.ip_address(entries[0].netmask or "0.0.0.0")).bit_count()
             kind = (link.speed_mbps, _is_infiniband(name), link.mtu, link.running)
             interfaces.append(Interface(name, addresses, prefix, *kind))
-    # The order of getifaddrs, in which NCCL looks: IPv4 first, then by index.
+    # NCCL looks in the order of getifaddrs: IPv4 first, then by index.
     order = {name: index for index, name in socket.if_nameindex()}
     return sorted(interfaces, key=lambda each: (":" in each.address, order.get(each.name, 0)))
 
@@ -67,7 +71,7 @@ def _read_links() -> dict[str, _Link]:
 
     try:
         return {n: _Link(s.isup, s.speed, s.mtu) for n, s in psutil.net_if_stats().items()}
-    except OSError:  # one driver's odd answer to ethtool makes psutil give up on all
+    except OSError:  # One driver's odd answer to ethtool makes psutil give up on all.
         return {
             name: _Link(_sysfs(name, "carrier") == 1, _sysfs(name, "speed"), _sysfs(name, "mtu"))
             for _, name in socket.if_nameindex()
@@ -85,7 +89,7 @@ def _is_infiniband(name: str) -> bool:
 
 
 def network_id() -> str:
-    """Equal for two processes exactly when loopback joins them."""
+    """Return an id that is equal for two processes exactly when loopback joins them."""
     try:
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot_id}/{os.stat('/proc/self/ns/net').st_ino}"
@@ -94,7 +98,7 @@ def network_id() -> str:
 
 
 def default_route_interface() -> str | None:
-    # Only a hint, so whatever ifcfg makes of a missing `ip` or an odd route must not matter.
+    # This is only a hint, so ifcfg must stay quiet about a missing `ip` or an odd route.
     logging.getLogger("ifcfg").setLevel(logging.CRITICAL)
     with ignoring(Exception):
         import ifcfg
@@ -104,7 +108,7 @@ def default_route_interface() -> str | None:
 
 
 def source_address(target: str) -> str | None:
-    """The address from which the kernel would reach `target`. No packet is sent."""
+    """Return the address from which the kernel would reach `target`. No packet is sent."""
     family = socket.AF_INET6 if ":" in target else socket.AF_INET
     with ignoring(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((target, 9))
@@ -121,7 +125,7 @@ def resolve(host: str) -> list[str]:
 
 
 def nccl_interface_setting(env: Mapping[str, str]) -> Setting | None:
-    """NCCL_SOCKET_IFNAME as NCCL finds it: the environment, the user's file, the site's."""
+    """Find NCCL_SOCKET_IFNAME as NCCL does: in the environment, the user's file, the site's."""
     if env.get("NCCL_SOCKET_IFNAME"):
         return Setting("NCCL_SOCKET_IFNAME", env["NCCL_SOCKET_IFNAME"])
     for path in (env.get("NCCL_CONF_FILE") or f"{env.get('HOME')}/.nccl.conf", "/etc/nccl.conf"):

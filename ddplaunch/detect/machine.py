@@ -11,26 +11,30 @@ VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VIS
 
 
 class Grant(NamedTuple):
-    """What a scheduler says of this node."""
+    """The name, CPUs and GPUs that a scheduler has given this node."""
 
     host: str | None = None
     cpus: int | None = None
     gpus: int | None = None
     gpus_per_task: int = 0  # as it was asked for
-    unlisted_gpus: tuple[str, ...] = ()  # ours by number, where no variable may say so
+    unlisted_gpus: tuple[str, ...] = ()  # the numbers of our GPUs, where no variable may list them
 
 
 class Gpus(NamedTuple):
+    """The GPUs that this process can see, and what decides that."""
+
     visible: tuple[str, ...]  # indices, UUIDs or MIG ids, in torch's order
     variable: str | None = None  # the one that lists them, and so the one to narrow
     allocated: int | None = None  # the scheduler's count for the whole node
     per_task: int = 0
-    among_others: bool = False  # a variable must yet be set, to hide other jobs' GPUs
+    among_others: bool = False  # whether a variable must yet be set to hide other jobs' GPUs
     files: tuple[str, ...] = ()  # the devices that this process may open
     problem: str | None = None  # why none is visible, if that cannot be meant
 
 
 class Machine(NamedTuple):
+    """This node's name, CPUs and GPUs."""
+
     host: str
     cpus: int
     allocated_cpus: int | None
@@ -49,7 +53,9 @@ def _listed(folder: str) -> list[str]:
 
 
 def _ours(paths: Iterable[str]) -> list[str]:
-    return [path for path in paths if os.access(path, os.R_OK | os.W_OK)]  # honours device cgroups
+    """Keep the device files that this process may open."""
+    # os.access honours device cgroups.
+    return [path for path in paths if os.access(path, os.R_OK | os.W_OK)]
 
 
 def nvidia_files(root: str = "") -> list[str]:
@@ -58,7 +64,11 @@ def nvidia_files(root: str = "") -> list[str]:
 
 
 def amd_files(root: str = "") -> list[str]:
-    """By KFD's topology, since an MI300 has a render node for each partition that it could have."""
+    """List the device files of the AMD GPUs that this process may open.
+
+    They are found by KFD's topology, since an MI300 has a render node for each partition that it
+    could have.
+    """
     nodes, minors = f"{root}/sys/class/kfd/kfd/topology/nodes", []
     for node in sorted(_listed(nodes), key=len) if os.path.exists(f"{root}/dev/kfd") else ():
         with ignoring(OSError), open(f"{nodes}/{node}/properties") as file:
@@ -67,7 +77,7 @@ def amd_files(root: str = "") -> list[str]:
 
 
 def listed_gpus(text: str) -> tuple[str, ...]:
-    """As the driver reads the list: up to its first invalid entry, such as -1 or NoDevFiles."""
+    """Read a list of GPUs as the driver does: up to an invalid entry, such as -1 or NoDevFiles."""
     valid = []
     for entry in text.split(","):
         if not re.fullmatch(r"[0-9]+|(GPU|MIG)-\S+", entry.strip()):
@@ -77,6 +87,7 @@ def listed_gpus(text: str) -> tuple[str, ...]:
 
 
 def read_gpus(env: Mapping[str, str], grant: Grant, nvidia_devices: int, amd_devices: int) -> Gpus:
+    """Work out the visible GPUs from the variables, the grant and the numbers of devices."""
     # Slurm sets ROCR_VISIBLE_DEVICES on any vendor's node, but only ROCm reads it.
     names = ("CUDA_VISIBLE_DEVICES",) if nvidia_devices else VISIBILITY_VARIABLES
     variable = next((name for name in names if name in env), None)
@@ -91,7 +102,7 @@ def read_gpus(env: Mapping[str, str], grant: Grant, nvidia_devices: int, amd_dev
     if amd_devices and "ROCR_VISIBLE_DEVICES" in env and variable != "ROCR_VISIBLE_DEVICES":
         left = len(
             listed_gpus(env["ROCR_VISIBLE_DEVICES"])
-        )  # it filters first; the others index those
+        )  # It filters first, and the others index what it leaves.
         fit = [not entry.isdigit() or int(entry) < left for entry in visible]
         if left and fit[:1] == [False]:
             both = " and ".join(

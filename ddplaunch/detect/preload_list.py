@@ -1,4 +1,4 @@
-"""The packages that are preloaded without being asked for.
+"""List the packages that are preloaded without being asked for.
 
 Each is tested in tests/test_preload.py: a rank cannot tell that it was imported before the fork.
 What some of them fix on import is made again in each rank, by `after_fork`.
@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class Package(NamedTuple):
+    """A package that is known to be safe to import before the fork."""
+
     distribution: str
     tested_major: str | None  # None for torch, and for what torch's own import loads
     imports_torch: bool = False

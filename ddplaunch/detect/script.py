@@ -1,4 +1,4 @@
-"""One bounded scan of the script's syntax tree, and of the project's modules. Nothing is run."""
+"""Scan a bounded amount of the script and of the project's modules, without running them."""
 
 import ast
 import os
@@ -17,11 +17,11 @@ _NEEDS_DYNAMO = {"optim", "DistributedDataParallel", "torch.compile", "fsdp"}
 
 
 class Script(NamedTuple):
-    """What the scan has found. Each answer is its evidence, such as `torch.compile at t.py:12`."""
+    """The findings of a scan. Each is given as evidence, such as `torch.compile at t.py:12`."""
 
     starts_group: str | None = None
     needs_dynamo: str | None = None
-    affects_dynamo: str | None = None  # a change of the path, or of a variable that it reads
+    affects_dynamo: str | None = None  # a change of the path, or of a variable that dynamo reads
     calls_init: str | None = None
     calls_should_stop: str | None = None
     uses_lightning: str | None = None

@@ -1,4 +1,4 @@
-"""What the scans of a script share: reading a file's syntax tree, and naming what stands in it."""
+"""Parse a file and resolve the names in its syntax tree, for the scans of a script."""
 
 import ast
 import functools
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-# In bytes and not in seconds, so that every node reaches the same answer.
+# The budget is in bytes and not in seconds, so that every node reaches the same answer.
 BUDGET_BYTES = 1_500_000
 MAX_IMPORT_DEPTH = 20
 _STANDARD = (os.path.dirname(os.__file__) + os.sep, os.path.join(sys.base_exec_prefix, "lib", ""))
@@ -22,7 +22,7 @@ Aliases = dict[str, str]  # a name that an import has bound, and the dotted name
 
 @functools.cache
 def parse(path: str) -> ast.Module | None:
-    """None for a file that cannot run. Python says why in its own words when it tries."""
+    """Parse a file, or return None if it cannot run. Python says why when it tries."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -32,7 +32,7 @@ def parse(path: str) -> ast.Module | None:
 
 
 def is_installed(spec: ModuleSpec) -> bool:
-    """An editable install is not: it is somebody's project."""
+    """Tell whether a module is installed. An editable install counts as somebody's project."""
     place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
     return place in ("built-in", "frozen") or place.startswith(_STANDARD) or "-packages/" in place
 
@@ -46,6 +46,7 @@ def in_source_order(tree: ast.AST) -> Iterator[ast.AST]:
 
 
 def dotted(node: ast.AST, aliases: Aliases) -> str:
+    """Return the dotted name that an expression stands for, with "?" for an unknown start."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
@@ -55,13 +56,14 @@ def dotted(node: ast.AST, aliases: Aliases) -> str:
 
 
 def imported_from(node: ast.ImportFrom, package: str) -> str:
+    """Return the absolute name of the module in a `from` import."""
     parents = package.split(".")
     base = parents[: len(parents) - node.level + 1] if node.level else []
     return ".".join([*base, node.module] if node.module else base)
 
 
 def imported(node: ast.Import | ast.ImportFrom, package: str, aliases: Aliases) -> list[str]:
-    """The dotted names that a statement imports. It adds the names that it binds to `aliases`."""
+    """Return the dotted names that a statement imports, and add those it binds to `aliases`."""
     base = imported_from(node, package) if isinstance(node, ast.ImportFrom) else None
     names = [alias.name if base is None else f"{base}.{alias.name}" for alias in node.names]
     for alias, name in zip(node.names, names, strict=True):

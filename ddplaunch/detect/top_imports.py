@@ -37,10 +37,12 @@ class Import(NamedTuple):
     path: str = "<preload>"
     line: int = 1
     importer: str = "__main__"
-    early: bool = False  # the script itself would reach it only after other work
+    early: bool = False  # whether the script itself would reach it only after other work
 
 
 class TopImports(NamedTuple):
+    """The imports with which a script begins, and the reason why the list ends."""
+
     imports: Sequence[Import]
     ended_by: str | None  # as in "train.py:9 may affect later imports"
 
@@ -130,7 +132,7 @@ class _Walk:
         self._run([*node.orelse, *node.finalbody], file)
 
     def _import(self, node: ast.Import | ast.ImportFrom, file: _File) -> bool:
-        """Take in an import statement, and return False if one of its modules is missing."""
+        """Record an import statement, and return False if one of its modules is missing."""
         names = syntax.imported(node, file.package, file.aliases)
         if isinstance(node, ast.Import):
             wanted = [Import(name) for name in names]
@@ -159,7 +161,10 @@ class _Walk:
 
 
 def _has_no_effect(node: ast.AST, file: _File) -> bool:
-    """Reading a variable counts as an effect, since a later import may set that variable."""
+    """Tell whether running `node` can neither affect nor depend on a later import.
+
+    Reading a variable counts as an effect, since a later import may set that variable.
+    """
     parts = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.Call) and not _is_pure(node.func, file):
         return False

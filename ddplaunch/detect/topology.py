@@ -1,4 +1,4 @@
-"""Where this machine's CPUs and GPUs are, from Linux's files alone: asking CUDA would start it."""
+"""Read where the CPUs and GPUs are from Linux's files alone, since asking CUDA would start it."""
 
 import os
 import re
@@ -11,13 +11,17 @@ from ddplaunch.detect.machine import Gpus, amd_files, listed_gpus, nvidia_files
 
 
 class Cpu(NamedTuple):
+    """One hardware thread's place in the machine."""
+
     number: int
-    node: int  # NUMA
+    node: int  # its NUMA node
     core: int  # the lowest number among the core's hardware threads
-    cache: int  # the same, among those that share its last level of cache
+    cache: int  # the lowest number among those that share its last level of cache
 
 
 class Topology(NamedTuple):
+    """The layout of this machine's CPUs and GPUs over its NUMA nodes."""
+
     cpus: Sequence[Cpu]  # those that this process may use
     sockets: Mapping[int, int]  # by NUMA node
     gpu_nodes: Sequence[int | None]  # for each visible GPU, if it is known
@@ -41,7 +45,7 @@ def read_topology(
         node: int(_text(system / f"cpu/cpu{members[0]}/topology/physical_package_id") or 0)
         for node, members in nodes.items()
     }
-    if len(nodes) == 1:  # where a device's own file says -1
+    if len(nodes) == 1:  # With one NUMA node, a device's own file says -1.
         return Topology(cpus, sockets, [*nodes] * len(gpus.visible))
     devices = _nvidia(root) or _amd(gpus, env, root)
     return Topology(cpus, sockets, [_node_of(_pick(entry, devices)) for entry in gpus.visible])
@@ -59,7 +63,7 @@ def _cpu_list(path: Path) -> list[int]:
 
 
 def _read_cpu(folder: Path, number: int, node: int) -> Cpu:
-    caches = sorted(folder.glob("cache/index[0-9]"))  # from the first level to the last
+    caches = sorted(folder.glob("cache/index[0-9]"))  # The last level of cache sorts last.
     sharing = _cpu_list(caches[-1] / "shared_cpu_list") if caches else []
     siblings = _cpu_list(folder / "topology/thread_siblings_list")
     return Cpu(number, node, min(siblings, default=number), min(sharing, default=0))
@@ -71,7 +75,7 @@ class _Device(NamedTuple):
 
 
 def _nvidia(root: str) -> list[_Device]:
-    """As CUDA numbers GPUs of one model: those that we may open, by their place on the bus."""
+    """List the GPUs that we may open in bus order, which is how CUDA numbers those of one model."""
     ours, devices = set(map(os.path.basename, nvidia_files(root))), []
     for folder in sorted(Path(f"{root}/proc/driver/nvidia/gpus").glob("*")):
         facts = dict(re.findall(r"(?m)^(.+?):\s*(\S+)", _text(folder / "information")))
@@ -84,7 +88,8 @@ def _nvidia(root: str) -> list[_Device]:
 def _amd(gpus: Gpus, env: Mapping[str, str], root: str) -> list[_Device | None]:
     names = map(os.path.basename, amd_files(root))
     devices = [_Device("", Path(f"{root}/sys/class/drm/{name}/device")) for name in names]
-    first = "ROCR_VISIBLE_DEVICES"  # it filters first; the other variables index what it leaves
+    # This variable filters first, and the others index what it leaves.
+    first = "ROCR_VISIBLE_DEVICES"
     if first in env and gpus.variable != first:
         return [_pick(entry, devices) for entry in listed_gpus(env[first])]
     return [*devices]
@@ -93,7 +98,7 @@ def _amd(gpus: Gpus, env: Mapping[str, str], root: str) -> list[_Device | None]:
 def _pick(entry: str, devices: Sequence[_Device | None]) -> _Device | None:
     if entry.isdigit():
         return devices[int(entry)] if int(entry) < len(devices) else None
-    uuid = entry.removeprefix("MIG-").partition("/")[0]  # an older MIG id names its GPU
+    uuid = entry.removeprefix("MIG-").partition("/")[0]  # An older MIG id names its GPU.
     return next((each for each in devices if each and each.uuid.startswith(uuid)), None)
 
 

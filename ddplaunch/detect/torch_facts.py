@@ -1,4 +1,4 @@
-"""What is known of torch and its frameworks without importing them."""
+"""Hold what is known of torch and its frameworks without importing them."""
 
 import os
 import re
@@ -20,7 +20,7 @@ _READ_AT_IMPORT = (
 # Libraries set these for themselves, and read them late.
 _READ_LATE = ("_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "NVML_BASED_CUDA_CHECK")
 
-# Words that only a backend or a store uses, when another rank is late or gone.
+# Only a backend or a store uses these words, when another rank is late or gone.
 COMMUNICATION_ERROR = (
     r"gloo/transport|NCCL communicator was aborted|ncclRemoteError|Watchdog caught"
     r"|failed to pass monitoredBarrier|retrieving ncclUniqueId|Dist(Network|Store)Error|PeerGone"
@@ -29,17 +29,17 @@ TIMEOUT_ERROR = r"[Tt]imed out|[Tt]imeout"
 
 
 def read_at_import(variable: str) -> bool:
-    """Whether setting this variable comes too late once torch is imported."""
+    """Tell whether setting this variable comes too late once torch is imported."""
     return variable.startswith(_READ_AT_IMPORT)
 
 
 def is_set_too_late(variable: str) -> bool:
-    """As `read_at_import`, for a variable that may have been set by a library."""
+    """Tell whether torch reads a variable at import, leaving out those that libraries set."""
     return read_at_import(variable) and not variable.endswith(_READ_LATE)
 
 
 def torch_version() -> str:
-    """The release, without the build: a CPU node's 2.13.0+cpu works with 2.13.0+cu130."""
+    """Return torch's release without its build, since 2.13.0+cpu works with 2.13.0+cu130."""
     spec = find_spec("torch")
     path = Path(os.path.dirname(spec.origin or ""), "version.py") if spec else None
     text = path.read_text() if path and path.is_file() else ""

@@ -1,4 +1,4 @@
-"""What each rank of `ddplaunch doctor` runs. It only records; doctor/diagnosis.py judges.
+"""Run the checks in each rank of `ddplaunch doctor`. doctor/diagnosis.py judges the findings.
 
 Ranks compare notes through the store, and every step has a bound, so a hang is a finding too.
 """
@@ -34,12 +34,14 @@ from ddplaunch.rank.api import devices, stores, world
 from ddplaunch.rank.start import exit_record
 
 _TIMEOUT_S = 30
-_MARGIN_S = 5  # so that torch's own timeout comes first, where it works
+_MARGIN_S = 5  # added to a timeout, so that torch's own comes first where it works
 _IMPORT_S = 300  # for the slowest node to load torch
-_SOURCE_LINE = re.compile(r"\[\S+:\d+\] ")  # Gloo starts its errors with one
+_SOURCE_LINE = re.compile(r"\[\S+:\d+\] ")  # Gloo starts its errors with one.
 
 
 class Checks:
+    """One rank's part in the checks, and the findings that it has gathered."""
+
     def __init__(self, speaks: bool) -> None:
         self._world = world.current()
         self._config = self._world.config
@@ -47,7 +49,7 @@ class Checks:
         self._timeout_s = self._config.recovery.timeout or _TIMEOUT_S
         self._timeout = timedelta(seconds=self._timeout_s)
         self._store = self._connect("notes")
-        self._device = torch.device("cpu")  # of the tensors that travel
+        self._device = torch.device("cpu")  # The tensors that are sent live here.
         self._gpus_work = False
         self._findings: Record = {
             "backend": self._config.backend,
@@ -60,7 +62,10 @@ class Checks:
         }
 
     def run(self, folder: str) -> bool:
-        """False if some rank may be stuck. What is known is printed early, in case one crashes."""
+        """Run all checks, and return False if some rank may be stuck.
+
+        The findings are also printed early, in case a rank crashes.
+        """
         self._describe(folder)
         self._print(final=False)
         passed = not self._findings["silent_ranks"] and self._test_links() and self._test_world()
@@ -73,14 +78,17 @@ class Checks:
             sys.stdout.write(f"{FINDINGS_MARK}{json.dumps(self._findings | {'final': final})}\n")
 
     def _connect(self, name: str) -> dist.Store:
-        """A connection serves one call at a time, so work that may hang gets its own."""
+        """Open a new connection to the store, since a call that hangs blocks its connection."""
         return dist.PrefixStore(f"{self._world.prefix}/{name}", stores.connect_store(self._config))
 
     def _attempt(self, work: Callable[..., Record | None], *arguments: object) -> Record:
-        """The work's result, or its error. A rank that is `waiting` blames another."""
+        """Run `work` with a time limit, and return its result or its error.
+
+        `waiting` marks an error that was caused by another rank.
+        """
 
         def on_our_device() -> Record | None:
-            devices.select(self._device)  # the choice is each thread's own
+            devices.select(self._device)  # Each thread has its own current device.
             return work(*arguments)
 
         running = in_background(on_our_device)
@@ -96,7 +104,10 @@ class Checks:
         return {"error": None, **(running.result() or {})}
 
     def _gather(self, name: str, mine: Any, patience_s: float = 0) -> dict[int, Any]:
-        """Every answering rank's value, by rank. Rank 0 collects, so that requests stay linear."""
+        """Exchange a value among the ranks that answer, and return all values by rank.
+
+        Rank 0 collects them, so that the number of requests stays linear.
+        """
         patience_s = patience_s or self._timeout_s + 2 * _MARGIN_S
         store, silent = self._store, self._findings["silent_ranks"]
 
@@ -147,7 +158,7 @@ class Checks:
         self._findings |= {"folder": folder, "ranks": ranks}
         self._gpus_work = not any(each["gpu"] and each["gpu"]["error"] for each in ranks)
         if "nccl" in config.backend and not self._gpus_work:
-            self._findings["backend"] = "gloo"  # the network can still be tested
+            self._findings["backend"] = "gloo"  # The network can still be tested.
         elif "nccl" in config.backend and not config.no_nccl:
             self._device = self._world.device
 
@@ -193,7 +204,7 @@ class Checks:
 
 
 def read_health(folder: str, token_file: str | None) -> dict[str, Any]:
-    """`token_file` was just made in `folder` by rank 0, if it could write there."""
+    """Read this node's facts. Rank 0 has just made `token_file` in `folder`, if it could."""
     shm_bytes = None
     with ignoring(OSError):
         shm_bytes = shutil.disk_usage("/dev/shm").free
@@ -226,9 +237,10 @@ def _versions() -> Record:
 
 def main() -> None:
     folder, *flags = sys.argv[1:]
-    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # else a hang aborts us before we report it
+    # Otherwise NCCL would abort this process before it has reported a hang.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     if not Checks(speaks="--every-rank" in flags).run(folder):
-        os._exit(1)  # teardown would wait for what is stuck; the agents end the other ranks
+        os._exit(1)  # Teardown would wait for what is stuck. The agents end the other ranks.
 
 
 if __name__ == "__main__":

@@ -10,28 +10,31 @@ from ddplaunch.base.ranges import compress_hosts, ranks_named
 T = TypeVar("T")
 Record = dict[str, Any]
 
-FINDINGS_MARK = "ddplaunch-findings:"  # starts the line on which the ranks hand theirs over
+FINDINGS_MARK = "ddplaunch-findings:"  # the start of the line that holds the ranks' findings
 _SMALL_BYTES = 1 << 30
 _SLOWER_THAN_BEST, _SLOWER_THAN_CARD = 4, 100
 _EXCLUDE = "leave it out with --exclude"
 
 
 class Problem(NamedTuple):
+    """A fault that the doctor has found, with its fix."""
+
     kind: str
     hosts: Sequence[str]
     text: str
     fix: str
-    fatal: bool = True  # else a warning
+    fatal: bool = True  # False for a warning
 
 
 def ring_rounds(nodes: Sequence[T]) -> list[list[tuple[T, T]]]:
-    """Each node paired with the next, in rounds in which none is in two pairs."""
+    """Pair each node with the next, in rounds in which no node is in two pairs."""
     pairs = list(itertools.pairwise(nodes))
     closing = [(nodes[-1], nodes[0])] if len(nodes) > 2 else []
     return [each for each in (pairs[::2], pairs[1::2], closing) if each]
 
 
 def nodes_of(findings: Record) -> list[Record]:
+    """Group the ranks' findings by node."""
     nodes: dict[int, Record] = {}
     for rank in findings.get("ranks", ()):
         node = nodes.setdefault(rank["node_rank"], {"host": rank["host"], "ranks": [], "gpus": []})
@@ -56,7 +59,7 @@ def diagnose(findings: Record, one_command: bool) -> list[Problem]:
 
 
 def _on(kind: str, hosts: Iterable[str], text: str, fix: str, fatal: bool = True) -> list[Problem]:
-    """One problem for all `hosts`, or none if there are none."""
+    """Return one problem for all `hosts`, or no problem if there are no hosts."""
     names = sorted(set(hosts))
     return [Problem(kind, names, f"{compress_hosts(names)}: {text}", fix, fatal)] if names else []
 
@@ -86,7 +89,7 @@ def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Itera
         (node["host"] for node in nodes if node["working_directory"] == "missing"),
         f"{folder} does not exist there.",
         local,
-        fatal=one_command,  # plain hosts each have a command line of their own
+        fatal=one_command,  # Plain hosts each have a command line of their own.
     )
     yield from _on(
         "working directory",
@@ -112,7 +115,7 @@ def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Itera
 
 
 def _card(node: Record) -> Record:
-    """The interface that the node's ranks use."""
+    """Return the interface that the node's ranks use."""
     return next((card for card in node["interfaces"] if card["name"] == node["interface"]), {})
 
 
@@ -130,7 +133,7 @@ def _differences(nodes: Sequence[Record]) -> Iterator[Problem]:
 
 
 def _networks(networks: Sequence[Record], nodes: Sequence[Record]) -> Iterator[Problem]:
-    """Only those that were dialled: a container bridge that joins nothing is no fault."""
+    """Report the networks that failed a test. An untried one, such as a bridge, is no fault."""
     kinds = {
         card["addresses"][0]: (card["infiniband"], card["speed_mbps"])
         for node in nodes
@@ -148,7 +151,7 @@ def _networks(networks: Sequence[Record], nodes: Sequence[Record]) -> Iterator[P
 
 
 def _suspects(bad: Sequence[Record], links: Sequence[Record]) -> set[str]:
-    """A node is to blame if all its links are bad; else either end of a bad link may be."""
+    """Return the hosts to blame: one whose links are all bad, or else both ends of a bad link."""
     cleared = {host for link in links if link not in bad for host in link["hosts"]}
     ends = [set(link["hosts"]) for link in bad]
     return {host for pair in ends for host in pair - cleared or pair}

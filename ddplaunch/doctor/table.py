@@ -1,4 +1,4 @@
-"""The doctor's report, for people."""
+"""Format the doctor's report as tables."""
 
 import itertools
 from collections import Counter
@@ -10,7 +10,7 @@ from ddplaunch.plan.network import is_routable
 
 
 def render(report: Record) -> str:
-    """The verdict comes last, since the end of the log is what people read."""
+    """Format the report with the verdict last, since people read the end of a log."""
     networks = [
         (each["interface"], each["address"], each["error"] or "works")
         for each in report["networks"]

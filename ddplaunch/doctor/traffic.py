@@ -1,4 +1,4 @@
-"""The doctor's traffic: between two neighbours, and among all ranks. Every value is checked."""
+"""Send test traffic between two neighbours and among all ranks, and check every value."""
 
 import statistics
 import time
@@ -13,12 +13,12 @@ from ddplaunch.rank.api import stores
 
 _PINGS = 20
 _SIZES = [2**power for power in (16, 18, 20, 22, 23, 23, 23)]  # in 4-byte elements
-_LONG_ENOUGH_S = 0.5  # a slow link is not sent the larger sizes
+_LONG_ENOUGH_S = 0.5  # A slow link is not sent the larger sizes.
 _ALL_REDUCE_SIZE = 2**18
 
 
 class WrongValue(Exception):
-    """Its text is the whole finding."""
+    """A wrong value has arrived. The message is the whole finding."""
 
 
 def _require(tensor: torch.Tensor, expected: torch.Tensor | int) -> None:
@@ -29,18 +29,21 @@ def _require(tensor: torch.Tensor, expected: torch.Tensor | int) -> None:
 def measure_link(
     store: dist.Store, side: int, device: torch.device, timeout: timedelta
 ) -> dict[str, float]:
-    """Side 0 sends and side 1 echoes, in a group of their own: a broken link spoils no other."""
+    """Measure the latency and bandwidth between two ranks. Side 0 sends and side 1 echoes.
+
+    They have a group of their own, so that a broken link spoils no other test.
+    """
     kind: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
     group = kind(store, side, 2, timeout)
 
     def move(tensor: torch.Tensor, sender: int) -> None:
         (group.send if side == sender else group.recv)([tensor], 1 - side, 0).wait()
-        tensor[0].item()  # NCCL's wait does not
+        tensor[0].item()  # This blocks until the data has arrived, which NCCL's wait does not.
 
     def round_trip_s(size: int) -> float:
         expected = torch.arange(1, size + 1, dtype=torch.int32, device=device)
         out, back = expected * (1 - side), torch.zeros_like(expected)
-        move(torch.zeros(1, device=device), sender=1)  # its buffers are ready
+        move(torch.zeros(1, device=device), sender=1)  # Side 1 says that its buffers are ready.
         started = time.perf_counter()
         move(out, sender=0)
         move(out if side else back, sender=1)
@@ -52,11 +55,12 @@ def measure_link(
     rates = []
     for size in _SIZES:
         elapsed_s = torch.tensor([round_trip_s(size)], device=device)
-        move(elapsed_s, sender=0)  # both must stop at the same size
+        move(elapsed_s, sender=0)  # Both sides must stop at the same size.
         rates.append(2 * 4 * size / elapsed_s.item())
         if elapsed_s.item() > _LONG_ENOUGH_S:
             break
-    stores.meet(store, "done", 2)  # Gloo resets a link that it closes, losing what is on its way
+    # Gloo resets a link that it closes, which loses the data in transit.
+    stores.meet(store, "done", 2)
     return {"latency_s": latency_s, "bytes_per_s": max(rates)}
 
 
@@ -74,7 +78,7 @@ def _scatter(rank: int, size: int, device: torch.device) -> None:
 
 
 def _send_recv(rank: int, size: int, device: torch.device) -> None:
-    """Each rank passes its number to the next. Even ranks send first, lest all wait at once."""
+    """Pass each rank's number to the next. Even ranks send first, so that not all wait at once."""
     mine, theirs = torch.tensor([rank + 1], device=device), torch.tensor([0], device=device)
     if size > 1:
         if rank % 2 == 0:

@@ -1,4 +1,4 @@
-"""report.json: a run's result, for programs. docs/failures.md gives the format."""
+"""Write a run's result to report.json, in the format that docs/failures.md gives."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def write_report(path: Path, result: RunResult, requeues: int) -> None:
 
 
 def amend_report(path: Path, run_id: str, status: int, error: str) -> None:
-    """For what goes wrong after the last attempt."""
+    """Add to this run's report an error that arose after the last attempt."""
     with ignoring(ValueError, LookupError, TypeError):
         if (content := json.loads(path.read_bytes()))["run_id"] == run_id:
             _replace(path, content | {"status": status, "error": error})
@@ -72,7 +72,7 @@ def _failure(failure: Failure) -> dict[str, object]:
 
 
 def _before_requeues(path: Path, run_id: str, requeues: int) -> list[Any]:
-    """The reports that this run wrote before it was requeued."""
+    """Return the reports that this run wrote before it was requeued."""
     with ignoring(OSError, ValueError, LookupError, TypeError):
         last = json.loads(path.read_bytes())
         if last["run_id"] == run_id:

@@ -1,4 +1,4 @@
-"""The record of a run. The text, report.json, the requeue, spawn() and the doctor all read it."""
+"""Define a run's result, which the reports, the requeue, spawn() and the doctor all read."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -35,12 +35,16 @@ Hint = Literal[
 
 @record
 class Trace(NamedTuple):
+    """A traceback or a stack, and the ranks that it came from."""
+
     who: str  # as in "rank 3 on gpu09"
     text: str
 
 
 @record
 class Failure(NamedTuple):
+    """The cause of a failed attempt, with the ranks and hosts that are to blame."""
+
     kind: FailureKind
     status: int
     ranks: Sequence[int]
@@ -54,16 +58,18 @@ class Failure(NamedTuple):
 
 @record
 class CutOff(NamedTuple):
-    """Something that we killed before it had ended by itself."""
+    """A process or a set of ranks that we killed before it had ended by itself."""
 
     host: str
-    ranks: Sequence[int]  # none for a process that a rank left behind
+    ranks: Sequence[int]  # empty for a process that a rank left behind
     why: str
     command: str = ""
 
 
 @record
 class AttemptResult(NamedTuple):
+    """The outcome of one start of all ranks."""
+
     started_at: float  # by the lead's clock, in seconds since 1970
     ended_at: float
     hosts: Sequence[str]  # by rank
@@ -74,29 +80,33 @@ class AttemptResult(NamedTuple):
 
 @record
 class NodeEvent(NamedTuple):
-    at: float  # as AttemptResult's times
+    """A change in the run's nodes, and its time."""
+
+    at: float  # by the lead's clock, in seconds since 1970
     text: str
 
 
 @record
 class NodesLost(NamedTuple):
-    """From the lead to its shell, which must not wait for these or believe what they say."""
+    """The lead's notice that the outer launcher must neither wait for nor believe these nodes."""
 
     hosts: Sequence[str]
     tasks: Sequence[int]
-    run_goes_on: bool  # so the job must outlive all that have been named
+    run_goes_on: bool  # If so, the job must outlive all the nodes that have been named.
 
 
 @record
 class RunResult(NamedTuple):
+    """The outcome of a whole run, over all its attempts."""
+
     status: int = 0
     requeue: bool = False
     run_id: str = ""
     attempts: Sequence[AttemptResult] = ()
-    error: str = ""  # of ours, outside any attempt; it ends with its fix
-    warnings: Sequence[str] = ()  # these were printed when they arose
-    terminated: bool = False  # a TERM from outside came in its last attempt
-    progressed: bool = False  # some attempt brought the training further
+    error: str = ""  # an error of ours outside any attempt, ending with its fix
+    warnings: Sequence[str] = ()  # These were printed when they arose.
+    terminated: bool = False  # whether a TERM from outside came in the last attempt
+    progressed: bool = False  # whether some attempt brought the training further
     leave_out: Sequence[str] = ()  # hosts that a requeued job should not get again
     restarts: int = 0  # those that count towards --max-restarts, as a change of nodes does not
     events: Sequence[NodeEvent] = ()
@@ -108,7 +118,7 @@ class RunResult(NamedTuple):
 
     @classmethod
     def of_failure(cls, failure: Failure) -> "RunResult":
-        """From a process that has not heard the lead's result."""
+        """Build a result in a process that has not received the lead's."""
         return cls(failure.status, attempts=[AttemptResult(0, 0, (), failure)])
 
     @property
@@ -116,22 +126,22 @@ class RunResult(NamedTuple):
         return self.attempts[-1].failure if self.attempts else None
 
     def brief(self) -> "RunResult":
-        """All that the text needs, in a size that does not grow with ranks or restarts."""
+        """Keep only what the text needs, so the size does not grow with ranks or restarts."""
         last = [each._replace(hosts=()) for each in self.attempts[-1:]]
         return self._replace(attempts=last, events=())
 
 
 class Observer:
-    """This one keeps no record."""
+    """A listener for the stages of a run. This base class keeps no record."""
 
     def began(self, warn: Callable[[str], None]) -> None:
-        """Note that the agents or the preloader are on their way."""
+        """Note that the agents or the preloader are being started."""
 
     def restarted(self, restarts: int) -> None:
         """Note a restart. Only the lead calls this."""
 
     def finish_warning(self) -> None:
-        """Wait briefly for any warning that is due, since the report must be the last word."""
+        """Wait briefly for any warning that is due, since the report must be printed last."""
 
     def ended(self, result: RunResult) -> None:
         """Note the result, in the process that prints the report; again if the result changes."""

@@ -1,4 +1,4 @@
-"""A run's result as the last lines of its log."""
+"""Format a run's result as the last lines of its log."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,11 +13,11 @@ _REQUEUED_FAULTS = ("hang", "lost node")
 
 
 def describe_run(result: RunResult, advice: Advice) -> str:
-    # A script that leaves for a requeue may well upset its peers on the way.
+    # A script that exits for a requeue may cause errors in its peers.
     excused = result.requeue and not (result.failure and result.failure.kind in _REQUEUED_FAULTS)
     attempts = [each._replace(failure=None) if excused else each for each in result.attempts[-1:]]
     parts = [describe_attempt(attempt, advice) for attempt in attempts]
-    if result.training_share is not None:  # a failure's verdict stays the last line
+    if result.training_share is not None:  # A failure's verdict stays the last line.
         share = f"ddplaunch: {result.training_share:.0%} of the run's time was spent training"
         parts.insert(0 if attempts[-1].failure else len(parts), share)
     parts += [f"ddplaunch: error: {result.error}"] if result.error else []
@@ -30,13 +30,14 @@ def describe_attempt(attempt: AttemptResult, advice: Advice) -> str:
 
 
 def describe_stall(stall: Failure) -> str:
-    """As a warning, whose first line lacks our name."""
+    """Format a stall as a warning. The caller puts our name before the first line."""
     lines = [f"warning: {stall.summary}. It goes on; --stall-timeout would end it."]
     lines += [f"ddplaunch: {note}" for note in stall.notes]
     return "\n".join([*lines, *([_in_full(stall.trace)] if stall.trace else [])])
 
 
 def describe_cut_offs(cut_off: Sequence[CutOff]) -> list[str]:
+    """Return a line for each set of processes that were killed for the same reason."""
     alike: dict[tuple[str, str], list[CutOff]] = {}
     for each in cut_off:
         alike.setdefault((each.command, each.why), []).append(each)
@@ -84,7 +85,7 @@ def _hint(hint: Hint, advice: Advice) -> str:
 
 
 def _report(failure: Failure, advice: Advice) -> Iterator[str]:
-    """Whole tracebacks that do not fit, then the report, with the verdict as its last line."""
+    """Yield any traceback that is too long for the report, then the report, verdict last."""
     notes = list(failure.notes[:_MAX_NOTES])
     notes += [f"hint: {_hint(failure.hint, advice)}"] if failure.hint else []
     closing = [f"ddplaunch: {note}" for note in (*notes, f"failed: {failure.summary}")]

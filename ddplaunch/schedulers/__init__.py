@@ -14,6 +14,6 @@ __all__ = ["detect", "without_inherited"]
 
 
 def detect(env: Mapping[str, str]) -> Allocation:
-    """The innermost one: mpirun may run inside a Slurm job."""
+    """Return the innermost allocation, since mpirun may run inside a Slurm job."""
     outer = slurm.detect(env) or Allocation()
     return mpi.detect(env, outer) or outer

@@ -1,4 +1,4 @@
-"""What the rest of ddplaunch may know of a scheduler. The defaults describe having none."""
+"""Define what the rest of ddplaunch may know of a scheduler. The defaults describe having none."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -7,7 +7,7 @@ from ddplaunch.base.options import Placement, Recovery
 from ddplaunch.detect.machine import Grant
 
 Delivery = Literal["sent", "no agents", "try again"]
-# Why the scheduler has sent TERM. With "owed", it has promised the job a requeue.
+# This says why the scheduler has sent TERM. With "owed", it has promised the job a requeue.
 Ending = Literal["out of time", "owed"]
 
 
@@ -15,9 +15,9 @@ class Task(NamedTuple):
     """One of several processes that a scheduler started together."""
 
     identity: str  # equal for all of them, and for no others
-    name: str  # of them all, as in "Slurm step 812.0"
+    name: str  # the name of the whole set, as in "Slurm step 812.0"
     rank: int
-    rank_variable: str  # the one that says so
+    rank_variable: str  # the variable that gives the rank
     size: int
     local_rank: int
     local_size: int
@@ -36,22 +36,24 @@ class Shell(NamedTuple):
     """A process that holds an allocation, but is none of its tasks."""
 
     reason: str
-    in_place: bool = False  # it runs the ranks itself; else it starts an agent on each node
-    tasks: int = 0  # that were asked for, if in place
+    in_place: bool = False  # whether it runs the ranks itself, and starts no agents
+    tasks: int = 0  # the tasks that were asked for, if it runs in place
 
 
 class Starter(NamedTuple):
-    """The command with which a shell starts an agent on each node."""
+    """The command with which an outer launcher starts an agent on each node."""
 
     command: list[str]
     env: dict[str, str]
     tasks_per_node: list[int]  # zeros where each node's GPUs decide
     gpus: int
-    carries_output: bool  # the agents' output comes back through it
-    passes_signals: bool = False  # to every agent
+    carries_output: bool  # whether the agents' output comes back through it
+    passes_signals: bool = False  # whether it passes signals on to every agent
 
 
 class RankPlace(NamedTuple):
+    """One rank's place in the run, from which the scheduler's variables are set."""
+
     rank: int
     local_rank: int
     world_size: int
@@ -77,7 +79,7 @@ class Advice(NamedTuple):
 
 
 class JobControl:
-    """Questions and orders to the scheduler's controller. Each may block, so use a thread."""
+    """The calls to the scheduler's controller. Each may block, so use a thread."""
 
     def node_address(self, host: str) -> str:
         return ""
@@ -125,7 +127,7 @@ class JobControl:
 
 
 class StepStarter:
-    """How an outer launcher starts an agent on each node, and reaches those agents."""
+    """The means by which an outer launcher starts an agent on each node, and signals them."""
 
     def without_command(self) -> Shell | None:
         """Say what to do if the starting command is missing here, or return None if it is there."""
@@ -151,8 +153,8 @@ class Allocation:
 
     job_id = ""  # empty unless this process runs in an allocation, whose GPUs alone are ours
     requeues = 0
-    signals_every_process = False  # so ranks may have had a signal before we pass it on
-    stands_by = False  # another task runs this command for the whole node
+    signals_every_process = False  # If so, ranks may have had a signal before we pass it on.
+    stands_by = False  # whether another task runs this command for the whole node
     unjoinable: str | None = None  # the variable of a launcher whose processes we cannot join
     grace_s: float | None = None  # for ranks to stop after a TERM, in place of --shutdown-timeout
     lead_names: Sequence[str] = ()  # more names or addresses at which the lead may be
@@ -165,6 +167,7 @@ class Allocation:
         return None
 
     def shell(self) -> Shell | None:
+        """Describe this process if it holds the allocation but is none of its tasks."""
         return None
 
     def grant(self) -> Grant:

@@ -1,4 +1,4 @@
-"""mpirun, of Open MPI and of MPICH. Its own channel is left unused, for the script's MPI."""
+"""Detect the mpirun of Open MPI and of MPICH. Its own channel is left to the script's MPI."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -26,7 +26,10 @@ def _open_mpi_origin(env: Mapping[str, str]) -> _Origin | None:
 
 
 def _hydra_origin(env: Mapping[str, str]) -> _Origin | None:
-    """No variable names the job. Each host's proxy is told where mpirun listens, and that does."""
+    """Identify an MPICH job by the address at which its mpirun listens.
+
+    No variable names the job, but each host's proxy has that address on its command line.
+    """
     import psutil  # Each rank loads this module, and must not get psutil unasked.
 
     with ignoring(psutil.Error):
@@ -61,7 +64,10 @@ _OF_THE_JOB = """
 
 
 def detect(env: Mapping[str, str], outer: Allocation) -> Allocation | None:
-    """Marks `outer` as unjoinable if some launcher of this kind says too little."""
+    """Return the allocation of an mpirun that started this process, or None.
+
+    If a launcher of this kind says too little, mark `outer` as unjoinable.
+    """
     signs = [
         name
         for names, alone in ((_SIZES, 1), (_RANKS, 0))
@@ -91,13 +97,13 @@ def _read_task(flavour: _Flavour, origin: _Origin, env: Mapping[str, str]) -> Ta
         size=size,
         local_rank=local_rank,
         local_size=local_size,
-        one_per_node=local_size == 1,  # as far as this host can tell
+        one_per_node=local_size == 1,  # This host cannot see the others' counts.
         leads=rank == 0,
     )
 
 
 class Mpi(Allocation):
-    """It starts the tasks. The job around it, if there is one, does the rest."""
+    """An allocation whose tasks mpirun has started. Any job around it supplies the other facts."""
 
     signals_every_process = True
 

@@ -1,4 +1,4 @@
-"""How many of a job's nodes train, where --spare-nodes or a range in --nnodes lets that change."""
+"""Work out how many of a job's nodes train, under --spare-nodes or a range in --nnodes."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,14 @@ from ddplaunch.base.options import Placement
 
 
 class NodeCount(NamedTuple):
+    """The least and the most nodes that train at one time."""
+
     least: int
-    most: int  # any others wait as spares
+    most: int  # Any other nodes wait as spares.
 
 
 def plan_node_count(placement: Placement, nodes: int) -> NodeCount | None:
-    """None if every node must train. The spares are among `nodes`."""
+    """Return how many of `nodes` train and are not spares, or None if every node must train."""
     if not placement.spare_nodes and not placement.min_nodes:
         return None
     left, has = nodes - placement.spare_nodes, f"{nodes} node{'s' * (nodes > 1)}"

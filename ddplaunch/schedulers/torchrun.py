@@ -18,25 +18,28 @@ _RANK_PREFIXES = ("TORCHELASTIC_", "DDPLAUNCH_INTERNAL_", "DDPLAUNCH_RUN_ID")
 
 
 def describes_mpi_task(name: str) -> bool:
-    return name.startswith(_MPI_PREFIXES) and not name.startswith("PMIX_MCA_")  # the user's own
+    # Settings for MCA are the user's own.
+    return name.startswith(_MPI_PREFIXES) and not name.startswith("PMIX_MCA_")
 
 
 class GivenRank(NamedTuple):
+    """One process's place in the job, as another launcher's variables give it."""
+
     rank: int
     world_size: int
     local_rank: int | None
     local_world_size: int | None
     node_rank: int | None
     num_nodes: int | None
-    run_id: str | None  # only a launcher sets it
+    run_id: str | None  # Only a launcher sets this.
     has_store: bool
     restart_count: int
 
 
 def without_rank_variables(env: Mapping[str, str]) -> dict[str, str]:
-    """For a launch that is started from here, and must not take itself for one of our ranks."""
+    """Drop a rank's variables, so that a launch from here does not take itself for that rank."""
     dropped = set(_RANK_VARIABLES)
-    if "TORCHELASTIC_RUN_ID" in env:  # then these are that launch's, not the user's choice
+    if "TORCHELASTIC_RUN_ID" in env:  # The address is then that launch's, not the user's choice.
         dropped |= {"MASTER_ADDR", "MASTER_PORT"}
     added = (line.partition("=") for line in env.get(ADDED_VARIABLE, "").splitlines())
     dropped |= {name for name, _, value in added if env.get(name) == value}
@@ -56,21 +59,22 @@ def _position(env: Mapping[str, str], name: str, size_name: str) -> tuple[int | 
 
 
 def is_stray(env: Mapping[str, str], counts_own_ranks: bool) -> bool:
-    """For a launcher: whether these variables are too few to mean anything, so it replaces them."""
+    """Tell whether the rank variables are too few to mean anything, so a launcher replaces them."""
     is_whole = all(env.get(name) for name in _NEEDED)
     return not is_whole and (counts_own_ranks or not (env.get("RANK") and env.get("WORLD_SIZE")))
 
 
 def read_given_rank(env: Mapping[str, str], scheduled: bool) -> GivenRank | None:
+    """Return the rank that the variables give this process, or None if they give none."""
     rank, world_size = _position(env, "RANK", "WORLD_SIZE")
     local_rank, local_world_size = _position(env, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     node_rank, num_nodes = _position(env, "GROUP_RANK", "GROUP_WORLD_SIZE")
     has_store = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if world_size == 1 and not has_store:
-        return None  # nobody to meet; init() leaves these behind in a notebook
+        return None  # There is nobody to meet. init() leaves these behind in a notebook.
     present = [name for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK") if name in env]
     missing = [name for name in _NEEDED if name not in env]
-    if missing and present and not scheduled:  # job scripts often export a few of them
+    if missing and present and not scheduled:  # Job scripts often export a few of them.
         raise UsageError(
             f"{present[0]} is set, but not {', '.join(missing)}. "
             f"Set all of torchrun's variables, or unset {', '.join(present)}."

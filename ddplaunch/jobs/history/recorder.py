@@ -1,4 +1,4 @@
-"""Record a launch from inside it. All is done in threads, which a job never waits long for."""
+"""Record a launch from inside it. The work is done in threads, so a job never waits long for it."""
 
 import concurrent.futures
 import os
@@ -37,10 +37,12 @@ class _Place(NamedTuple):
 
 
 class Recorder(Observer):
+    """An observer that writes a launch's start, restarts and result to the job history."""
+
     def __init__(
         self, entry: Entry, options: Options, env: Mapping[str, str], local_id: str
     ) -> None:
-        """`local_id` names the run if it is in no Slurm job."""
+        """Prepare the record. `local_id` names the run if it is in no Slurm job."""
         self._entry, self._options, self._env, self._local_id = entry, options, env, local_id
         self._is_outermost = OUTER_VARIABLE not in env and FRAMES_VARIABLE not in env
         slurm = JobIdentity.of(env)
@@ -94,7 +96,7 @@ class Recorder(Observer):
         if not self._is_outermost:
             return
         if not self._last_step and not self._speaks_for_all():
-            # It speaks for a lost lead, or ran alone. Neither's success may hide a failure.
+            # It reports for a lost lead, or ran alone. Its success must not hide a failure.
             if not result.status:
                 return
             self._command += "-other"
@@ -111,19 +113,23 @@ class Recorder(Observer):
         self._write(records.LAUNCH, self._launch)
 
     def close(self, result: RunResult) -> None:
-        """`result` is for a process that has not printed the report."""
+        """Record `result` if this process printed no report, and wait briefly for the writes."""
         if self._last_step and not self._launch.ended_at:
             self.ended(result)
         if self._last_step:
             concurrent.futures.wait([self._last_step], _PATIENCE_S)
 
     def refused(self, error: LaunchError) -> None:
-        """A slip at the terminal is no run, but one that has waited in the queue is."""
+        """Record a launch that ended with an error of ours.
+
+        A mistake at the terminal does not count as a run, but one that waited in the queue does.
+        """
         if self._last_step or (self._env.get("ENVIRONMENT") == "BATCH" and self._speaks_for_all()):
             self.ended(RunResult.of_error(error))
         self.close(RunResult.of_error(error))
 
     def _speaks_for_all(self) -> bool:
+        """Tell whether this is the one process that records the launch."""
         with ignoring(LaunchError):
             task = schedulers.detect(self._env).task
             return self._is_outermost and (task is None or task.leads)
@@ -134,7 +140,7 @@ class Recorder(Observer):
             warn(f"warning: {warning}")
 
     def _write(self, kind: str, record: NamedTuple) -> "concurrent.futures.Future[None]":
-        """In order. An error stays in the future, since it must not fail the job."""
+        """Write after all earlier writes. An error stays in the future, so it fails no job."""
         before = self._last_step
 
         def write() -> None:
@@ -152,7 +158,7 @@ class Recorder(Observer):
         return self._last_step
 
     def _find_place(self) -> _Place:
-        """And describe the job there, unless that has been done."""
+        """Find the job's folder, and describe the job there unless that has been done."""
         env, now = self._env, self._launch.started_at
         name = placeholders.name_of(self._entry)
         job = JobRecord(self._local_id, "", name, now, os.getcwd(), logs=_own_output())
@@ -179,7 +185,10 @@ class Recorder(Observer):
 
 
 def _harmless_values(entry: Entry, options: Options) -> dict[str, str]:
-    """Any argument may be a secret, but hardly a short number, or one that names a folder."""
+    """Return the arguments that are safe to record: short numbers and placeholders' values.
+
+    Any other argument may be a secret. A placeholder's value names a folder, so it hardly is one.
+    """
     named = placeholders.names_in(entry.arguments) if options.startup.placeholders else ()
     names = {name.lstrip("-").replace("-", "_") for name in named}
     return {
@@ -191,6 +200,6 @@ def _harmless_values(entry: Entry, options: Options) -> dict[str, str]:
 
 
 def _own_output() -> list[tuple[str, str]]:
-    """The files to which this process's output has been sent."""
+    """Return the files to which this process's output has been sent."""
     paths = dict.fromkeys(os.path.realpath(f"/proc/self/fd/{number}") for number in (1, 2))
     return [("/", path.replace("%", "%%")) for path in paths if os.path.isfile(path)]

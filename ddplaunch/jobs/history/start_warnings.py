@@ -1,4 +1,4 @@
-"""What a job's log should say of how it differs from what was meant."""
+"""Warn in a job's log where the job differs from what the user meant to run."""
 
 import os
 import shutil
@@ -15,6 +15,7 @@ from ddplaunch.jobs.jobfile.snapshot_paths import Snapshot
 
 
 def of_code(folder: JobFolder, env: Mapping[str, str]) -> Iterator[str]:
+    """Warn if the setup has changed which Python is on PATH, or the code has been edited."""
     if not (code := folder.read(records.CODE, records.CodeRecord)):
         return
     python = shutil.which("python", path=env.get("PATH"))
@@ -34,6 +35,7 @@ def of_code(folder: JobFolder, env: Mapping[str, str]) -> Iterator[str]:
 
 
 def of_scontrol(entry: Entry, options: Options, env: Mapping[str, str]) -> Iterator[str]:
+    """Warn if the job may need to requeue itself, but scontrol is missing."""
     if env.get("ENVIRONMENT") != "BATCH" or shutil.which("scontrol", path=env.get("PATH")):
         return
     main = project.main_file(entry, os.getcwd()) or ""
@@ -51,7 +53,7 @@ def of_scontrol(entry: Entry, options: Options, env: Mapping[str, str]) -> Itera
 
 
 def of_results(snapshot: Snapshot) -> Iterator[str]:
-    """A script that builds its output's path from `__file__` writes into the snapshot."""
+    """Warn of files written into the snapshot, as when a path is built from `__file__`."""
     taken_at, written = os.stat(snapshot.startup).st_mtime, []
     for folder, folders, files in os.walk(snapshot.code):
         folders[:] = set(folders) - {"__pycache__"}

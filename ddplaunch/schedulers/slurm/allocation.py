@@ -1,4 +1,4 @@
-"""The facts of a Slurm job, as its variables give them."""
+"""Read the facts of a Slurm job from its variables."""
 
 import functools
 import re
@@ -21,8 +21,10 @@ def detect(env: Mapping[str, str]) -> Allocation | None:
 
 
 class Slurm(Allocation):
+    """The Slurm job that this process runs in."""
+
     signals_every_process = True
-    grace_s = 600  # above sites' KillWait; Slurm's own KILL comes first
+    grace_s = 600  # This is above sites' KillWait, so Slurm's own KILL comes first.
     advice = Advice(
         leave_out="leave it out with --exclude",
         more_memory="Ask for more with --mem, or load less",
@@ -43,7 +45,8 @@ class Slurm(Allocation):
         self.steps = Srun(self.job_id, env)
         # A batch script's srun runs on the job's first node, which is often the lead.
         self.lead_names = [env.get("SLURM_LAUNCH_NODE_IPADDR", "")]
-        self._has_terminal = "SLURM_PTY_PORT" in env  # its peers will not run what is typed here
+        # The other tasks of a step with a terminal do not run what is typed here.
+        self._has_terminal = "SLURM_PTY_PORT" in env
         self._in_step = "SLURM_STEP_ID" in env
         self.stands_by = (
             self._has_terminal and self._in_step and env.get("SLURM_PROCID", "0") != "0"

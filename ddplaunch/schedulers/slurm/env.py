@@ -10,7 +10,7 @@ from ddplaunch.schedulers.interface import Task
 
 T = TypeVar("T")
 
-# srun overwrites the job's task counts, so the shell that starts it saves them here.
+# srun overwrites the job's task counts, so the outer launcher saves them here.
 SAVED_TASKS = "DDPLAUNCH_INTERNAL_TASKS"
 _FIRST_RESERVED_STEP = 0xFFFFFFF0  # batch and interactive shells; negative from Slurm 26.05
 
@@ -40,7 +40,7 @@ def _contradiction(env: Mapping[str, str], first: str, second: str) -> UsageErro
 
 
 def read_job_id(env: Mapping[str, str]) -> str:
-    """<array>_<task> for the task whose own id is the array's, and so would stand for siblings.
+    """Return the job's id, as <array>_<task> where the plain id would name the whole array.
 
     Any other job may have inherited these variables from the array task that submitted it.
     """
@@ -51,6 +51,7 @@ def read_job_id(env: Mapping[str, str]) -> str:
 
 
 def read_step(env: Mapping[str, str], job_id: str, requeues: int) -> Task | None:
+    """Return this process's task, or None if it is in no step that srun started."""
     step_id = parsing.variable(env, "SLURM_STEP_ID", parsing.whole(-16, 2**32))
     if step_id is None or not 0 <= step_id < _FIRST_RESERVED_STEP:
         return None
@@ -81,7 +82,7 @@ def read_step(env: Mapping[str, str], job_id: str, requeues: int) -> Task | None
         local_rank=local_rank,
         local_size=counts[node_rank],
         one_per_node=max(counts) == 1,
-        leads=(node_rank, local_rank) == (0, 0),  # rank 0 may be on a later node
+        leads=(node_rank, local_rank) == (0, 0),  # Rank 0 may be on a later node.
         node_rank=node_rank,
         hosts=dict(zip(hosts, counts, strict=True)),
         job_tasks=saved[node_rank] if node_rank < len(saved) else 0,
@@ -89,7 +90,7 @@ def read_step(env: Mapping[str, str], job_id: str, requeues: int) -> Task | None
 
 
 def read_components(job_id: str, env: Mapping[str, str]) -> list[Component]:
-    """The allocation, as a batch script or an salloc shell sees it."""
+    """Read the parts of the allocation, as a batch script or an salloc shell sees them."""
     size = parsing.variable(env, "SLURM_HET_SIZE", parsing.whole(1, 128))
     if size is None:
         return [_read_component(job_id, env, "")]
@@ -109,7 +110,7 @@ def _read_component(job_id: str, env: Mapping[str, str], suffix: str) -> Compone
         return Component(job_id, nodes, (0,) * nodes)
     if env.get(counts_name):
         counts = _required(env, counts_name, expand_counts)
-    else:  # under `-m arbitrary` before Slurm 26.05, only the CPUs show where the tasks are
+    else:  # Under `-m arbitrary` before Slurm 26.05, only the CPUs show where the tasks are.
         counts_name = f"SLURM_JOB_CPUS_PER_NODE{suffix}"
         cpus = _required(env, counts_name, expand_counts)
         counts = tuple(count * (total or 0) // (sum(cpus) or 1) for count in cpus)

@@ -12,10 +12,12 @@ from ddplaunch.schedulers.slurm.commands import Record
 from ddplaunch.schedulers.slurm.lost_nodes import hosts_in, shrink
 
 _IN_SERVICE = re.compile(r"(idle|alloc\w*|mix\w*|comp\w*|reserved|planned)[-+~#%]?")
-_EXCLUDES_AFTER_SHRINKING = 24  # 22.05 refuses that
+_EXCLUDES_AFTER_SHRINKING = 24  # Slurm 22.05 refuses to exclude a node after shrinking.
 
 
 class Node(NamedTuple):
+    """One node as sinfo lists it."""
+
     name: str
     gres: str
     features: str
@@ -38,7 +40,10 @@ def parse_nodes(output: str) -> list[Node]:
 def why_needed(
     job: Record, had: Collection[str], lost: Collection[str], nodes: Sequence[Node]
 ) -> str | None:
-    """None if the job can do without `lost`. Only nodes that are like those it `had` count."""
+    """Return why the job needs the `lost` nodes, or None if it can do without them.
+
+    Only nodes that are like those it `had` count as replacements.
+    """
     if "HetJobId" in job:
         return "the job is heterogeneous"
     if set(lost) & set(hosts_in(job, "ReqNodeList")):
@@ -60,9 +65,10 @@ def why_needed(
 
 
 class Exclusion:
-    """Slurm takes a new ExcNodeList only right after the requeue, so this has a step on each side.
+    """The steps before and after a requeue that keep the job off its lost nodes.
 
-    A job that keeps its dead node stays COMPLETING until that is DOWN, and cannot land on it.
+    Slurm takes a new ExcNodeList only right after the requeue. A job that keeps its dead node stays
+    COMPLETING until that is DOWN, and so cannot start on it again.
     """
 
     def __init__(
@@ -74,7 +80,7 @@ class Exclusion:
     def before_requeue(self, job: Record) -> None:
         if not self._lost:
             return
-        # As it started, for that is the size at which it comes back.
+        # Take the nodes with which the job started, since it comes back at that size.
         had = hosts_in(self._env, "SLURM_JOB_NODELIST") or hosts_in(job)
         try:
             reason = why_needed(job, had, self._lost, self._nodes(job))

@@ -1,4 +1,4 @@
-"""sbatch's placeholders in file names, such as %j."""
+"""Fill in sbatch's placeholders in file names, such as %j."""
 
 import re
 from collections.abc import Mapping

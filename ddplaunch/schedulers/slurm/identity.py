@@ -9,7 +9,7 @@ _ODD_VARIABLES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMI
 
 
 class JobIdentity(NamedTuple):
-    """This names the job that a process is in. Outside a job, `own_id` is empty."""
+    """The ids and names of the job that a process is in. Outside a job, `own_id` is empty."""
 
     own_id: str  # different for each task of an array
     job_id: str  # shared by the tasks of an array

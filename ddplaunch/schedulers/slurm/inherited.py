@@ -15,6 +15,7 @@ _ENROOT_SETS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 
 
 def origin(env: Mapping[str, str]) -> str:
+    """Return a text that identifies the current job and srun."""
     return f"{env.get('SLURM_JOB_ID')} {env.get('SLURM_SRUN_COMM_PORT')}"
 
 
@@ -37,7 +38,10 @@ def without_inherited(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _were_set_by_enroot(env: Mapping[str, str]) -> bool:
-    """Its PyTorch hook copies the step's numbers, and takes each task for one rank."""
+    """Tell whether enroot's PyTorch hook set the rank variables.
+
+    It copies the step's numbers, and takes each task for one rank.
+    """
     copies = {
         "RANK": "SLURM_PROCID",
         "LOCAL_RANK": "SLURM_LOCALID",
@@ -48,7 +52,7 @@ def _were_set_by_enroot(env: Mapping[str, str]) -> bool:
 
 
 def came_with_task(variable: str, env: Mapping[str, str]) -> bool:
-    """Whether the batch shell or the task had this variable, with this value, when it started."""
+    """Tell whether the batch shell or the task started with this value of the variable."""
     with (
         ignoring(OSError, ValueError),
         open(f"/proc/{int(env.get('SLURM_TASK_PID', ''))}/environ", "rb") as first,
@@ -58,11 +62,14 @@ def came_with_task(variable: str, env: Mapping[str, str]) -> bool:
 
 
 def _is_batch_shell_despite_step(env: Mapping[str, str]) -> bool:
-    """In a real task these pairs agree. In a batch shell the first of each is the new job's."""
+    """Tell whether this is a batch shell that has inherited the variables of a step.
+
+    In a real task each pair of variables agrees. In a batch shell the first is the new job's.
+    """
     if env.get("ENVIRONMENT") != "BATCH" or env.get("SLURM_PROCID") != "0":
         return False
     pairs = [("SLURM_NNODES", "SLURM_STEP_NUM_NODES")]
-    if ORIGIN_VARIABLE not in env:  # else we have rewritten the step's counts
+    if ORIGIN_VARIABLE not in env:  # Otherwise we have rewritten the step's counts.
         pairs.append(("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"))
     if env.get("SLURM_STEP_NUM_NODES") == "1":
         pairs.append(("SLURMD_NODENAME", "SLURM_STEP_NODELIST"))
@@ -70,7 +77,10 @@ def _is_batch_shell_despite_step(env: Mapping[str, str]) -> bool:
 
 
 def _is_no_pty_step(task_pid: str) -> bool:
-    """Under --pty the first task has a terminal, and the others' output is thrown away."""
+    """Tell whether the task was started without --pty.
+
+    Under --pty the first task has a terminal, and the others' output is thrown away.
+    """
     with (
         ignoring(OSError, ValueError),
         open(f"/proc/{int(task_pid)}/stat", "rb") as stat,

@@ -15,6 +15,8 @@ from ddplaunch.schedulers.slurm.requeue import preemption, requeue
 
 
 class SlurmJob(JobControl):
+    """The calls to Slurm's controller about one job."""
+
     def __init__(
         self, job_id: str, requeues: int, env: Mapping[str, str], fill_path: Callable[[str], str]
     ) -> None:

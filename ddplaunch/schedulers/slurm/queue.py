@@ -26,7 +26,7 @@ Row = dict[str, str]  # by squeue's names for its fields; empty where it has no 
 
 
 class TaskState(NamedTuple):
-    """This is what Slurm says of a job, or of one task of an array."""
+    """The state that Slurm reports for a job, or for one task of an array."""
 
     state: str = ""
     status: int = 0

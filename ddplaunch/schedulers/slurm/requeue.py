@@ -23,11 +23,11 @@ def requeue(
     say: Callable[[str], None],
     leave_out: Sequence[str],
 ) -> int:
-    """Returns the exit status, which is 0 only if the job will run again."""
+    """Requeue the job. Return the exit status, which is 0 only if the job will run again."""
     give_up_at, exclusion = None, Exclusion(job_id, leave_out, env, say)
     while True:
         try:
-            # From the start each time: the job may have been cancelled or requeued meanwhile.
+            # Check again each time, since the job may have been cancelled or requeued.
             return _try_once(job_id, requeues, max_requeues, env, say, exclusion)
         except ControllerAway:
             if give_up_at is None:
@@ -59,7 +59,8 @@ def _try_once(
     job = records[0]
     if int(job["Restarts"]) > requeues:
         say(f"Slurm has requeued job {job_id} already")
-        exclusion.after_requeue()  # if that was our own call, which its TERM then killed
+        # The requeue may have been our own call, which its TERM then killed.
+        exclusion.after_requeue()
         return 0
     if _was_cancelled(job, env):
         say(f"not requeued: job {job_id} was cancelled")
@@ -79,7 +80,7 @@ def _try_once(
 
 
 def _was_cancelled(job: Record, env: Mapping[str, str]) -> bool:
-    """Slurm shows COMPLETING, whatever ends a job."""
+    """Tell whether the job was cancelled. Slurm shows COMPLETING, whatever ends a job."""
     if job["JobState"] != "COMPLETING" or job["Reason"] == "TimeLimit":
         return job["JobState"] == "CANCELLED"
     if not (job.get("PreemptTime", "").isdecimal() and job["EndTime"].isdecimal()):
@@ -95,7 +96,7 @@ def _was_cancelled(job: Record, env: Mapping[str, str]) -> bool:
 def preemption(
     job: Mapping[str, str], env: Mapping[str, str]
 ) -> Literal["requeue", "cancel"] | None:
-    """What Slurm means to do with the job when its grace time is over; None if it is in none."""
+    """Return what Slurm will do with the job after its grace time, or None if it is in none."""
     if job.get("JobState") not in commands.RUNNING or not job.get("PreemptTime", "").isdecimal():
         return None
     with ignoring(LaunchError):

@@ -8,7 +8,10 @@ from ddplaunch.schedulers.slurm import commands
 
 
 def run_on_nodes(job_id: str, command: Callable[[str], list[str]], env: Mapping[str, str]) -> str:
-    """`command` is given the job's id as its agents know it."""
+    """Run a command once on each node of a job, and return the output.
+
+    `command` builds the command line from the job's id as its agents know it.
+    """
     if not re.fullmatch(r"[0-9]+([_+][0-9]+)?", job_id):
         raise UsageError(f"{job_id!r} is no job id. Give one as squeue shows it, such as 812.")
     # From inside another job, srun would take that job's variables for requests.
@@ -19,7 +22,7 @@ def run_on_nodes(job_id: str, command: Callable[[str], list[str]], env: Mapping[
     if not records or records[0]["JobState"] not in commands.RUNNING:
         state = f"is {records[0]['JobState']}" if records else "is not known to Slurm"
         raise LaunchError(f"job {job_id} {state}. Give the id of a running job: see squeue.")
-    job = records[0]  # of a heterogeneous job, the part that holds the lead
+    job = records[0]  # In a heterogeneous job, the first part holds the lead.
     name = job["JobId"] + (
         f"_{job['ArrayTaskId']}" if job.get("ArrayJobId") == job["JobId"] else ""
     )

@@ -25,15 +25,17 @@ _INHERITED_REQUESTS = re.compile(
 _DIVERTS_OUTPUT = re.compile(r"-[oe].*|--(output|error)(=.*)?")
 # Every agent exits with the job's status, so these lines would blame each node in turn.
 _SRUN_BLAME = rb"(?m)^srun: error: \S+: tasks? [\d,-]+: Exited with exit code \d+\n"
-_NO_BINDING = b"srun: cluster configuration lacks support for cpu binding\n"  # we asked for none
+_NO_BINDING = b"srun: cluster configuration lacks support for cpu binding\n"  # We asked for none.
 
 
 class Srun(StepStarter):
+    """The starter of agents in a Slurm job, which uses srun."""
+
     def __init__(self, job_id: str, env: Mapping[str, str]) -> None:
         self._job_id, self._env = job_id, env
 
     def without_command(self) -> Shell | None:
-        """In a container that has no srun, a job of one node runs in place."""
+        """Run a job of one node in place if srun is missing, as in a container."""
         if which("srun", path=self._env.get("PATH")):
             return None
         parts = read_components(self._job_id, self._env)
@@ -74,7 +76,7 @@ class Srun(StepStarter):
 def gpus_of(
     components: Sequence[Component], records: Sequence[Mapping[str, str]], env: Mapping[str, str]
 ) -> list[int]:
-    """Each component's GPUs. `records` are scontrol's, if it could be asked."""
+    """Return each component's number of GPUs. `records` are scontrol's, if it could be asked."""
     gpus = []
     for group, component in enumerate(components):
         gres = _record_of(component, records).get("JOB_GRES")
@@ -85,27 +87,30 @@ def gpus_of(
 def other_gres_of(
     components: Sequence[Component], records: Sequence[Mapping[str, str]]
 ) -> list[str]:
-    """What each component has on a node besides GPUs, such as `nic:8`."""
+    """Return what each component has on a node besides GPUs, such as `nic:8`."""
     asked = (_record_of(each, records).get("TresPerNode", "") for each in components)
     names = (re.findall(r"gres[:/](?!gpu\b)([^,]+)", text) for text in asked)
     return [",".join(each).replace("=", ":") for each in names]
 
 
 def _record_of(component: Component, records: Sequence[Mapping[str, str]]) -> Mapping[str, str]:
-    """A heterogeneous job shows all its parts; an array task shows one record under another id."""
+    """Return scontrol's record of a component.
+
+    A heterogeneous job shows all its parts, and an array task shows one under another id.
+    """
     found = (record for record in records if record["JobId"] == component.job_id)
     return next(found, records[0] if len(records) == 1 else {})
 
 
 def count_gpus(job_gres: str) -> int:
-    """The sum of the GPUs in a JOB_GRES value such as `gpu:a100:4,gpu:v100:0,nic:2`."""
+    """Count the GPUs in a JOB_GRES value such as `gpu:a100:4,gpu:v100:0,nic:2`."""
     entries = re.sub(r"\([^)]*\)", "", job_gres).split(",")
     found = (re.fullmatch(r"(?:gres[:/])?gpu(?::.+)?:([0-9]+)", entry) for entry in entries)
     return sum(int(match[1]) for match in found if match)
 
 
 def guess_gpus(component: Component, group: int, env: Mapping[str, str]) -> int:
-    """From the variables alone, where scontrol cannot be asked."""
+    """Estimate a component's GPUs from the variables, for when scontrol cannot be asked."""
     suffix = f"_HET_GROUP_{group}" if "SLURM_HET_SIZE" in env else ""
     tasks = sum(component.tasks_per_node) or component.nodes
     requests = {"GPUS": 1, "GPUS_PER_NODE": component.nodes, "GPUS_PER_TASK": tasks}
@@ -125,8 +130,9 @@ def plan_step(
     command: Sequence[str],
     other_gres: Sequence[str] = (),
 ) -> Starter:
+    """Build the srun line and the environment that run `command` once on each node."""
     nodes = sum(component.nodes for component in components)
-    plan_node_count(placement, nodes)  # for its errors
+    plan_node_count(placement, nodes)  # This is called only for its errors.
     if placement.nnodes not in (None, nodes) and not placement.min_nodes:
         raise UsageError(
             f"{placement.sources['nnodes']}={placement.nnodes}, but the job has {nodes} nodes. "
@@ -153,7 +159,7 @@ def plan_step(
         if not _INHERITED_REQUESTS.fullmatch(name)
     }
     memory = [name for name in step_env if name.startswith("SLURM_MEM_PER_")]
-    if len({name.split("_")[3] for name in memory}) > 1:  # one is inherited; srun refuses both
+    if len({name.split("_")[3] for name in memory}) > 1:  # One is inherited, and srun refuses both.
         step_env = {name: value for name, value in step_env.items() if name not in memory}
     step_env[SAVED_TASKS] = compress_counts(tasks)
     diverted = any(map(_DIVERTS_OUTPUT.fullmatch, placement.srun_args))
