@@ -25,7 +25,7 @@ __all__ = [
     "spawn",
 ]
 
-_HOMES = {
+_MODULE_OF = {
     "Context": "rank.api.context",
     "LaunchError": "base.errors",
     "RankError": "base.errors",
@@ -41,11 +41,11 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'ddplaunch' has no attribute {name!r}")
         from importlib import import_module
 
-        value = globals()[name] = getattr(import_module(f"ddplaunch.{_HOMES[name]}"), name)
+        value = globals()[name] = getattr(import_module(f"ddplaunch.{_MODULE_OF[name]}"), name)
         return value
 
     def __dir__() -> list[str]:

@@ -243,9 +243,9 @@ OPTIONS = {name: option for group in GROUPS.values() for name, option in group.i
 
 # These variables of torchrun have no effect here.
 _IDLE_VARIABLES = (
-    *("TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT"),
-    *("TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT", "TORCH_ELASTIC_WORKER_IDENTICAL"),
-)
+    "TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT",
+    "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT", "TORCH_ELASTIC_WORKER_IDENTICAL",
+)  # fmt: skip
 _TAG_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
 TORCHRUN_SETTINGS = (*_IDLE_VARIABLES, _TAG_VARIABLE)
 _PLAIN_VARIABLES = {
@@ -262,8 +262,11 @@ def variable_name(option: str, prefix: str = "DDPLAUNCH_") -> str:
 def _given(name: str, flags: Mapping[str, str], env: Mapping[str, str]) -> tuple[str, str] | None:
     """Return the flag or variable that set an option, and its text. A flag beats a variable."""
     found = [(f"--{name}", flags[name])] if name in flags else []
-    candidates = [variable_name(name), *[variable_name(name, "PET_")] * OPTIONS[name].torchrun]
-    candidates += filter(None, [_PLAIN_VARIABLES.get(name)])
+    candidates = [variable_name(name)]
+    if OPTIONS[name].torchrun:
+        candidates.append(variable_name(name, "PET_"))
+    if name in _PLAIN_VARIABLES:
+        candidates.append(_PLAIN_VARIABLES[name])
     found += [(source, env[source]) for source in candidates if source in env]
     # torchrun takes an empty value as unset, as when a job script's variable is missing.
     return found[0] if found and (found[0][1].strip() or not OPTIONS[name].torchrun) else None
@@ -305,7 +308,8 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
                 fields["last_call"], sources["last_call"] = value.last_call_s, source
             value = value.timeout_s
         if isinstance(value, range) and name == "nnodes":
-            fields["min_nodes"], value = value[0] if value[1:] else None, value[-1]
+            fields["min_nodes"] = value[0] if len(value) > 1 else None
+            value = value[-1]
         if option.idle:
             idle.append(f"{source} has {option.help}.")
         field = option.field or name.replace("-", "_")

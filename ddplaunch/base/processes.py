@@ -25,8 +25,8 @@ WORKER_MODULE = "ddplaunch.rank.start"
 OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_UNKILLABLE_S, _TIDY_S = 5, 2
-_TIDIERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+_UNKILLABLE_S, _CLEANUP_S = 5, 2
+_CLEANUP_HELPERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 
 
 def signal_name(number: int) -> str:
@@ -135,10 +135,10 @@ def end_descendants(
                     continue
                 alive, command = True, process.command()
                 # These free shared memory by themselves, once the last of its users has gone.
-                tidies = any(part in word for word in command for part in _TIDIERS)
+                cleans_up = any(part in word for word in command for part in _CLEANUP_HELPERS)
                 if may_live(process.pid):
                     last_chance = time.monotonic()
-                elif not tidies or time.monotonic() > last_chance + _TIDY_S:
+                elif not cleans_up or time.monotonic() > last_chance + _CLEANUP_S:
                     killed.setdefault(process.pid, (process.parent, command))
                     os.kill(process.pid, signal.SIGKILL)
         if not alive:

@@ -56,6 +56,11 @@ def compress_numbers(numbers: Iterable[int]) -> str:
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
+def counted(number: int, thing: str) -> str:
+    """Put a number before a noun, as in "1 node" or "3 nodes"."""
+    return f"{number} {thing}" if number == 1 else f"{number} {thing}s"
+
+
 def ranks_named(ranks: Collection[int]) -> str:
     """Name ranks for a message, as in "rank 3" or "ranks 0-3"."""
     return f"rank{'s' if len(ranks) > 1 else ''} {compress_numbers(ranks)}"

@@ -30,10 +30,10 @@ It takes the training's own options, and passes over those about its script and 
 examples:
   ddplaunch doctor                     in a batch script, in an salloc shell, or on this machine
   ddplaunch doctor --json > findings.json"""
-_PASSED_OVER = (
-    *("module", "no-python", "init", "max-restarts", "json", "stall-timeout", "requeue-on"),
-    *("tag-output", "tee", "redirects", "local-ranks-filter"),
-)
+_IGNORED_OPTIONS = """
+    module no-python init max-restarts json stall-timeout requeue-on tag-output tee redirects
+    local-ranks-filter
+""".split()
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
@@ -47,17 +47,17 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     command = [
         f"--{name}={text}" if OPTIONS[name].metavar else f"--{name}"
         for name, text in given.items()
-        if name not in _PASSED_OVER
+        if name not in _IGNORED_OPTIONS
     ]
     command += ["-m", "ddplaunch.doctor.checks", os.getcwd()]
     if launch.shape != "shell":  # Each process then sees only its own ranks' output.
         command.append("--every-rank")
-    unset = {variable_name(name, p) for p in ("DDPLAUNCH_", "PET_") for name in _PASSED_OVER}
+    unset = {variable_name(name, p) for p in ("DDPLAUNCH_", "PET_") for name in _IGNORED_OPTIONS}
     env = {name: value for name, value in env.items() if name not in {*unset, "PYTHON_EXEC"}}
     if options.logging.dry_run:
-        return run.main(["--json"] * options.logging.json + command, env)
-    status, findings, problems = _examine(command, env)
-    if not _speaks(launch):
+        return run.main(["--json", *command] if options.logging.json else command, env)
+    status, findings, problems = _run_checks(command, env)
+    if not _prints_report(launch):
         # With a failure here, srun or torchrun might kill the one who is about to report it.
         sys.stderr.writelines(f"ddplaunch: error: {p.text} {p.fix}\n" for p in problems if p.fatal)
         return 0 if findings.get("final") else status
@@ -68,7 +68,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     return 0 if report["ok"] else 1
 
 
-def _speaks(launch: Launch) -> bool:
+def _prints_report(launch: Launch) -> bool:
     """Tell whether this process prints the report.
 
     One process prints for all that share a log, while plain hosts each have a terminal.
@@ -78,7 +78,9 @@ def _speaks(launch: Launch) -> bool:
     return not launch.rank
 
 
-def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Record, list[Problem]]:
+def _run_checks(
+    command: Sequence[str], env: Mapping[str, str]
+) -> tuple[int, Record, list[Problem]]:
     """Run the checks, and return their status, their findings and the launch's problems.
 
     Any other output of the launch goes to standard error.
@@ -114,7 +116,8 @@ def _examine(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, Recor
     ]
     if not findings.get("final"):
         problems.append(_launch_problem(result, status))
-    return status or int(not findings.get("final")), findings, problems
+        status = status or 1
+    return status, findings, problems
 
 
 def _launch_problem(result: RunResult, status: int) -> Problem:

@@ -42,13 +42,11 @@ def print_plan(
     launch = where_starter_is_missing(plan_launch(options, env, allocation), options.placement)
     start = plan_start(options.startup, entry, scan(entry), env)
     if launch.shape == "shell":
-        local, own = (
-            None,
-            _step(launch, plan_starter(launch, options, arguments, env), options.placement),
-        )
+        starter = plan_starter(launch, options, arguments, env)
+        local, own = None, _starter_rows(launch, starter, options.placement)
     else:
         setup = prepare(launch, options, env).checked()
-        local, own = setup.local, _node(setup)
+        local, own = setup.local, _node_rows(setup)
     preload = Preload((), "another launcher starts the ranks") if launch.given else start.preload
     their_env = node_environment(env, local, options.logging) if local else env
     preload = try_preload(
@@ -57,7 +55,7 @@ def print_plan(
     rows: list[Row] = [
         ("shape", launch.shape, launch.reason),
         *own,
-        *_start(preload),
+        *_start_rows(preload),
         ("group", start.group, start.group_reason),
     ]
     if options.logging.json:
@@ -70,7 +68,7 @@ def print_plan(
             print(f"{name:<17}{shown!s:<24}  {reason}".rstrip())
 
 
-def _start(preload: Preload) -> Iterator[Row]:
+def _start_rows(preload: Preload) -> Iterator[Row]:
     yield "start", "fork" if preload.imports else "spawn", preload.reason
     packages = (
         each.module if each.early else each.module.split(".")[0] for each in preload.imports
@@ -80,13 +78,13 @@ def _start(preload: Preload) -> Iterator[Row]:
     yield _NOT_PRELOADED, list(preload.left), reasons
 
 
-def _node_count(count: NodeCount | None, nodes: int) -> Iterator[Row]:
+def _node_count_rows(count: NodeCount | None, nodes: int) -> Iterator[Row]:
     if count:
         yield "training_nodes", count.most, f"the run needs {count.least}"
         yield "spare_nodes", nodes - count.most, "the last ones"
 
 
-def _step(launch: Launch, step: Starter, placement: Placement) -> Iterator[Row]:
+def _starter_rows(launch: Launch, step: Starter, placement: Placement) -> Iterator[Row]:
     """Yield the rows for an outer launcher, which starts an agent on each node."""
     nodes = len(step.tasks_per_node)
     if launch.agents == "by scheduler":
@@ -96,7 +94,7 @@ def _step(launch: Launch, step: Starter, placement: Placement) -> Iterator[Row]:
     elif launch.agents == "over ssh":
         yield "hosts", list(placement.hosts), "over ssh; the first leads"
     if launch.agents != "here":
-        yield from _node_count(plan_node_count(placement, nodes), nodes)
+        yield from _node_count_rows(plan_node_count(placement, nodes), nodes)
     if placement.run_in:
         yield "run_in", list(placement.run_in), "the rows below are for this Python, outside it"
     if placement.devices or placement.nproc_per_node:
@@ -111,27 +109,23 @@ def _step(launch: Launch, step: Starter, placement: Placement) -> Iterator[Row]:
         yield name, None, _LATER
 
 
-def _node(setup: Setup) -> Iterator[Row]:
+def _node_rows(setup: Setup) -> Iterator[Row]:
     """Yield the rows for a process that runs this node's ranks."""
     launch, options, env, local = setup.launch, setup.options, setup.env, setup.local
     devices = ["cpu" if device.gpu is None else f"cuda:{device.gpu}" for device in local.devices]
     threads = node_environment(env, local, options.logging)["OMP_NUM_THREADS"]
-    yield from _node_count(launch.node_count, launch.size)
+    yield from _node_count_rows(launch.node_count, launch.size)
     yield "ranks_here", len(local.devices), local.count_reason
     yield "devices", devices, local.device_reason
     own_threads = "1 for GPU ranks, an equal share for CPU ranks"
     yield "threads", threads, "OMP_NUM_THREADS" if "OMP_NUM_THREADS" in env else own_threads
     if options.placement.numa_binding:
         cpus = [compress_numbers(device.cpus) or "any" for device in local.devices]
-        yield (
-            "cpus",
-            cpus,
-            local.warning
-            or f"{options.placement.sources['numa_binding']}={options.placement.numa_binding}",
-        )
+        asked = f"{options.placement.sources['numa_binding']}={options.placement.numa_binding}"
+        yield "cpus", cpus, local.warning or asked
     if launch.size > 1 or launch.given:
         later = "the launcher that set RANK decides" if launch.shape == "given" else _LATER
-        ports = ",".join(map(str, launch.ports[:3])) + ",..." * (len(launch.ports) > 3)
+        ports = ",".join(map(str, launch.ports[:3])) + (",..." if len(launch.ports) > 3 else "")
         yield "lead", launch.lead_host, "the step's first node" if launch.task else "the endpoint"
         yield "ports", ports, launch.port_source or "derived from cluster, job, step and restart"
         known = None if launch.whole_node else launch.size

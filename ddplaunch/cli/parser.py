@@ -47,7 +47,7 @@ def launcher_parser(
     for title, options in GROUPS.items():
         group = parser.add_argument_group(title)
         for name, option in options.items():
-            flags = [*filter(None, [option.short]), f"--{name}"]
+            flags = [option.short, f"--{name}"] if option.short else [f"--{name}"]
             spellings = [(flags, option.help)]
             if "-" in name:
                 spellings.append(([f"--{name.replace('-', '_')}"], argparse.SUPPRESS))
@@ -72,14 +72,14 @@ def _spelled_out(arguments: Sequence[str]) -> list[str]:
         flag, equals, value = words[position].partition("=")
         name = flag.removeprefix("--").replace("_", "-")
         fits = [n for n, option in OPTIONS.items() if option.torchrun and n.startswith(name)]
-        fits = (
-            [name]
-            if name in OPTIONS
-            else fits or [n for n, o in OPTIONS.items() if o.short == flag]
-        )
+        if name in OPTIONS:
+            fits = [name]
+        elif not fits:
+            fits = [n for n, option in OPTIONS.items() if option.short == flag]
         if len(fits) == 1:
             words[position] = f"--{fits[0]}{equals}{value}"
-            position += bool(OPTIONS[fits[0]].metavar and not equals)
+            if OPTIONS[fits[0]].metavar and not equals:
+                position += 1  # The next word is this flag's value.
         position += 1
     return words
 

@@ -39,7 +39,9 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
 
 
 def _ask_nodes(job_id: str, full: bool, env: Mapping[str, str]) -> list[Sequence[str]]:
-    command = [sys.executable, "-m", "ddplaunch", "stacks", "--here", *["--full"] * full]
+    command = [sys.executable, "-m", "ddplaunch", "stacks", "--here"]
+    if full:
+        command.append("--full")
     output = run_on_nodes(job_id, lambda name: [*command, name], env)
     return [json.loads(line) for line in output.splitlines() if line.startswith("[")]
 

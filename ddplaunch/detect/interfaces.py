@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ddplaunch.base.debug import ignoring
+from ddplaunch.base.debug import debug, ignoring
 from ddplaunch.base.wire import record
 
 
@@ -53,8 +53,16 @@ def read_interfaces() -> list[Interface]:
         if entries and (link := links.get(name.partition(":")[0])):
             addresses = [entry.address.partition("%")[0] for entry in entries]
             prefix = int(ipaddress.ip_address(entries[0].netmask or "0.0.0.0")).bit_count()
-            kind = (link.speed_mbps, _is_infiniband(name), link.mtu, link.running)
-            interfaces.append(Interface(name, addresses, prefix, *kind))
+            interface = Interface(
+                name=name,
+                addresses=addresses,
+                prefix_length=prefix,
+                speed_mbps=link.speed_mbps,
+                infiniband=_is_infiniband(name),
+                mtu=link.mtu,
+                running=link.running,
+            )
+            interfaces.append(interface)
     # NCCL looks in the order of getifaddrs: IPv4 first, then by index.
     order = {name: index for index, name in socket.if_nameindex()}
     return sorted(interfaces, key=lambda each: (":" in each.address, order.get(each.name, 0)))
@@ -71,7 +79,8 @@ def _read_links() -> dict[str, _Link]:
 
     try:
         return {n: _Link(s.isup, s.speed, s.mtu) for n, s in psutil.net_if_stats().items()}
-    except OSError:  # One driver's odd answer to ethtool makes psutil give up on all.
+    except OSError as error:  # One driver's odd answer to ethtool makes psutil give up on all.
+        debug(f"psutil cannot read the interfaces, so they are read from /sys: {error}")
         return {
             name: _Link(_sysfs(name, "carrier") == 1, _sysfs(name, "speed"), _sysfs(name, "mtu"))
             for _, name in socket.if_nameindex()
@@ -90,11 +99,10 @@ def _is_infiniband(name: str) -> bool:
 
 def network_id() -> str:
     """Return an id that is equal for two processes exactly when loopback joins them."""
-    try:
+    with ignoring(OSError):
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot_id}/{os.stat('/proc/self/ns/net').st_ino}"
-    except OSError:
-        return socket.gethostname()
+    return socket.gethostname()
 
 
 def default_route_interface() -> str | None:
@@ -119,7 +127,8 @@ def source_address(target: str) -> str | None:
 def resolve(host: str) -> list[str]:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
+    except (OSError, UnicodeError) as error:
+        debug(f"cannot resolve {host}: {error}")
         return []
     return list(dict.fromkeys(str(address[0]) for *_, address in found))
 

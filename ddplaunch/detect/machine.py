@@ -52,7 +52,7 @@ def _listed(folder: str) -> list[str]:
     return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
 
 
-def _ours(paths: Iterable[str]) -> list[str]:
+def _openable(paths: Iterable[str]) -> list[str]:
     """Keep the device files that this process may open."""
     # os.access honours device cgroups.
     return [path for path in paths if os.access(path, os.R_OK | os.W_OK)]
@@ -60,7 +60,7 @@ def _ours(paths: Iterable[str]) -> list[str]:
 
 def nvidia_files(root: str = "") -> list[str]:
     names = (name for name in _listed(f"{root}/dev") if re.fullmatch(r"nvidia[0-9]+", name))
-    return _ours(f"{root}/dev/{name}" for name in names)
+    return _openable(f"{root}/dev/{name}" for name in names)
 
 
 def amd_files(root: str = "") -> list[str]:
@@ -73,7 +73,7 @@ def amd_files(root: str = "") -> list[str]:
     for node in sorted(_listed(nodes), key=len) if os.path.exists(f"{root}/dev/kfd") else ():
         with ignoring(OSError), open(f"{nodes}/{node}/properties") as file:
             minors += re.findall(r"(?m)^drm_render_minor ([1-9]\d*)$", file.read())
-    return _ours(f"{root}/dev/dri/renderD{minor}" for minor in minors)
+    return _openable(f"{root}/dev/dri/renderD{minor}" for minor in minors)
 
 
 def listed_gpus(text: str) -> tuple[str, ...]:
@@ -100,9 +100,8 @@ def read_gpus(env: Mapping[str, str], grant: Grant, nvidia_devices: int, amd_dev
         visible = tuple(map(str, range(nvidia_devices or amd_devices or len(grant.unlisted_gpus))))
     problem = None
     if amd_devices and "ROCR_VISIBLE_DEVICES" in env and variable != "ROCR_VISIBLE_DEVICES":
-        left = len(
-            listed_gpus(env["ROCR_VISIBLE_DEVICES"])
-        )  # It filters first, and the others index what it leaves.
+        # This variable filters first, and the others index what it leaves.
+        left = len(listed_gpus(env["ROCR_VISIBLE_DEVICES"]))
         fit = [not entry.isdigit() or int(entry) < left for entry in visible]
         if left and fit[:1] == [False]:
             both = " and ".join(

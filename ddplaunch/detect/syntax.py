@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
+from ddplaunch.base.debug import debug
+
 # The budget is in bytes and not in seconds, so that every node reaches the same answer.
 BUDGET_BYTES = 1_500_000
 MAX_IMPORT_DEPTH = 20
@@ -27,7 +29,8 @@ def parse(path: str) -> ast.Module | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return ast.parse(Path(path).read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):
+    except (OSError, SyntaxError, ValueError, RecursionError) as error:
+        debug(f"cannot scan {path}: {error!r}")
         return None
 
 
@@ -87,7 +90,7 @@ def changed_by(node: ast.AST, aliases: Aliases) -> list[str]:
         if owner != "os.environ" and called not in ("os.putenv", "os.unsetenv"):
             return []
         first = node.args[:1]
-        names = [*(first[0].keys if first and isinstance(first[0], ast.Dict) else first)]
+        names = list(first[0].keys if first and isinstance(first[0], ast.Dict) else first)
         names += [ast.Constant(keyword.arg or ANYTHING) for keyword in node.keywords]
     elif isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
         changed = dotted(node.value if isinstance(node, ast.Subscript) else node, aliases)

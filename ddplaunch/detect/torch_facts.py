@@ -7,16 +7,16 @@ from pathlib import Path
 
 # These start a process group themselves, and skip their set-up if one exists.
 FRAMEWORKS = {
-    *("accelerate", "colossalai", "composer", "deepspeed", "detectron2", "fairseq", "ignite"),
-    *("lightning", "lightning_fabric", "megatron", "mmengine", "nemo", "pytorch_lightning"),
-    *("torchtitan", "torchtune", "trl"),
-}
+    "accelerate", "colossalai", "composer", "deepspeed", "detectron2", "fairseq", "ignite",
+    "lightning", "lightning_fabric", "megatron", "mmengine", "nemo", "pytorch_lightning",
+    "torchtitan", "torchtune", "trl",
+}  # fmt: skip
 
 _READ_AT_IMPORT = (
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "TMPDIR", "TRITON_", "PYTORCH_"),
-    *("TORCH_LOGS", "TORCH_TRACE", "TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG"),
-    *("TORCH_COMPILE_", "TORCHINDUCTOR_", "TORCHDYNAMO_"),
-)
+    "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ATEN_", "TMPDIR", "TRITON_", "PYTORCH_",
+    "TORCH_LOGS", "TORCH_TRACE", "TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "TORCH_COMPILE_",
+    "TORCHINDUCTOR_", "TORCHDYNAMO_",
+)  # fmt: skip
 # Libraries set these for themselves, and read them late.
 _READ_LATE = ("_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "NVML_BASED_CUDA_CHECK")
 

@@ -42,10 +42,10 @@ _SOURCE_LINE = re.compile(r"\[\S+:\d+\] ")  # Gloo starts its errors with one.
 class Checks:
     """One rank's part in the checks, and the findings that it has gathered."""
 
-    def __init__(self, speaks: bool) -> None:
+    def __init__(self, prints: bool) -> None:
         self._world = world.current()
         self._config = self._world.config
-        self._speaks = speaks or self._config.rank == 0
+        self._prints = prints or self._config.rank == 0
         self._timeout_s = self._config.recovery.timeout or _TIMEOUT_S
         self._timeout = timedelta(seconds=self._timeout_s)
         self._store = self._connect("notes")
@@ -74,7 +74,7 @@ class Checks:
         return passed
 
     def _print(self, final: bool) -> None:
-        if self._speaks:
+        if self._prints:
             sys.stdout.write(f"{FINDINGS_MARK}{json.dumps(self._findings | {'final': final})}\n")
 
     def _connect(self, name: str) -> dist.Store:
@@ -170,8 +170,9 @@ class Checks:
             for pair in pairs:
                 if self._config.rank in (ends := [end["rank"] for end in pair]):
                     store, side = self._connect(f"link/{ends}"), ends.index(self._config.rank)
-                    how = (store, side, self._device, self._timeout)
-                    result = self._attempt(traffic.measure_link, *how)
+                    result = self._attempt(
+                        traffic.measure_link, store, side, self._device, self._timeout
+                    )
             results = self._gather(f"links/{number}", result)
             if self._findings["silent_ranks"]:
                 return False
@@ -185,9 +186,10 @@ class Checks:
         return not any(link["error"] for link in links)
 
     def _test_world(self) -> bool:
-        place = (self._config.rank, self._config.world_size, self._device)
+        rank, size = self._config.rank, self._config.world_size
         return self._test_step("group start", self._start_group) and all(
-            self._test_step(name, drill, *place) for name, drill in traffic.COLLECTIVES.items()
+            self._test_step(name, test, rank, size, self._device)
+            for name, test in traffic.COLLECTIVES.items()
         )
 
     def _test_step(self, name: str, work: Callable[..., None], *arguments: object) -> bool:
@@ -239,7 +241,7 @@ def main() -> None:
     folder, *flags = sys.argv[1:]
     # Otherwise NCCL would abort this process before it has reported a hang.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    if not Checks(speaks="--every-rank" in flags).run(folder):
+    if not Checks(prints="--every-rank" in flags).run(folder):
         os._exit(1)  # Teardown would wait for what is stuck. The agents end the other ranks.
 
 

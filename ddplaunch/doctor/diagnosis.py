@@ -54,11 +54,13 @@ def diagnose(findings: Record, one_command: bool) -> list[Problem]:
         *_networks(findings["networks"], nodes),
         *_links(findings["links"], nodes),
         *_collectives(findings["collectives"], hosts),
-        *_silence(findings["silent_ranks"], hosts),
+        *_silent_ranks(findings["silent_ranks"], hosts),
     ]
 
 
-def _on(kind: str, hosts: Iterable[str], text: str, fix: str, fatal: bool = True) -> list[Problem]:
+def _problem_on(
+    kind: str, hosts: Iterable[str], text: str, fix: str, fatal: bool = True
+) -> list[Problem]:
     """Return one problem for all `hosts`, or no problem if there are no hosts."""
     names = sorted(set(hosts))
     return [Problem(kind, names, f"{compress_hosts(names)}: {text}", fix, fatal)] if names else []
@@ -73,7 +75,9 @@ def _gpus(nodes: Sequence[Record]) -> Iterator[Problem]:
         "Install a build of torch that suits the driver (see nvidia-smi), or run with --device cpu."
     )
     for error in filter(None, broken):
-        yield from _on("gpu", broken[error], f"torch cannot use a GPU of this job: {error}.", fix)
+        yield from _problem_on(
+            "gpu", broken[error], f"torch cannot use a GPU of this job: {error}.", fix
+        )
 
 
 def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Iterator[Problem]:
@@ -84,28 +88,28 @@ def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Itera
         return len(nodes) > 1 and node["gpus"] and any(i["infiniband"] for i in node["interfaces"])
 
     local = "Start from a folder on a file system that all nodes share."
-    yield from _on(
+    yield from _problem_on(
         "working directory",
         (node["host"] for node in nodes if node["working_directory"] == "missing"),
         f"{folder} does not exist there.",
         local,
         fatal=one_command,  # Plain hosts each have a command line of their own.
     )
-    yield from _on(
+    yield from _problem_on(
         "working directory",
         (node["host"] for node in nodes if node["working_directory"] == "separate"),
         f"{folder} is not the folder that rank 0 sees, so its checkpoints will not be found.",
         local,
         fatal=False,
     )
-    yield from _on(
+    yield from _problem_on(
         "shared memory",
         (node["host"] for node in nodes if is_small(node["shm_free_bytes"])),
         "/dev/shm has under 1 GiB free, and DataLoader workers and NCCL both need it.",
         "Clear it, or enlarge it (Docker: --shm-size).",
         fatal=False,
     )
-    yield from _on(
+    yield from _problem_on(
         "locked memory",
         (node["host"] for node in nodes if uses_rdma(node) and is_small(node["memlock_bytes"])),
         "under 1 GiB of memory may be locked, and NCCL locks its InfiniBand buffers.",
@@ -129,7 +133,7 @@ def _differences(nodes: Sequence[Record]) -> Iterator[Problem]:
         for usual, _ in Counter(values).most_common(1):
             odd = {n["host"]: str(v) for n, v in zip(nodes, values, strict=True) if v != usual}
             text = f"{what} is {', '.join(sorted(set(odd.values())))}, but {usual} elsewhere."
-            yield from _on("difference", odd, text, fix, fatal=False)
+            yield from _problem_on("difference", odd, text, fix, fatal=False)
 
 
 def _networks(networks: Sequence[Record], nodes: Sequence[Record]) -> Iterator[Problem]:
@@ -159,7 +163,7 @@ def _suspects(bad: Sequence[Record], links: Sequence[Record]) -> set[str]:
 
 def _links(links: Sequence[Record], nodes: Sequence[Record]) -> Iterator[Problem]:
     if broken := [link for link in links if link["error"]]:
-        yield from _on(
+        yield from _problem_on(
             "broken link",
             _suspects(broken, links),
             f"traffic between {' and '.join(broken[0]['hosts'])} failed: {broken[0]['error']}.",
@@ -178,7 +182,7 @@ def _links(links: Sequence[Record], nodes: Sequence[Record]) -> Iterator[Problem
             if best >= floor
             else f"the cards are rated {gigabits(stated)}"
         )
-        yield from _on(
+        yield from _problem_on(
             "slow link",
             _suspects(slow, working),
             f"traffic runs at {rate}, where {usual}.",
@@ -195,7 +199,7 @@ def _collectives(steps: Sequence[Record], hosts: dict[int, str]) -> Iterator[Pro
         failures = step["failures"]
         if causes := [each for each in failures if not each.get("waiting")] or failures:
             ranks = [each["rank"] for each in causes]
-            yield from _on(
+            yield from _problem_on(
                 "collective",
                 (hosts[rank] for rank in ranks),
                 f"{step['name']} failed on {ranks_named(ranks)}: {causes[0]['error']}.",
@@ -203,7 +207,7 @@ def _collectives(steps: Sequence[Record], hosts: dict[int, str]) -> Iterator[Pro
             )
 
 
-def _silence(ranks: Sequence[int], hosts: dict[int, str]) -> Iterator[Problem]:
+def _silent_ranks(ranks: Sequence[int], hosts: dict[int, str]) -> Iterator[Problem]:
     if ranks:
         names = sorted({hosts[rank] for rank in ranks if rank in hosts})
         where = f" on {compress_hosts(names)}" if names else ""

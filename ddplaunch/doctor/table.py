@@ -23,13 +23,15 @@ def render(report: Record) -> str:
         f"{'problem' if each['fatal'] else 'warning'}: {each['text']} {each['fix']}"
         for each in report["problems"]
     ]
+    if report["ok"]:
+        problems.append("No problem found.")
     node_titles = ("node", "ranks", "GPUs", "versions", "interfaces", "/dev/shm", "memlock", "cwd")
     parts = [
         _table(node_titles, [_node(each) for each in report["nodes"]]),
         _table(("network", "lead's address", "test"), networks),
         _table(("neighbours", "latency", "bandwidth"), [_link(each) for each in report["links"]]),
         _table(("all ranks", f"{report['backend']} on {report['interface']}"), collectives),
-        "\n".join([*problems, *["No problem found."] * report["ok"]]),
+        "\n".join(problems),
     ]
     return "\n\n".join(filter(None, parts))
 

@@ -42,7 +42,8 @@ def measure_link(
 
     def round_trip_s(size: int) -> float:
         expected = torch.arange(1, size + 1, dtype=torch.int32, device=device)
-        out, back = expected * (1 - side), torch.zeros_like(expected)
+        out = torch.zeros_like(expected) if side else expected.clone()
+        back = torch.zeros_like(expected)
         move(torch.zeros(1, device=device), sender=1)  # Side 1 says that its buffers are ready.
         started = time.perf_counter()
         move(out, sender=0)

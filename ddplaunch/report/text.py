@@ -26,14 +26,18 @@ def describe_run(result: RunResult, advice: Advice) -> str:
 
 def describe_attempt(attempt: AttemptResult, advice: Advice) -> str:
     lines = [f"ddplaunch: warning: {line}" for line in describe_cut_offs(attempt.cut_off)]
-    return "\n".join([*lines, *(_report(attempt.failure, advice) if attempt.failure else ())])
+    if attempt.failure:
+        lines += _report(attempt.failure, advice)
+    return "\n".join(lines)
 
 
 def describe_stall(stall: Failure) -> str:
     """Format a stall as a warning. The caller puts our name before the first line."""
     lines = [f"warning: {stall.summary}. It goes on; --stall-timeout would end it."]
     lines += [f"ddplaunch: {note}" for note in stall.notes]
-    return "\n".join([*lines, *([_in_full(stall.trace)] if stall.trace else [])])
+    if stall.trace:
+        lines.append(_in_full(stall.trace))
+    return "\n".join(lines)
 
 
 def describe_cut_offs(cut_off: Sequence[CutOff]) -> list[str]:
@@ -48,7 +52,7 @@ def describe_cut_offs(cut_off: Sequence[CutOff]) -> list[str]:
         verb = "were" if len(ranks) > 1 else "was"
         lines.append(f"{who} on {compress_hosts(each.host for each in same)} {verb} killed: {why}")
     more = len(lines) - _MAX_CUT_OFFS
-    return lines[:_MAX_CUT_OFFS] + [f"and {more} more were killed"] * (more > 0)
+    return [*lines[:_MAX_CUT_OFFS], f"and {more} more were killed"] if more > 0 else lines
 
 
 def _hint(hint: Hint, advice: Advice) -> str:

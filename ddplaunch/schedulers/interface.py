@@ -73,9 +73,8 @@ class Advice(NamedTuple):
     who_kills: str = "a container's memory limit does so"
     who_terminates: str = "`kill`, `timeout` and container runtimes send it"
     find_lead: str = ""
-    without_outer_launcher: str = (
-        ""  # for a run that may lose nodes, in tasks that we did not start
-    )
+    # This is for a run that may lose nodes, in tasks that we did not start.
+    without_outer_launcher: str = ""
 
 
 class JobControl:

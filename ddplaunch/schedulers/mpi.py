@@ -53,9 +53,9 @@ _FLAVOURS = (
 )
 # Above 1, each says that a launcher has started several copies of this process.
 _SIZES = (
-    *("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "PALS_LOCAL_SIZE"),
-    *("FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE"),
-)
+    "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "PALS_LOCAL_SIZE", "FLUX_JOB_SIZE",
+    "JSM_NAMESPACE_SIZE",
+)  # fmt: skip
 # Above 0, so does each of these, for launchers that give no size.
 _RANKS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
 _OF_THE_JOB = """

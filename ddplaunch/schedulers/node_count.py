@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ddplaunch.base.errors import UsageError
 from ddplaunch.base.options import Placement
+from ddplaunch.base.ranges import counted
 
 
 class NodeCount(NamedTuple):
@@ -17,7 +18,7 @@ def plan_node_count(placement: Placement, nodes: int) -> NodeCount | None:
     """Return how many of `nodes` train and are not spares, or None if every node must train."""
     if not placement.spare_nodes and not placement.min_nodes:
         return None
-    left, has = nodes - placement.spare_nodes, f"{nodes} node{'s' * (nodes > 1)}"
+    left, has = nodes - placement.spare_nodes, counted(nodes, "node")
     if left < 1:
         raise UsageError(
             f"{placement.sources['spare_nodes']}={placement.spare_nodes} leaves none of the job's "
@@ -26,7 +27,7 @@ def plan_node_count(placement: Placement, nodes: int) -> NodeCount | None:
     if not placement.min_nodes or not placement.nnodes:
         return NodeCount(left, left)
     if left < placement.min_nodes:
-        spares = f", {placement.spare_nodes} of them spare" * bool(placement.spare_nodes)
+        spares = f", {placement.spare_nodes} of them spare" if placement.spare_nodes else ""
         raise UsageError(
             f"{placement.sources['nnodes']}={placement.min_nodes}:{placement.nnodes}, but "
             f"the job has {has}{spares}. Lower that minimum, or ask for more nodes."

@@ -8,9 +8,9 @@ from ddplaunch.base.errors import UsageError
 from ddplaunch.base.options import TORCHRUN_SETTINGS
 
 _RANK_VARIABLES = {
-    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME"),
-    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
-}
+    "RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
+    "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE",
+}  # fmt: skip
 _NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 ADDED_VARIABLE = "DDPLAUNCH_INTERNAL_ADDED"  # what else we set for a rank, as lines of NAME=VALUE
 _MPI_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL")
@@ -90,5 +90,14 @@ def read_given_rank(env: Mapping[str, str], scheduled: bool) -> GivenRank | None
     parsing.variable(env, "MASTER_PORT", parsing.port)
     restarts = parsing.variable(env, "TORCHELASTIC_RESTART_COUNT", parsing.index) or 0
     run_id = env.get("TORCHELASTIC_RUN_ID")
-    place = (rank, world_size, local_rank, local_world_size, node_rank, num_nodes)
-    return GivenRank(*place, run_id, has_store, restarts)
+    return GivenRank(
+        rank=rank,
+        world_size=world_size,
+        local_rank=local_rank,
+        local_world_size=local_world_size,
+        node_rank=node_rank,
+        num_nodes=num_nodes,
+        run_id=run_id,
+        has_store=has_store,
+        restart_count=restarts,
+    )

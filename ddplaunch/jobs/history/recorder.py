@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ddplaunch import schedulers
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
-from ddplaunch.base.options import Options
+from ddplaunch.base.options import Options, Startup
 from ddplaunch.base.processes import FRAMES_VARIABLE, OUTER_VARIABLE
 from ddplaunch.base.threads import in_background
 from ddplaunch.detect.entry import Entry
@@ -24,7 +24,7 @@ from ddplaunch.schedulers.interface import Advice
 from ddplaunch.schedulers.slurm import queue
 from ddplaunch.schedulers.slurm.identity import JobIdentity
 
-_PATIENCE_S = 2
+_WAIT_S = 2
 _CLOCKS_DIFFER_S = 600  # more than Slurm's own authentication allows
 _LONGEST_REPORT = 400
 _NUMBER = re.compile(r"[-+]?(\d{1,9}\.?\d*|\.\d+)([eE][-+]?\d+)?|[Tt]rue|[Ff]alse")
@@ -43,14 +43,15 @@ class Recorder(Observer):
         self, entry: Entry, options: Options, env: Mapping[str, str], local_id: str
     ) -> None:
         """Prepare the record. `local_id` names the run if it is in no Slurm job."""
-        self._entry, self._options, self._env, self._local_id = entry, options, env, local_id
+        self._entry, self._env, self._local_id = entry, env, local_id
+        self._recovery = options.recovery
         self._is_outermost = OUTER_VARIABLE not in env and FRAMES_VARIABLE not in env
         slurm = JobIdentity.of(env)
         self._launch = LaunchRecord(
             own_id=slurm.own_id,
             host=slurm.host or os.uname().nodename,
             pid=os.getpid(),
-            values=_harmless_values(entry, options),
+            values=_harmless_values(entry, options.startup),
             started_at=time.time(),
         )
         # A job file may launch several commands. One that it tries again replaces its record.
@@ -61,12 +62,12 @@ class Recorder(Observer):
         self._warn: Callable[[str], None] | None = None
 
     def began(self, warn: Callable[[str], None]) -> None:
-        if not self._speaks_for_all():
+        if not self._records_for_all():
             return
         self._warn, first_step = warn, self._write(records.LAUNCH, self._launch)
 
         def check() -> None:
-            for warning in start_warnings.of_scontrol(self._entry, self._options, self._env):
+            for warning in start_warnings.of_scontrol(self._entry, self._recovery, self._env):
                 self._say(warning)
             if first_step.exception() is None and self._place:
                 for warning in start_warnings.of_code(self._place.folder, self._env):
@@ -82,8 +83,8 @@ class Recorder(Observer):
         if self._warning:
             if snapshot := snapshot_paths.in_use(self._env):
                 looking = in_background(lambda: self._warn_of_results(snapshot))
-                concurrent.futures.wait([looking], _PATIENCE_S)
-            left_s = self._launch.started_at + _PATIENCE_S - time.time()
+                concurrent.futures.wait([looking], _WAIT_S)
+            left_s = self._launch.started_at + _WAIT_S - time.time()
             concurrent.futures.wait([self._warning], max(left_s, 0))
         self._warn = None
 
@@ -95,7 +96,7 @@ class Recorder(Observer):
     def ended(self, result: RunResult) -> None:
         if not self._is_outermost:
             return
-        if not self._last_step and not self._speaks_for_all():
+        if not self._last_step and not self._records_for_all():
             # It reports for a lost lead, or ran alone. Its success must not hide a failure.
             if not result.status:
                 return
@@ -117,18 +118,18 @@ class Recorder(Observer):
         if self._last_step and not self._launch.ended_at:
             self.ended(result)
         if self._last_step:
-            concurrent.futures.wait([self._last_step], _PATIENCE_S)
+            concurrent.futures.wait([self._last_step], _WAIT_S)
 
     def refused(self, error: LaunchError) -> None:
         """Record a launch that ended with an error of ours.
 
         A mistake at the terminal does not count as a run, but one that waited in the queue does.
         """
-        if self._last_step or (self._env.get("ENVIRONMENT") == "BATCH" and self._speaks_for_all()):
+        if self._last_step or (self._env.get("ENVIRONMENT") == "BATCH" and self._records_for_all()):
             self.ended(RunResult.of_error(error))
         self.close(RunResult.of_error(error))
 
-    def _speaks_for_all(self) -> bool:
+    def _records_for_all(self) -> bool:
         """Tell whether this is the one process that records the launch."""
         with ignoring(LaunchError):
             task = schedulers.detect(self._env).task
@@ -147,7 +148,8 @@ class Recorder(Observer):
             if before:
                 before.exception()
             self._place = self._place or self._find_place()
-            (folder, task, requeues), placed = self._place, record
+            folder, task, requeues = self._place
+            placed = record
             if isinstance(record, LaunchRecord):
                 placed = record._replace(task=task, requeues=requeues)
             folder.write(f"{kind}{task}-{requeues}-{self._command}", placed)
@@ -184,12 +186,12 @@ class Recorder(Observer):
         return _Place(folder, task, requeues)
 
 
-def _harmless_values(entry: Entry, options: Options) -> dict[str, str]:
+def _harmless_values(entry: Entry, startup: Startup) -> dict[str, str]:
     """Return the arguments that are safe to record: short numbers and placeholders' values.
 
     Any other argument may be a secret. A placeholder's value names a folder, so it hardly is one.
     """
-    named = placeholders.names_in(entry.arguments) if options.startup.placeholders else ()
+    named = placeholders.names_in(entry.arguments) if startup.placeholders else ()
     names = {name.lstrip("-").replace("-", "_") for name in named}
     return {
         key: value

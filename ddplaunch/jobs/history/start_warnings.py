@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping
 
-from ddplaunch.base.options import Options
+from ddplaunch.base.options import Recovery
 from ddplaunch.detect.entry import Entry
 from ddplaunch.detect.script import scan
 from ddplaunch.jobs.history import records
@@ -34,18 +34,13 @@ def of_code(folder: JobFolder, env: Mapping[str, str]) -> Iterator[str]:
         )
 
 
-def of_scontrol(entry: Entry, options: Options, env: Mapping[str, str]) -> Iterator[str]:
+def of_scontrol(entry: Entry, recovery: Recovery, env: Mapping[str, str]) -> Iterator[str]:
     """Warn if the job may need to requeue itself, but scontrol is missing."""
     if env.get("ENVIRONMENT") != "BATCH" or shutil.which("scontrol", path=env.get("PATH")):
         return
     main = project.main_file(entry, os.getcwd()) or ""
     script = scan(Entry("script", main) if entry.kind == "program" else entry)
-    if (
-        options.recovery.requeue_on
-        or entry.function
-        or script.calls_init
-        or script.calls_should_stop
-    ):
+    if recovery.requeue_on or entry.function or script.calls_init or script.calls_should_stop:
         yield (
             f"scontrol is not on PATH on {os.uname().nodename}, so this job cannot requeue itself. "
             "Start ddplaunch where Slurm's commands are, outside any container."

@@ -12,7 +12,7 @@ from ddplaunch.schedulers.interface import Delivery
 Record = dict[str, str]
 
 RUNNING = ("RUNNING", "SIGNALING")  # A job is SIGNALING just while it is sent a signal.
-_PATIENCE_S, _RETRIES = 60, 3
+_TIMEOUT_S, _RETRIES = 60, 3
 _DEFAULT_KILL_WAIT_S = 30
 _AWAY = re.compile(
     r"Unable to contact|timed out|Zero Bytes|Connection (refused|reset)|standby mode"
@@ -46,7 +46,7 @@ def call(
             input=text,
             capture_output=True,
             errors="surrogateescape",
-            timeout=_PATIENCE_S,
+            timeout=_TIMEOUT_S,
             start_new_session=True,
         )
     except FileNotFoundError:
@@ -55,7 +55,7 @@ def call(
         ) from None
     except subprocess.TimeoutExpired:
         raise ControllerAway(
-            f"{command[0]} gave no answer in {_PATIENCE_S} s. "
+            f"{command[0]} gave no answer in {_TIMEOUT_S} s. "
             "Check the controller with `scontrol ping`, then try again."
         ) from None
     if done.returncode < 0:  # Slurm may be signalling every process of the job just now.

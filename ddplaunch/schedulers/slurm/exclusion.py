@@ -30,7 +30,11 @@ def parse_nodes(output: str) -> list[Node]:
     rows = (line.split("|") for line in output.splitlines() if line.count("|") == 5)
     return [
         Node(
-            *(name, re.sub(r"\(S:[^)]*\)", "", gres), features, int(cpus), int(memory)),
+            name=name,
+            gres=re.sub(r"\(S:[^)]*\)", "", gres),
+            features=features,
+            cpus=int(cpus),
+            memory=int(memory),
             in_service=bool(_IN_SERVICE.fullmatch(state)),
         )
         for name, gres, features, cpus, memory, state in rows

@@ -4,7 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from ddplaunch.base.debug import ignoring
+from ddplaunch.base.debug import debug, ignoring
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.base.ranges import compress_hosts, expand_hosts
 from ddplaunch.schedulers.slurm import commands
@@ -39,7 +39,8 @@ def drop(
     while True:
         try:
             return shrink(job_id, hosts, env)
-        except ControllerAway:  # While it is away, it marks no node DOWN either.
+        except ControllerAway as error:  # While it is away, it marks no node DOWN either.
+            debug(f"cannot shrink the job yet: {error}")
             time.sleep(_RETRY_S)
         except LaunchError as error:
             return say(

@@ -44,7 +44,7 @@ def exit_status(exit_code: str, state: str) -> int:
     status, signal = (int(code), int(after)) if colon else (int(code) >> 8 & 255, int(code) & 127)
     if 0 < signal < 65:  # Slurm marks a job that ran out of memory as "signal" 125.
         return 128 + signal
-    return status or int(state != "COMPLETED")
+    return status or (0 if state == "COMPLETED" else 1)
 
 
 def _plain(env: Mapping[str, str]) -> dict[str, str]:

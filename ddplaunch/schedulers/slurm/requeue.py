@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
-from ddplaunch.base.debug import ignoring
+from ddplaunch.base.debug import debug, ignoring
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.commands import ControllerAway, Record
@@ -29,7 +29,8 @@ def requeue(
         try:
             # Check again each time, since the job may have been cancelled or requeued.
             return _try_once(job_id, requeues, max_requeues, env, say, exclusion)
-        except ControllerAway:
+        except ControllerAway as error:
+            debug(f"cannot requeue the job yet: {error}")
             if give_up_at is None:
                 give_up_at = time.monotonic() + _AWAY_S
                 say(f"Slurm's controller is away; trying to requeue for up to {_AWAY_S} s")
