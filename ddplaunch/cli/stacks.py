@@ -1,4 +1,4 @@
-"""`ddplaunch stacks JOBID`"""
+"""`ddplaunch stacks JOBID` shows the stack of every rank of a running job."""
 
 import argparse
 import json
@@ -39,13 +39,15 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
 
 
 def _ask_nodes(job_id: str, full: bool, env: Mapping[str, str]) -> list[Sequence[str]]:
-    command = [sys.executable, "-m", "ddplaunch", "stacks", "--here", *["--full"] * full]
+    command = [sys.executable, "-m", "ddplaunch", "stacks", "--here"]
+    if full:
+        command.append("--full")
     output = run_on_nodes(job_id, lambda name: [*command, name], env)
     return [json.loads(line) for line in output.splitlines() if line.startswith("[")]
 
 
 def _ask_here(job_id: str | None, full: bool) -> list[Sequence[str]]:
-    """The answer of each launch that is led from this node."""
+    """Return the answer of each launch whose lead is on this node."""
     request = (protocol.DescribeFullStacks if full else protocol.DescribeStacks)(protocol.VERSION)
     answers = (control.ask(name, request) for name in control.find_agents(job_id))
     return [answer.lines for answer in answers if isinstance(answer, protocol.StackLines)]

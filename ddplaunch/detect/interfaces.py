@@ -12,34 +12,38 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ddplaunch.base.debug import ignoring
+from ddplaunch.base.debug import debug, ignoring
 from ddplaunch.base.wire import record
 
 
 @record
 class Interface(NamedTuple):
+    """One network interface of a node."""
+
     name: str
     addresses: Sequence[str]
     prefix_length: int = 32  # of the first address
     speed_mbps: int = 0
     infiniband: bool = False
     mtu: int = 0
-    running: bool = True  # it has a carrier
+    running: bool = True  # whether it has a carrier
 
     @property
     def address(self) -> str:
-        """Given an interface's name, Gloo and NCCL both take its first address."""
+        """Return the first address, which Gloo and NCCL both take for an interface's name."""
         return self.addresses[0]
 
 
 @record
 class Setting(NamedTuple):
+    """A value, and the flag, variable or file that set it."""
+
     source: str
     value: str
 
 
 def read_interfaces() -> list[Interface]:
-    """Those that have an address."""
+    """List the interfaces that have an address."""
     import psutil
 
     links = _read_links()
@@ -49,9 +53,17 @@ def read_interfaces() -> list[Interface]:
         if entries and (link := links.get(name.partition(":")[0])):
             addresses = [entry.address.partition("%")[0] for entry in entries]
             prefix = int(ipaddress.ip_address(entries[0].netmask or "0.0.0.0")).bit_count()
-            kind = (link.speed_mbps, _is_infiniband(name), link.mtu, link.running)
-            interfaces.append(Interface(name, addresses, prefix, *kind))
-    # The order of getifaddrs, in which NCCL looks: IPv4 first, then by index.
+            interface = Interface(
+                name=name,
+                addresses=addresses,
+                prefix_length=prefix,
+                speed_mbps=link.speed_mbps,
+                infiniband=_is_infiniband(name),
+                mtu=link.mtu,
+                running=link.running,
+            )
+            interfaces.append(interface)
+    # NCCL looks in the order of getifaddrs: IPv4 first, then by index.
     order = {name: index for index, name in socket.if_nameindex()}
     return sorted(interfaces, key=lambda each: (":" in each.address, order.get(each.name, 0)))
 
@@ -67,7 +79,8 @@ def _read_links() -> dict[str, _Link]:
 
     try:
         return {n: _Link(s.isup, s.speed, s.mtu) for n, s in psutil.net_if_stats().items()}
-    except OSError:  # one driver's odd answer to ethtool makes psutil give up on all
+    except OSError as error:  # One driver's odd answer to ethtool makes psutil give up on all.
+        debug(f"psutil cannot read the interfaces, so they are read from /sys: {error}")
         return {
             name: _Link(_sysfs(name, "carrier") == 1, _sysfs(name, "speed"), _sysfs(name, "mtu"))
             for _, name in socket.if_nameindex()
@@ -85,16 +98,15 @@ def _is_infiniband(name: str) -> bool:
 
 
 def network_id() -> str:
-    """Equal for two processes exactly when loopback joins them."""
-    try:
+    """Return an id that is equal for two processes exactly when loopback joins them."""
+    with ignoring(OSError):
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot_id}/{os.stat('/proc/self/ns/net').st_ino}"
-    except OSError:
-        return socket.gethostname()
+    return socket.gethostname()
 
 
 def default_route_interface() -> str | None:
-    # Only a hint, so whatever ifcfg makes of a missing `ip` or an odd route must not matter.
+    # This is only a hint, so ifcfg must stay quiet about a missing `ip` or an odd route.
     logging.getLogger("ifcfg").setLevel(logging.CRITICAL)
     with ignoring(Exception):
         import ifcfg
@@ -104,7 +116,7 @@ def default_route_interface() -> str | None:
 
 
 def source_address(target: str) -> str | None:
-    """The address from which the kernel would reach `target`. No packet is sent."""
+    """Return the address from which the kernel would reach `target`. No packet is sent."""
     family = socket.AF_INET6 if ":" in target else socket.AF_INET
     with ignoring(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((target, 9))
@@ -115,13 +127,14 @@ def source_address(target: str) -> str | None:
 def resolve(host: str) -> list[str]:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
+    except (OSError, UnicodeError) as error:
+        debug(f"cannot resolve {host}: {error}")
         return []
     return list(dict.fromkeys(str(address[0]) for *_, address in found))
 
 
 def nccl_interface_setting(env: Mapping[str, str]) -> Setting | None:
-    """NCCL_SOCKET_IFNAME as NCCL finds it: the environment, the user's file, the site's."""
+    """Find NCCL_SOCKET_IFNAME as NCCL does: in the environment, the user's file, the site's."""
     if env.get("NCCL_SOCKET_IFNAME"):
         return Setting("NCCL_SOCKET_IFNAME", env["NCCL_SOCKET_IFNAME"])
     for path in (env.get("NCCL_CONF_FILE") or f"{env.get('HOME')}/.nccl.conf", "/etc/nccl.conf"):

@@ -10,28 +10,31 @@ from ddplaunch.base.ranges import compress_hosts, ranks_named
 T = TypeVar("T")
 Record = dict[str, Any]
 
-FINDINGS_MARK = "ddplaunch-findings:"  # starts the line on which the ranks hand theirs over
+FINDINGS_MARK = "ddplaunch-findings:"  # the start of the line that holds the ranks' findings
 _SMALL_BYTES = 1 << 30
 _SLOWER_THAN_BEST, _SLOWER_THAN_CARD = 4, 100
 _EXCLUDE = "leave it out with --exclude"
 
 
 class Problem(NamedTuple):
+    """A fault that the doctor has found, with its fix."""
+
     kind: str
     hosts: Sequence[str]
     text: str
     fix: str
-    fatal: bool = True  # else a warning
+    fatal: bool = True  # False for a warning
 
 
 def ring_rounds(nodes: Sequence[T]) -> list[list[tuple[T, T]]]:
-    """Each node paired with the next, in rounds in which none is in two pairs."""
+    """Pair each node with the next, in rounds in which no node is in two pairs."""
     pairs = list(itertools.pairwise(nodes))
     closing = [(nodes[-1], nodes[0])] if len(nodes) > 2 else []
     return [each for each in (pairs[::2], pairs[1::2], closing) if each]
 
 
 def nodes_of(findings: Record) -> list[Record]:
+    """Group the ranks' findings by node."""
     nodes: dict[int, Record] = {}
     for rank in findings.get("ranks", ()):
         node = nodes.setdefault(rank["node_rank"], {"host": rank["host"], "ranks": [], "gpus": []})
@@ -51,12 +54,14 @@ def diagnose(findings: Record, one_command: bool) -> list[Problem]:
         *_networks(findings["networks"], nodes),
         *_links(findings["links"], nodes),
         *_collectives(findings["collectives"], hosts),
-        *_silence(findings["silent_ranks"], hosts),
+        *_silent_ranks(findings["silent_ranks"], hosts),
     ]
 
 
-def _on(kind: str, hosts: Iterable[str], text: str, fix: str, fatal: bool = True) -> list[Problem]:
-    """One problem for all `hosts`, or none if there are none."""
+def _problem_on(
+    kind: str, hosts: Iterable[str], text: str, fix: str, fatal: bool = True
+) -> list[Problem]:
+    """Return one problem for all `hosts`, or no problem if there are no hosts."""
     names = sorted(set(hosts))
     return [Problem(kind, names, f"{compress_hosts(names)}: {text}", fix, fatal)] if names else []
 
@@ -70,7 +75,9 @@ def _gpus(nodes: Sequence[Record]) -> Iterator[Problem]:
         "Install a build of torch that suits the driver (see nvidia-smi), or run with --device cpu."
     )
     for error in filter(None, broken):
-        yield from _on("gpu", broken[error], f"torch cannot use a GPU of this job: {error}.", fix)
+        yield from _problem_on(
+            "gpu", broken[error], f"torch cannot use a GPU of this job: {error}.", fix
+        )
 
 
 def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Iterator[Problem]:
@@ -81,28 +88,28 @@ def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Itera
         return len(nodes) > 1 and node["gpus"] and any(i["infiniband"] for i in node["interfaces"])
 
     local = "Start from a folder on a file system that all nodes share."
-    yield from _on(
+    yield from _problem_on(
         "working directory",
         (node["host"] for node in nodes if node["working_directory"] == "missing"),
         f"{folder} does not exist there.",
         local,
-        fatal=one_command,  # plain hosts each have a command line of their own
+        fatal=one_command,  # Plain hosts each have a command line of their own.
     )
-    yield from _on(
+    yield from _problem_on(
         "working directory",
         (node["host"] for node in nodes if node["working_directory"] == "separate"),
         f"{folder} is not the folder that rank 0 sees, so its checkpoints will not be found.",
         local,
         fatal=False,
     )
-    yield from _on(
+    yield from _problem_on(
         "shared memory",
         (node["host"] for node in nodes if is_small(node["shm_free_bytes"])),
         "/dev/shm has under 1 GiB free, and DataLoader workers and NCCL both need it.",
         "Clear it, or enlarge it (Docker: --shm-size).",
         fatal=False,
     )
-    yield from _on(
+    yield from _problem_on(
         "locked memory",
         (node["host"] for node in nodes if uses_rdma(node) and is_small(node["memlock_bytes"])),
         "under 1 GiB of memory may be locked, and NCCL locks its InfiniBand buffers.",
@@ -112,7 +119,7 @@ def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Itera
 
 
 def _card(node: Record) -> Record:
-    """The interface that the node's ranks use."""
+    """Return the interface that the node's ranks use."""
     return next((card for card in node["interfaces"] if card["name"] == node["interface"]), {})
 
 
@@ -126,11 +133,11 @@ def _differences(nodes: Sequence[Record]) -> Iterator[Problem]:
         for usual, _ in Counter(values).most_common(1):
             odd = {n["host"]: str(v) for n, v in zip(nodes, values, strict=True) if v != usual}
             text = f"{what} is {', '.join(sorted(set(odd.values())))}, but {usual} elsewhere."
-            yield from _on("difference", odd, text, fix, fatal=False)
+            yield from _problem_on("difference", odd, text, fix, fatal=False)
 
 
 def _networks(networks: Sequence[Record], nodes: Sequence[Record]) -> Iterator[Problem]:
-    """Only those that were dialled: a container bridge that joins nothing is no fault."""
+    """Report the networks that failed a test. An untried one, such as a bridge, is no fault."""
     kinds = {
         card["addresses"][0]: (card["infiniband"], card["speed_mbps"])
         for node in nodes
@@ -148,7 +155,7 @@ def _networks(networks: Sequence[Record], nodes: Sequence[Record]) -> Iterator[P
 
 
 def _suspects(bad: Sequence[Record], links: Sequence[Record]) -> set[str]:
-    """A node is to blame if all its links are bad; else either end of a bad link may be."""
+    """Return the hosts to blame: one whose links are all bad, or else both ends of a bad link."""
     cleared = {host for link in links if link not in bad for host in link["hosts"]}
     ends = [set(link["hosts"]) for link in bad]
     return {host for pair in ends for host in pair - cleared or pair}
@@ -156,7 +163,7 @@ def _suspects(bad: Sequence[Record], links: Sequence[Record]) -> set[str]:
 
 def _links(links: Sequence[Record], nodes: Sequence[Record]) -> Iterator[Problem]:
     if broken := [link for link in links if link["error"]]:
-        yield from _on(
+        yield from _problem_on(
             "broken link",
             _suspects(broken, links),
             f"traffic between {' and '.join(broken[0]['hosts'])} failed: {broken[0]['error']}.",
@@ -175,7 +182,7 @@ def _links(links: Sequence[Record], nodes: Sequence[Record]) -> Iterator[Problem
             if best >= floor
             else f"the cards are rated {gigabits(stated)}"
         )
-        yield from _on(
+        yield from _problem_on(
             "slow link",
             _suspects(slow, working),
             f"traffic runs at {rate}, where {usual}.",
@@ -192,7 +199,7 @@ def _collectives(steps: Sequence[Record], hosts: dict[int, str]) -> Iterator[Pro
         failures = step["failures"]
         if causes := [each for each in failures if not each.get("waiting")] or failures:
             ranks = [each["rank"] for each in causes]
-            yield from _on(
+            yield from _problem_on(
                 "collective",
                 (hosts[rank] for rank in ranks),
                 f"{step['name']} failed on {ranks_named(ranks)}: {causes[0]['error']}.",
@@ -200,7 +207,7 @@ def _collectives(steps: Sequence[Record], hosts: dict[int, str]) -> Iterator[Pro
             )
 
 
-def _silence(ranks: Sequence[int], hosts: dict[int, str]) -> Iterator[Problem]:
+def _silent_ranks(ranks: Sequence[int], hosts: dict[int, str]) -> Iterator[Problem]:
     if ranks:
         names = sorted({hosts[rank] for rank in ranks if rank in hosts})
         where = f" on {compress_hosts(names)}" if names else ""

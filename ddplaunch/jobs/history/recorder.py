@@ -1,4 +1,4 @@
-"""Record a launch from inside it. All is done in threads, which a job never waits long for."""
+"""Record a launch from inside it. The work is done in threads, so a job never waits long for it."""
 
 import concurrent.futures
 import os
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ddplaunch import schedulers
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
-from ddplaunch.base.options import Options
+from ddplaunch.base.options import Options, Startup
 from ddplaunch.base.processes import FRAMES_VARIABLE, OUTER_VARIABLE
 from ddplaunch.base.threads import in_background
 from ddplaunch.detect.entry import Entry
@@ -24,7 +24,7 @@ from ddplaunch.schedulers.interface import Advice
 from ddplaunch.schedulers.slurm import queue
 from ddplaunch.schedulers.slurm.identity import JobIdentity
 
-_PATIENCE_S = 2
+_WAIT_S = 2
 _CLOCKS_DIFFER_S = 600  # more than Slurm's own authentication allows
 _LONGEST_REPORT = 400
 _NUMBER = re.compile(r"[-+]?(\d{1,9}\.?\d*|\.\d+)([eE][-+]?\d+)?|[Tt]rue|[Ff]alse")
@@ -37,18 +37,21 @@ class _Place(NamedTuple):
 
 
 class Recorder(Observer):
+    """An observer that writes a launch's start, restarts and result to the job history."""
+
     def __init__(
         self, entry: Entry, options: Options, env: Mapping[str, str], local_id: str
     ) -> None:
-        """`local_id` names the run if it is in no Slurm job."""
-        self._entry, self._options, self._env, self._local_id = entry, options, env, local_id
+        """Prepare the record. `local_id` names the run if it is in no Slurm job."""
+        self._entry, self._env, self._local_id = entry, env, local_id
+        self._recovery = options.recovery
         self._is_outermost = OUTER_VARIABLE not in env and FRAMES_VARIABLE not in env
         slurm = JobIdentity.of(env)
         self._launch = LaunchRecord(
             own_id=slurm.own_id,
             host=slurm.host or os.uname().nodename,
             pid=os.getpid(),
-            values=_harmless_values(entry, options),
+            values=_harmless_values(entry, options.startup),
             started_at=time.time(),
         )
         # A job file may launch several commands. One that it tries again replaces its record.
@@ -59,12 +62,12 @@ class Recorder(Observer):
         self._warn: Callable[[str], None] | None = None
 
     def began(self, warn: Callable[[str], None]) -> None:
-        if not self._speaks_for_all():
+        if not self._records_for_all():
             return
         self._warn, first_step = warn, self._write(records.LAUNCH, self._launch)
 
         def check() -> None:
-            for warning in start_warnings.of_scontrol(self._entry, self._options, self._env):
+            for warning in start_warnings.of_scontrol(self._entry, self._recovery, self._env):
                 self._say(warning)
             if first_step.exception() is None and self._place:
                 for warning in start_warnings.of_code(self._place.folder, self._env):
@@ -80,8 +83,8 @@ class Recorder(Observer):
         if self._warning:
             if snapshot := snapshot_paths.in_use(self._env):
                 looking = in_background(lambda: self._warn_of_results(snapshot))
-                concurrent.futures.wait([looking], _PATIENCE_S)
-            left_s = self._launch.started_at + _PATIENCE_S - time.time()
+                concurrent.futures.wait([looking], _WAIT_S)
+            left_s = self._launch.started_at + _WAIT_S - time.time()
             concurrent.futures.wait([self._warning], max(left_s, 0))
         self._warn = None
 
@@ -93,8 +96,8 @@ class Recorder(Observer):
     def ended(self, result: RunResult) -> None:
         if not self._is_outermost:
             return
-        if not self._last_step and not self._speaks_for_all():
-            # It speaks for a lost lead, or ran alone. Neither's success may hide a failure.
+        if not self._last_step and not self._records_for_all():
+            # It reports for a lost lead, or ran alone. Its success must not hide a failure.
             if not result.status:
                 return
             self._command += "-other"
@@ -111,19 +114,23 @@ class Recorder(Observer):
         self._write(records.LAUNCH, self._launch)
 
     def close(self, result: RunResult) -> None:
-        """`result` is for a process that has not printed the report."""
+        """Record `result` if this process printed no report, and wait briefly for the writes."""
         if self._last_step and not self._launch.ended_at:
             self.ended(result)
         if self._last_step:
-            concurrent.futures.wait([self._last_step], _PATIENCE_S)
+            concurrent.futures.wait([self._last_step], _WAIT_S)
 
     def refused(self, error: LaunchError) -> None:
-        """A slip at the terminal is no run, but one that has waited in the queue is."""
-        if self._last_step or (self._env.get("ENVIRONMENT") == "BATCH" and self._speaks_for_all()):
+        """Record a launch that ended with an error of ours.
+
+        A mistake at the terminal does not count as a run, but one that waited in the queue does.
+        """
+        if self._last_step or (self._env.get("ENVIRONMENT") == "BATCH" and self._records_for_all()):
             self.ended(RunResult.of_error(error))
         self.close(RunResult.of_error(error))
 
-    def _speaks_for_all(self) -> bool:
+    def _records_for_all(self) -> bool:
+        """Tell whether this is the one process that records the launch."""
         with ignoring(LaunchError):
             task = schedulers.detect(self._env).task
             return self._is_outermost and (task is None or task.leads)
@@ -134,14 +141,15 @@ class Recorder(Observer):
             warn(f"warning: {warning}")
 
     def _write(self, kind: str, record: NamedTuple) -> "concurrent.futures.Future[None]":
-        """In order. An error stays in the future, since it must not fail the job."""
+        """Write after all earlier writes. An error stays in the future, so it fails no job."""
         before = self._last_step
 
         def write() -> None:
             if before:
                 before.exception()
             self._place = self._place or self._find_place()
-            (folder, task, requeues), placed = self._place, record
+            folder, task, requeues = self._place
+            placed = record
             if isinstance(record, LaunchRecord):
                 placed = record._replace(task=task, requeues=requeues)
             folder.write(f"{kind}{task}-{requeues}-{self._command}", placed)
@@ -152,7 +160,7 @@ class Recorder(Observer):
         return self._last_step
 
     def _find_place(self) -> _Place:
-        """And describe the job there, unless that has been done."""
+        """Find the job's folder, and describe the job there unless that has been done."""
         env, now = self._env, self._launch.started_at
         name = placeholders.name_of(self._entry)
         job = JobRecord(self._local_id, "", name, now, os.getcwd(), logs=_own_output())
@@ -178,9 +186,12 @@ class Recorder(Observer):
         return _Place(folder, task, requeues)
 
 
-def _harmless_values(entry: Entry, options: Options) -> dict[str, str]:
-    """Any argument may be a secret, but hardly a short number, or one that names a folder."""
-    named = placeholders.names_in(entry.arguments) if options.startup.placeholders else ()
+def _harmless_values(entry: Entry, startup: Startup) -> dict[str, str]:
+    """Return the arguments that are safe to record: short numbers and placeholders' values.
+
+    Any other argument may be a secret. A placeholder's value names a folder, so it hardly is one.
+    """
+    named = placeholders.names_in(entry.arguments) if startup.placeholders else ()
     names = {name.lstrip("-").replace("-", "_") for name in named}
     return {
         key: value
@@ -191,6 +202,6 @@ def _harmless_values(entry: Entry, options: Options) -> dict[str, str]:
 
 
 def _own_output() -> list[tuple[str, str]]:
-    """The files to which this process's output has been sent."""
+    """Return the files to which this process's output has been sent."""
     paths = dict.fromkeys(os.path.realpath(f"/proc/self/fd/{number}") for number in (1, 2))
     return [("/", path.replace("%", "%%")) for path in paths if os.path.isfile(path)]

@@ -1,11 +1,11 @@
-"""What a job's log should say of how it differs from what was meant."""
+"""Warn in a job's log where the job differs from what the user meant to run."""
 
 import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
 
-from ddplaunch.base.options import Options
+from ddplaunch.base.options import Recovery
 from ddplaunch.detect.entry import Entry
 from ddplaunch.detect.script import scan
 from ddplaunch.jobs.history import records
@@ -15,6 +15,7 @@ from ddplaunch.jobs.jobfile.snapshot_paths import Snapshot
 
 
 def of_code(folder: JobFolder, env: Mapping[str, str]) -> Iterator[str]:
+    """Warn if the setup has changed which Python is on PATH, or the code has been edited."""
     if not (code := folder.read(records.CODE, records.CodeRecord)):
         return
     python = shutil.which("python", path=env.get("PATH"))
@@ -33,17 +34,13 @@ def of_code(folder: JobFolder, env: Mapping[str, str]) -> Iterator[str]:
         )
 
 
-def of_scontrol(entry: Entry, options: Options, env: Mapping[str, str]) -> Iterator[str]:
+def of_scontrol(entry: Entry, recovery: Recovery, env: Mapping[str, str]) -> Iterator[str]:
+    """Warn if the job may need to requeue itself, but scontrol is missing."""
     if env.get("ENVIRONMENT") != "BATCH" or shutil.which("scontrol", path=env.get("PATH")):
         return
     main = project.main_file(entry, os.getcwd()) or ""
     script = scan(Entry("script", main) if entry.kind == "program" else entry)
-    if (
-        options.recovery.requeue_on
-        or entry.function
-        or script.calls_init
-        or script.calls_should_stop
-    ):
+    if recovery.requeue_on or entry.function or script.calls_init or script.calls_should_stop:
         yield (
             f"scontrol is not on PATH on {os.uname().nodename}, so this job cannot requeue itself. "
             "Start ddplaunch where Slurm's commands are, outside any container."
@@ -51,7 +48,7 @@ def of_scontrol(entry: Entry, options: Options, env: Mapping[str, str]) -> Itera
 
 
 def of_results(snapshot: Snapshot) -> Iterator[str]:
-    """A script that builds its output's path from `__file__` writes into the snapshot."""
+    """Warn of files written into the snapshot, as when a path is built from `__file__`."""
     taken_at, written = os.stat(snapshot.startup).st_mtime, []
     for folder, folders, files in os.walk(snapshot.code):
         folders[:] = set(folders) - {"__pycache__"}

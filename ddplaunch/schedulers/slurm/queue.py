@@ -26,7 +26,7 @@ Row = dict[str, str]  # by squeue's names for its fields; empty where it has no 
 
 
 class TaskState(NamedTuple):
-    """This is what Slurm says of a job, or of one task of an array."""
+    """The state that Slurm reports for a job, or for one task of an array."""
 
     state: str = ""
     status: int = 0
@@ -44,7 +44,7 @@ def exit_status(exit_code: str, state: str) -> int:
     status, signal = (int(code), int(after)) if colon else (int(code) >> 8 & 255, int(code) & 127)
     if 0 < signal < 65:  # Slurm marks a job that ran out of memory as "signal" 125.
         return 128 + signal
-    return status or int(state != "COMPLETED")
+    return status or (0 if state == "COMPLETED" else 1)
 
 
 def _plain(env: Mapping[str, str]) -> dict[str, str]:
