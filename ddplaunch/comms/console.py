@@ -1,4 +1,4 @@
-"""This process's output, shared by many writers without tearing their lines. It never blocks."""
+"""Write this process's output for many writers, without blocking or mixing their lines."""
 
 import asyncio
 import functools
@@ -20,13 +20,15 @@ _NAMES = {1: "standard output", 2: "standard error"}
 
 
 class Console:
+    """This process's standard output and error, which the launcher and its ranks share."""
+
     def __init__(self, env: Mapping[str, str], node: int = 0) -> None:
-        """If a process of ours reads this one's output, `node` tells it who is writing."""
+        """Open the streams. If the outer launcher reads them, `node` tells it who is writing."""
         mark = env.get(FRAMES_VARIABLE)
         self._frame_tag = framing.make_tag(mark, node) if mark else None
-        self.is_watched = TERMINAL_VARIABLE in env  # on a terminal, beyond srun
+        self.is_watched = TERMINAL_VARIABLE in env  # The output reaches a terminal through srun.
         self.merged = os.path.sameopenfile(1, 2)
-        self.room_bytes = _ROOM_BYTES  # for each file; beyond it, whoever writes has to wait
+        self.room_bytes = _ROOM_BYTES  # Writers wait once a file has this much queued.
         self._more_room = asyncio.Event()
         self.sinks = {1: Sink(1, functools.partial(self._on_loss, 1))}
         self.sinks[2] = (
@@ -69,7 +71,7 @@ class Console:
         return self._frame_tag is not None
 
     def when_reader_leaves(self, callback: Callable[[], None]) -> None:
-        """A pipe's writing end counts as readable once it is broken."""
+        """Call `callback` once standard error's pipe breaks, which makes it count as readable."""
         loop = asyncio.get_running_loop()
 
         def once() -> None:
@@ -80,12 +82,12 @@ class Console:
             loop.add_reader(2, once)
 
     def announce(self) -> None:
-        """An empty frame tells the shell that signals no longer kill the agents."""
+        """Send an empty frame, to tell the outer launcher that signals no longer kill agents."""
         if self._frame_tag:
             self.sinks[2].put(framing.pack(b"", self._frame_tag), report_if_lost=False)
 
     def hand_over(self, result: RunResult | NodesLost) -> bool:
-        """Leave this to the process of ours that started this one, if there is one."""
+        """Pass the result to the outer launcher to report. Return False if there is none."""
         if self._frame_tag:
             self.sinks[2].put(framing.pack_result(result, self._frame_tag), report_if_lost=False)
         return self.is_read_by_us
@@ -97,7 +99,7 @@ class Console:
         return file
 
     def make_room(self) -> None:
-        """A rank that has to save now must not be stuck in a print."""
+        """Allow more queued output, so that a rank that must save now is not stuck in a print."""
         self.room_bytes = _MORE_ROOM_BYTES
         self._more_room.set()
 
@@ -114,7 +116,7 @@ class Console:
                     task.cancel()
 
     async def flush(self, patience_s: float) -> bool:
-        """Whether all was written in time."""
+        """Wait for all queued output, and return whether it was written in time."""
 
         async def drained() -> None:
             for sink in (*self._files, *self.sinks.values()):
@@ -128,7 +130,7 @@ class Console:
 
     @property
     def loss(self) -> str | None:
-        """Why some of the ranks' output is missing, unless its reader had just left."""
+        """Return why some of the ranks' output is missing, unless its reader had simply left."""
         for stream, sink in self.sinks.items():
             if sink.loss and not sink.reader_left:
                 return f"{_NAMES[stream]} on {os.uname().nodename}: {sink.loss.strerror}"

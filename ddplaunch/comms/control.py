@@ -1,7 +1,8 @@
-"""Each agent's local socket, for `ddplaunch stacks`, its shell, and processes below its ranks.
+"""Serve and call an agent's local control socket.
 
-The name is in Linux's abstract namespace, so it leaves no file behind. A connection carries one
-request of protocol.py, and one answer or none.
+`ddplaunch stacks`, the outer launcher and processes below the ranks use it. The name is in Linux's
+abstract namespace, so it leaves no file behind. A connection carries one request of protocol.py,
+and one answer or none.
 """
 
 import asyncio
@@ -22,10 +23,11 @@ def worker_socket(pid: int) -> str:
 
 
 def _prefix(job_id: str) -> str:
-    return f"ddplaunch/{job_id}/"  # with no uid, which a container may remap
+    return f"ddplaunch/{job_id}/"  # It has no uid, which a container may remap.
 
 
 def own_users_pid(connection: socket.socket) -> int | None:
+    """Return the peer's pid, or None if the peer belongs to another user."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     pid, uid, _ = struct.unpack("3i", credentials)
     return int(pid) if uid == os.getuid() else None
@@ -34,7 +36,7 @@ def own_users_pid(connection: socket.socket) -> int | None:
 async def serve(
     job_id: str, mark: str, answer: Callable[[object, int], Awaitable[object]]
 ) -> str | None:
-    """`answer` is given a request and its sender's pid. Returns the socket's name."""
+    """Open the socket and return its name. `answer` gets each request and its sender's pid."""
 
     async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with ignoring(asyncio.CancelledError, OSError, ValueError):
@@ -50,7 +52,7 @@ async def serve(
 
 
 def find_agents(job_id: str | None, mark: str = "") -> list[str]:
-    """The sockets' names, on this node. With None, those of any job and of none."""
+    """List the names of a job's sockets on this node. With None, list every agent's."""
     start = "ddplaunch/" if job_id is None else _prefix(job_id) + mark
     with ignoring(OSError):
         rows = Path("/proc/net/unix").read_text(errors="replace").splitlines()
@@ -59,12 +61,12 @@ def find_agents(job_id: str | None, mark: str = "") -> list[str]:
 
 
 def signal_agent(job_id: str, mark: str, number: int) -> bool:
-    """Whether one of a shell's agents runs on this node, and has taken the signal for all."""
+    """Pass a signal for all ranks to an agent on this node. Return whether one took it."""
     return any(ask(name, protocol.Signalled(number)) for name in find_agents(job_id, mark))
 
 
 def ask(name: str, request: object, patience_s: float = 20) -> object:
-    """None if there is no answer."""
+    """Send a request to the named socket, and return the answer, or None if there is none."""
     with socket.socket(socket.AF_UNIX) as connection, ignoring(OSError, ValueError):
         connection.settimeout(patience_s)
         connection.connect(f"\0{name}")

@@ -1,7 +1,7 @@
 """Carry through srun what it would damage: long lines, unfinished lines and the final report.
 
 Slurm forwards whole lines of up to 1,024 bytes, so those pass as they are. Anything else is cut
-into short lines of the form `TAG KIND BASE64`, which the shell that started srun joins again.
+into short lines of the form `TAG KIND BASE64`, which the outer launcher joins again.
 """
 
 import binascii
@@ -17,7 +17,7 @@ from ddplaunch.report.result import NodesLost, RunResult
 
 _LONGEST_LINE = 1000
 _PIECE_BYTES = 690
-_ANY_NODE = 1 << 30  # above every real one, since the lowest node's result counts
+_ANY_NODE = 1 << 30  # This is above every real node, since the lowest node's result counts.
 _MORE, _OUTPUT, _RESULT = b"+", b"o", b"!"
 
 
@@ -39,6 +39,7 @@ def _frames(data: bytes, tag: bytes, kind: bytes) -> bytes:
 
 
 def passes_whole(data: bytes) -> bool:
+    """Tell whether srun would forward `data` undamaged."""
     return data.endswith(b"\n") and max(map(len, data.split(b"\n"))) <= _LONGEST_LINE
 
 
@@ -51,7 +52,7 @@ def pack_result(result: RunResult | NodesLost, tag: bytes) -> bytes:
 
 
 def hand_over_error(error: LaunchError, env: Mapping[str, str]) -> bool:
-    """For a process that does not know its node yet. False if nobody of ours reads it."""
+    """Pass an error to the outer launcher, if any, before this process knows its node."""
     if mark := env.get(FRAMES_VARIABLE):
         tag = make_tag(mark, _ANY_NODE + int.from_bytes(os.urandom(3), "big"))
         sys.stderr.buffer.write(pack_result(RunResult.of_error(error), tag))
@@ -60,6 +61,8 @@ def hand_over_error(error: LaunchError, env: Mapping[str, str]) -> bool:
 
 
 class Unpacker:
+    """A reader of srun's output that joins frames into the data that was packed."""
+
     def __init__(self, mark: str) -> None:
         # Anything before the tag is a label that srun added.
         self._frame = re.compile(rb"(?m)^.*\x1e%s\.(\d+) (.) ([\w+/=]*)\n" % mark.encode())

@@ -1,4 +1,4 @@
-"""The messages between an agent and its preloader, which are always of one version."""
+"""Define the messages between an agent and its preloader, which are always of one version."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from ddplaunch.base.wire import encode, record
 from ddplaunch.detect.entry import Entry
 from ddplaunch.plan.start import GroupOwner, Preload, StartPlan
 
-# On the command line of a preloader, or of a spawned rank
+# This goes on the command line of a preloader, or of a spawned rank.
 
 
 @record
@@ -56,24 +56,30 @@ class Order(NamedTuple):
             os._exit(126)
 
 
-# From an agent to its preloader
+# These go from an agent to its preloader.
 
 
 @record
 class ForkStore(NamedTuple):
+    """An order to fork the store's process."""
+
     debug: bool
 
 
 @record
 class ForkRank(NamedTuple):
+    """An order to fork one rank."""
+
     rank: int
     variables: Mapping[str, str]
     local_rank: int
-    cpus: Sequence[int] = ()  # to bind it to
+    cpus: Sequence[int] = ()  # the CPUs to bind the rank to
 
 
 @record
 class SignalRanks(NamedTuple):
+    """An order to send a signal to the ranks."""
+
     number: int
     listeners: Sequence[int]  # processes below the ranks that want warnings too
 
@@ -81,24 +87,28 @@ class SignalRanks(NamedTuple):
 PreloaderOrder = ForkStore | ForkRank | SignalRanks
 
 
-# From a preloader to its agent. A rank of None is the store.
+# These go from a preloader to its agent. A rank of None is the store.
 
 
 @record
 class Preloaded(NamedTuple):
-    """It is ready to fork."""
+    """The preloader has done its imports and is ready to fork."""
 
     preload: Preload  # the plan, less what turned out not to be safe
 
 
 @record
 class Forked(NamedTuple):
+    """The preloader has forked a rank or the store."""
+
     rank: int | None
     pid: int
 
 
 @record
 class Exited(NamedTuple):
+    """A process that the preloader forked has ended."""
+
     rank: int | None
     pid: int
     code: int  # a signal's number, if negative

@@ -1,7 +1,8 @@
-"""The messages between our processes, but for those in preloading.py. wire.py encodes them.
+"""Define the messages between our processes, apart from preloading.py's.
 
-Raise VERSION with any change here, or in a record that a message holds. Greeting, Hello, Welcome,
-Refusal and DescribeStacks never change, since two versions need them to find that they differ.
+base/wire.py encodes them. Raise VERSION with any change here, or in a record that a message holds.
+Greeting, Hello, Welcome, Refusal and DescribeStacks never change, since two versions need them to
+find that they differ.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,11 +19,13 @@ Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
 ExitKind = Literal["returned", "error", "refused", "exit", "signal", "communication", "stopped"]
 
 
-# The rendezvous
+# These are sent during the rendezvous.
 
 
 @record
 class Greeting(NamedTuple):
+    """The first message from a listening port, which names its launch and its member."""
+
     launch: str
     token: str
     addresses: Sequence[str] | None = None  # only the lead gives them
@@ -31,6 +34,8 @@ class Greeting(NamedTuple):
 
 @record
 class Hello(NamedTuple):
+    """A member's introduction to the lead, with proof that it knows the secret."""
+
     protocol: int
     version: str
     host: str
@@ -41,12 +46,14 @@ class Hello(NamedTuple):
 
 @record
 class Welcome(NamedTuple):
+    """The lead's answer to Hello, with its own proof of the secret."""
+
     proof: str  # empty if the member's was wrong
 
 
 @record
 class KeepaliveOf(NamedTuple):
-    """In place of Hello, on an agent's second connection."""
+    """An agent sends this in place of Hello, to open its keepalive connection."""
 
     token: str
     proof: str
@@ -54,12 +61,16 @@ class KeepaliveOf(NamedTuple):
 
 @record
 class Refusal(NamedTuple):
+    """The error for which a member cannot run, with the status to exit with."""
+
     text: str
     status: int
 
 
 @record
 class ProbeTarget(NamedTuple):
+    """One address that a member is to dial in the network test."""
+
     network: int
     host: str
     address: str
@@ -69,12 +80,16 @@ class ProbeTarget(NamedTuple):
 
 @record
 class Probe(NamedTuple):
+    """The lead asks a member to test its connections to these targets."""
+
     targets: Sequence[ProbeTarget]
     patience_s: float
 
 
 @record
 class ProbeFailure(NamedTuple):
+    """One connection that failed in the network test."""
+
     network: int
     reason: DialFailure
     text: str
@@ -82,11 +97,15 @@ class ProbeFailure(NamedTuple):
 
 @record
 class Probed(NamedTuple):
+    """A member has finished its network test."""
+
     failures: Sequence[ProbeFailure]
 
 
 @record
 class GiveUp(NamedTuple):
+    """A member's join timeout has run out."""
+
     after_s: float
 
 
@@ -95,17 +114,17 @@ class Met(NamedTuple):
     """The members can run together. The lead's options say what a loss means, for all of them."""
 
     lead_host: str
-    silence_s: float  # after which either side is lost
+    silence_s: float  # the silence after which either side is lost
     fences: bool  # its ranks may be started elsewhere, so a node that is cut off must kill them
     readmits: bool
 
 
-# From a rank to its agent
+# These go from a rank to its agent.
 
 
 @record
 class RankExit(NamedTuple):
-    """How a rank ended. `kind` is one of:
+    """A record of how a rank ended. `kind` is one of:
 
     returned       the script ran to its end
     error          an exception of its own
@@ -130,6 +149,8 @@ class RankExit(NamedTuple):
 
 @record
 class RankStack(NamedTuple):
+    """A rank's Python stack, and what the rank was doing when it was taken."""
+
     rank: int
     frames: Frames
     handling: RankExit | None = None  # the exception that it is handling now
@@ -141,7 +162,10 @@ class RankStack(NamedTuple):
 
 @record
 class ProgressSample(NamedTuple):
-    """Since its last one. Of `samples` looks during ordinary steps, it was waiting in `waits`."""
+    """A rank's activity since its last report.
+
+    Of `samples` looks at its stack during ordinary steps, `waits` found it waiting.
+    """
 
     moved: bool
     saving: bool
@@ -151,14 +175,14 @@ class ProgressSample(NamedTuple):
 
 @record
 class Watching(NamedTuple):
-    """This thread answers for the rank's stack from now on."""
+    """The rank's monitor thread answers requests for its stack from now on."""
 
     thread: int
 
 
 @record
 class RankWarning(NamedTuple):
-    """The agent prints this, since the script may have sent the rank's own streams to a file."""
+    """A warning for the agent to print, as the script may have redirected the rank's streams."""
 
     text: str
 
@@ -180,19 +204,23 @@ class Leaving(NamedTuple):
     in_teardown: bool
 
 
-# From an agent to a rank
+# This goes from an agent to a rank.
 
 
 @record
 class WantStack(NamedTuple):
+    """The agent asks a rank for its stack."""
+
     rank: int
 
 
-# From the lead to an agent
+# These go from the lead to an agent.
 
 
 @record
 class Start(NamedTuple):
+    """The node is to start its ranks for this attempt."""
+
     attempt: int
     assignment: Assignment
 
@@ -207,6 +235,8 @@ class Wait(NamedTuple):
 
 @record
 class SendStacks(NamedTuple):
+    """The lead asks for the stacks of the node's ranks."""
+
     attempt: int
     request: int
     has_failed: bool = False  # only then is a stack taken without the interpreter lock
@@ -214,12 +244,16 @@ class SendStacks(NamedTuple):
 
 @record
 class PassSignal(NamedTuple):
+    """The agent is to send this signal to its ranks."""
+
     attempt: int
     number: int
 
 
 @record
 class Stop(NamedTuple):
+    """The agent is to stop its ranks."""
+
     attempt: int
     term: bool  # False if the ranks have had a TERM already
     patience_s: float  # for ranks that are at work
@@ -227,20 +261,22 @@ class Stop(NamedTuple):
 
 @record
 class DropStore(NamedTuple):
-    """The last attempt's keys must not reach this one."""
+    """The store is to be stopped, so that one attempt's keys do not reach the next."""
 
     attempt: int
 
 
 @record
 class End(NamedTuple):
+    """The run is over, with this result."""
+
     result: RunResult
 
 
 Order = Start | Wait | SendStacks | PassSignal | Stop | DropStore | End
 
 
-# From an agent to the lead
+# These go from an agent to the lead.
 
 
 @record
@@ -256,6 +292,8 @@ class WantsRequeue(NamedTuple):
 
 @record
 class Stacks(NamedTuple):
+    """An agent's answer to SendStacks."""
+
     attempt: int
     request: int
     stacks: Sequence[RankStack]
@@ -263,8 +301,10 @@ class Stacks(NamedTuple):
 
 @record
 class Progress(NamedTuple):
+    """A node's ranks have made progress."""
+
     attempt: int
-    trained: bool  # else a rank has only written a file
+    trained: bool  # False if a rank has only written a file
     shares: Sequence[Sequence[int]] = ()  # rank, samples and waits, as in ProgressSample
 
 
@@ -298,7 +338,7 @@ class StoreDropped(NamedTuple):
 
 @record
 class Signalled(NamedTuple):
-    """The agent got a signal. A shell sends this to its local agent, too."""
+    """The agent got a signal. The outer launcher also sends this to its local agent."""
 
     number: int
     again: bool = False
@@ -306,7 +346,7 @@ class Signalled(NamedTuple):
 
 @record
 class Loaded(NamedTuple):
-    """From a node that waits: its imports are done."""
+    """A node that waits has finished its imports."""
 
 
 AttemptNews = (
@@ -315,23 +355,25 @@ AttemptNews = (
 
 
 class Lost(NamedTuple):
-    """Never sent: the lead puts it in the place of a link's next message."""
+    """A member's link has ended. The lead queues this itself; it is never sent."""
 
     silent: bool  # the host stopped answering, as opposed to the process ending
     fence_s: float = 0  # after this long, it is sure to run no rank
 
 
 class Joined(NamedTuple):
-    """Never sent: it stands before the messages of a member that came late."""
+    """A member came late. The lead queues this before that member's messages; it is never sent."""
 
     site: Site
 
 
-# Through an agent's control socket
+# These go through an agent's control socket.
 
 
 @record
 class DescribeStacks(NamedTuple):
+    """A request for a description of the ranks' stacks, which StackLines answers."""
+
     protocol: int
 
 
@@ -347,7 +389,7 @@ class StackLines(NamedTuple):
 
 @record
 class FromRank(NamedTuple):
-    """This comes from a rank, or from a process below one, as under --no-python."""
+    """News from a rank, or from a process below one, as under --no-python."""
 
     attempt: int
     news: Listening | AskRequeue
@@ -355,4 +397,6 @@ class FromRank(NamedTuple):
 
 @record
 class Heard(NamedTuple):
+    """An agent's answer to FromRank."""
+
     warned: bool

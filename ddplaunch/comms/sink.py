@@ -1,4 +1,4 @@
-"""A file that a thread writes, so that a reader or a file server that stalls holds up no more."""
+"""Write a file from a thread, so that a stalled reader or file server blocks nothing else."""
 
 import asyncio
 import errno
@@ -14,8 +14,10 @@ _NO_READER = (errno.EPIPE, errno.ECONNRESET)
 
 
 class Sink:
+    """A file with a queue of data, which its own thread writes."""
+
     def __init__(self, target: int | Path, on_loss: Callable[[OSError], None]) -> None:
-        """`on_loss` is called once, in the thread, if data that matters cannot be written."""
+        """Start the thread. It calls `on_loss` once if data that matters cannot be written."""
         self.waiting_bytes = 0
         self.loss: OSError | None = None
         self.reader_left = False
@@ -33,7 +35,7 @@ class Sink:
             self._changed.notify()
 
     def close(self) -> None:
-        """Once all is written."""
+        """Close the file once all queued data is written."""
         with self._changed:
             self._queue.append(None)
             self._changed.notify()
@@ -75,7 +77,7 @@ class Sink:
                     future.set_result(None)
         try:
             os.close(self._descriptor)
-        except OSError as error:  # NFS may tell of a full disk only now
+        except OSError as error:  # NFS may report a full disk only now.
             self._lose(error)
 
     def _write(self, data: bytes, report_if_lost: bool) -> None:
@@ -83,7 +85,7 @@ class Sink:
         while view:
             try:
                 view = view[os.write(self._descriptor, view) :]
-            except BlockingIOError:  # whoever shares the file may have made it non-blocking
+            except BlockingIOError:  # Whoever shares the file may have made it non-blocking.
                 select.select([], [self._descriptor], [])
             except OSError as error:
                 self.reader_left |= error.errno in self._no_reader

@@ -1,4 +1,4 @@
-"""One stack: read from faulthandler's dump, cleared of our frames, and written out."""
+"""Read a Python stack, remove our frames from it, classify it and format it."""
 
 import gc
 import itertools
@@ -21,7 +21,7 @@ _SAVES = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safeten
 
 
 def parse_dump(text: str) -> Frames:
-    """The main thread's frames, which faulthandler prints last and innermost first."""
+    """Return the main thread's frames, which faulthandler prints last and innermost first."""
     main_thread = re.split(r"(?m)^(?:Current thread|Thread|Stack) .*:$", text)[-1]
     found = re.findall(r'(?m)^  File "(.*)", line (\d+) in (.*)$', main_thread)
     return [[_unescaped(file), int(line), _unescaped(name)] for file, line, name in found[::-1]]
@@ -51,7 +51,7 @@ def as_frames(steps: Sequence[tuple[CodeType, int]]) -> Frames:
 
 
 def is_ours(file: str) -> bool:
-    """The frames that run the script are no part of its story."""
+    """Tell whether a file is ddplaunch's or runpy's, whose frames only run the script."""
     return file.startswith((OUR_FOLDER, "<frozen runpy>")) or file.endswith("/runpy.py")
 
 

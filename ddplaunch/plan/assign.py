@@ -24,19 +24,21 @@ class Layout(NamedTuple):
     ranks_per_node: str  # in Slurm's form, 4(x2),1
     backend: str
     no_nccl: str | None  # why NCCL cannot span the world
-    gpu_pick: int = 0  # for a member that shares a pool of GPUs
+    gpu_pick: int = 0  # which GPU it takes, if it shares a pool of them
 
 
 @record
 class NetworkVerdict(NamedTuple):
+    """The result of checking whether one of the lead's networks joins all nodes."""
+
     interface: str  # the lead's
     address: str
     problem: str | None
-    failed_test: bool  # else any problem is no fault: it joins nothing, like a container bridge
+    failed_test: bool  # False if it was ruled out untested, as a container bridge is
 
 
 class Site(NamedTuple):
-    """What the rendezvous has settled for the whole run."""
+    """The ids, store address and interfaces that the rendezvous has chosen for the whole run."""
 
     run_id: str
     launch_id: str  # TORCHELASTIC_RUN_ID
@@ -59,10 +61,11 @@ class Assignment(NamedTuple):
     launch_id: str
     networks: Sequence[NetworkVerdict] = ()
     lead_ranks: Sequence[int] = ()
-    reports_lost_lead: bool = False  # where all share one log, one member speaks for the lead
+    reports_lost_lead: bool = False  # true for the one member that reports in a shared log
     hosts: str = ""  # by node rank, as in gpu[08-09]; empty if they are the scheduler's own list
 
     def summary(self, on_gpus: bool) -> str:
+        """Describe the ranks, nodes, backend and interface for the start-up line."""
         layout = self.layout
         ranks = f"{layout.world_size} rank{'s' * (layout.world_size > 1)}"
         nodes = f"{layout.num_nodes} node{'s' * (layout.num_nodes > 1)}"
@@ -79,7 +82,7 @@ class Assignment(NamedTuple):
 def assign(
     members: Sequence[Member], site: Site, waiting: Sequence[Member] = (), renumbered: bool = False
 ) -> list[Assignment]:
-    """One for each member and then for each that waits, in their order. The first is the lead."""
+    """Return an assignment for each member, then for each that waits. The lead comes first."""
     layouts = plan_ranks(members)
     layouts += [layouts[0]._replace(ranks=(), node_ranks=())] * len(waiting)
     everyone = [*members, *waiting]
@@ -109,7 +112,7 @@ def in_node_order(members: Sequence[Member]) -> list[Member]:
 
 
 def plan_ranks(members: Sequence[Member]) -> list[Layout]:
-    """One layout for each member, in their order."""
+    """Return a layout for each member, in their order, or raise if they cannot run together."""
     picks = _pick_from_pools(_nodes(members))
     nodes = _nodes([_with_pick(member, picks) for member in members])
     counts = [sum(len(member.gpus) for member in node) for node in nodes]
@@ -153,7 +156,7 @@ def _nodes(members: Sequence[Member]) -> list[list[Member]]:
 
 
 def _pick_from_pools(nodes: Sequence[Sequence[Member]]) -> dict[str, int]:
-    """Tasks that are bound to the same GPUs, as by --gpu-bind=closest, take one each in turn."""
+    """Give one GPU in turn to tasks that are bound to the same set, as by --gpu-bind=closest."""
     picks = {}
     for node in nodes:
         taken: Counter[str | None] = Counter()

@@ -8,12 +8,14 @@ from ddplaunch.detect.topology import Cpu, Topology
 
 
 class Bindings(NamedTuple):
+    """The CPUs chosen for a node's ranks, with a warning if the choice is poor."""
+
     cpus: list[tuple[int, ...]]  # for each rank; none for one that stays unbound
     warning: str | None
 
 
 def plan_bindings(mode: str, topology: Topology, gpus: Sequence[Sequence[int]]) -> Bindings:
-    """`gpus` has, for each rank, the visible GPUs of which it gets one: none on the CPU."""
+    """Choose each rank's CPUs. `gpus` lists the GPUs that each may get: none on the CPU."""
     homes, problem = _homes(topology, gpus)
     chosen: list[tuple[int, ...]] = []
     for rank, home in enumerate(homes):
@@ -36,7 +38,7 @@ def plan_bindings(mode: str, topology: Topology, gpus: Sequence[Sequence[int]]) 
 def _homes(
     topology: Topology, gpus: Sequence[Sequence[int]]
 ) -> tuple[list[int | None], str | None]:
-    """Each rank's NUMA node. Those with no CPUs next to a GPU go where there is most room."""
+    """Choose each rank's NUMA node. One with no CPUs next to a GPU goes where most are free."""
     room = Counter(cpu.node for cpu in topology.cpus)
     near = [{topology.gpu_nodes[gpu] for gpu in candidates} for candidates in gpus]
     homes = [min(nodes) if len(nodes) == 1 and nodes <= room.keys() else None for nodes in near]  # type: ignore[type-var]
@@ -58,7 +60,10 @@ def _grouped(cpus: Sequence[Cpu], key: Callable[[Cpu], int]) -> list[list[Cpu]]:
 
 
 def _share(cpus: Sequence[Cpu], place: int, among: int) -> list[Cpu]:
-    """Whole cores where there are enough, and one more for the first ranks where some remain."""
+    """Return one rank's share of `cpus`, in whole cores where there are enough.
+
+    The first ranks each get one of those that remain.
+    """
     units = _grouped(cpus, lambda cpu: cpu.core)
     if len(units) < among:
         units = [[cpu] for core in units for cpu in core]

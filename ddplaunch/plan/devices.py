@@ -13,6 +13,8 @@ from ddplaunch.plan.shape import Launch
 
 
 class LocalRanks(NamedTuple):
+    """The devices and thread count of the ranks that this process runs, with the reasons."""
+
     devices: tuple[RankDevice, ...]
     threads: int
     count_reason: str
@@ -89,7 +91,7 @@ def needs_gpus(backend: str) -> bool:
 
 
 def _usable_gpus(launch: Launch, placement: Placement, machine: Machine) -> int:
-    """In a job that was given no GPU, those that it can see are someone else's."""
+    """Count the GPUs to use. In a job that was given none, visible ones are someone else's."""
     gpus = machine.gpus
     insists = placement.device == "cuda" or placement.nproc_per_node == "gpu" or placement.devices
     allocated = gpus.variable or gpus.allocated or not launch.allocation.job_id
@@ -129,7 +131,7 @@ def _check_task_count(launch: Launch, placement: Placement, on_node: int) -> Non
 def _devices(
     placement: Placement, machine: Machine, gpus: int, ranks: int, bound: Binding
 ) -> tuple[tuple[int | None, ...], str]:
-    """A GPU index, or None, for each local rank."""
+    """Return a GPU index, or None, for each local rank, and the reason for the choice."""
     if placement.device == "cpu" or placement.nproc_per_node == "cpu":
         field = "device" if placement.device == "cpu" else "nproc_per_node"
         return (None,) * ranks, f"{placement.sources[field]}=cpu"

@@ -18,7 +18,7 @@ DEBUG_VARIABLES = {
 
 def node_environment(env: Mapping[str, str], local: LocalRanks, logging: Logging) -> dict[str, str]:
     def is_dropped(name: str) -> bool:
-        # MPI's variables describe one task, and it would take each rank for that task.
+        # MPI's variables describe one task, so MPI would take each rank for that task.
         misleads = len(local.devices) > 1 and describes_mpi_task(name)
         return misleads or name.startswith((SECRET_VARIABLE, "DDPLAUNCH_INTERNAL_"))
 

@@ -7,29 +7,32 @@ from ddplaunch.base.options import Placement
 from ddplaunch.detect.machine import Gpus
 from ddplaunch.plan.shape import Launch
 
-# Whose are the GPUs that a process sees: the whole node's, its own, or those of some tasks?
+# A process sees the whole node's GPUs ("none"), its own, or a pool that some tasks share.
 Binding = Literal["none", "own", "pool"]
 
 
 class RankDevice(NamedTuple):
-    """One rank's device. All but `cpus` is empty on the CPU."""
+    """One rank's GPU and CPUs. For a rank on the CPU, all fields but `cpus` are empty."""
 
     gpu: int | None = None  # the index that torch will know it by
     gpu_id: str | None = None  # equal for two ranks of a node exactly when they share a GPU
     narrowed: tuple[str, str] | None = None  # the variable and value that hide the others
     pool: int = 0  # if not 0, `gpu_id` names this many GPUs, of which the lead picks one
-    cpus: tuple[int, ...] = ()  # to bind it to
+    cpus: tuple[int, ...] = ()  # the CPUs to bind the rank to
 
 
 def binding(launch: Launch, gpus: Gpus) -> Binding:
-    """By what is visible, since a request such as --gpus-per-task may be undone by --gpu-bind."""
+    """Tell how this process is bound to GPUs, judging by those that are visible.
+
+    The request is no guide, since --gpu-bind may undo an option such as --gpus-per-task.
+    """
     visible, tasks = len(gpus.visible), launch.local_world_size or 1
     if launch.whole_node:
         return "none"
-    if launch.given:  # as under torchrun --virtual-local-rank
+    if launch.given:  # torchrun --virtual-local-rank shows each rank one GPU.
         return "own" if visible == 1 and launch.local_rank in (None, 0) else "none"
     if gpus.allocated is None and not gpus.per_task:
-        # A wrapper has chosen it; two tasks that got the same one are found later.
+        # A wrapper has chosen the GPU. Two tasks that got the same one are found later.
         return "own" if launch.task and gpus.variable and visible == 1 else "none"
     allocated = gpus.allocated or tasks * gpus.per_task
     if allocated < tasks:
@@ -42,12 +45,12 @@ def binding(launch: Launch, gpus: Gpus) -> Binding:
 def rank_device(
     indices: Sequence[int | None], local_rank: int, launch: Launch, placement: Placement, gpus: Gpus
 ) -> RankDevice:
-    """`indices` has each local rank's GPU, among those that this process sees."""
+    """Plan one rank's device. `indices` has each local rank's GPU, among the visible ones."""
     if (index := indices[local_rank]) is None:
         return RankDevice()
     bound = "none" if placement.devices and len(gpus.visible) > 1 else binding(launch, gpus)
     entry, variable = gpus.visible[index], gpus.variable or "CUDA_VISIBLE_DEVICES"
-    if bound == "pool":  # device cgroups number every set from 0, so the files tell them apart
+    if bound == "pool":  # Device cgroups number every set from 0, so the files tell them apart.
         return RankDevice(0, " ".join([*gpus.visible, *gpus.files]), pool=len(gpus.visible))
     renumbered = (
         bound == "own" and entry.isdigit() and (launch.given or gpus.allocated or gpus.per_task)

@@ -10,7 +10,7 @@ _LISTS_SHOWN = 8
 
 
 class GroupRequest(NamedTuple):
-    """What one rank asks for, and where it sits."""
+    """The group that one rank asks for, with that rank's node and GPU."""
 
     ranks: Sequence[int]  # empty for no group
     node_rank: int = 0
@@ -18,12 +18,14 @@ class GroupRequest(NamedTuple):
 
 
 class Group(NamedTuple):
+    """The ranks and backend of one subgroup."""
+
     ranks: tuple[int, ...]
     backend: str | None  # None for the world's
 
 
 def plan_groups(requests: Sequence[GroupRequest]) -> list[Group]:
-    """Every rank works out the same groups in the same order, or raises the same error."""
+    """Return the groups to make. Every rank gets them in the same order, or the same error."""
     lists = [tuple(sorted(request.ranks)) for request in requests]
     for rank, members in enumerate(lists):
         if members and (fix := _fix_for(rank, members, len(lists))):
@@ -47,7 +49,7 @@ def plan_groups(requests: Sequence[GroupRequest]) -> list[Group]:
 
 
 def who_named(lists: dict[int, tuple[int, ...]]) -> str:
-    """As in `ranks 0,3 named [0, 3]; rank 1 named [1, 3]`."""
+    """Say which ranks gave which list, as in `ranks 0,3 named [0, 3]; rank 1 named [1, 3]`."""
     callers: dict[tuple[int, ...], list[int]] = {}
     for rank in sorted(lists):
         callers.setdefault(lists[rank], []).append(rank)
@@ -67,7 +69,7 @@ def _fix_for(rank: int, members: Sequence[int], world_size: int) -> str | None:
 
 
 def _suits_nccl(members: Sequence[GroupRequest]) -> bool:
-    """NCCL needs a GPU for each member, and takes all MIG instances of a node for one."""
+    """Tell whether each member has its own GPU. NCCL takes a node's MIG instances for one."""
     gpus = {
         (member.node_rank, "MIG" if member.gpu_id.startswith("MIG-") else member.gpu_id)
         for member in members

@@ -1,4 +1,4 @@
-"""What each member tells the rendezvous, and whether the members agree."""
+"""Define what each member tells the rendezvous, and check that the members agree."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from ddplaunch.plan.shape import Launch
 
 @record
 class Member(NamedTuple):
-    """An agent, or under init() a rank."""
+    """One participant in the rendezvous: an agent, or under init() a rank."""
 
     host: str
     network_id: str  # equal where loopback joins two members
@@ -31,14 +31,14 @@ class Member(NamedTuple):
     may_share_gpus: bool = False
     problem: str | None = None  # it cannot run, and came only to say so
     interfaces: Sequence[Interface] = ()
-    addressed: Sequence[str] = ()  # the names of these, and of those with no carrier, in order
+    addressed: Sequence[str] = ()  # names of all interfaces with an address, even with no carrier
     routes: Mapping[str, str | None] = {}  # each address of the lead -> our address towards it
     port: int | None = None  # where it answers the network test, if it takes part
     interface_choice: Setting | None = None
     nccl_choice: Setting | None = None
     address_choice: Setting | None = None
     address_resolved: Sequence[str] = ()
-    writer: int = 0  # its number in the output that a shell reads
+    writer: int = 0  # its number in the output that the outer launcher reads
 
 
 def disagreement(what: str, lead: str, ours: object, host: str, theirs: object) -> str:
@@ -50,13 +50,13 @@ def disagreement(what: str, lead: str, ours: object, host: str, theirs: object) 
 
 
 class Arrivals:
-    """The members so far, the lead first. Each arrival costs the same, however many there are."""
+    """The members that have come so far, the lead first. Adding one takes constant time."""
 
     def __init__(self, launch: Launch) -> None:
         self.members: list[Member] = []
         self._launch = launch
         self._claims: dict[str, Member] = {}
-        self._uneven = False  # under mpirun, a task cannot know how many the other hosts have
+        self._uneven = False  # Under mpirun, a task cannot know how many other hosts have.
         self._with_several: Member | None = None
 
     def add(self, member: Member) -> None:
@@ -103,7 +103,7 @@ class Arrivals:
         return ("node rank", member.node_rank) if by_node else ("rank", member.rank)
 
     def missing(self, needed: int) -> str:
-        """Who has not come, by name where the scheduler gave names."""
+        """Describe the members that have not come, by name where the scheduler gave names."""
         if (task := self._launch.task) and task.hosts:
             waiting = dict(task.hosts)
             for member in self.members:

@@ -21,13 +21,15 @@ class Network(NamedTuple):
 
 
 class InterfaceSettings(NamedTuple):
-    """What one member is told."""
+    """The interface that one member is to use, and the variables that select it."""
 
     interface: str
     variables: Mapping[str, str]
 
 
 class NetworkChoice(NamedTuple):
+    """The chosen network: the store's address, and each member's settings."""
+
     address: str  # the store's
     settings: Sequence[InterfaceSettings]
     warning: str | None = None
@@ -50,7 +52,7 @@ def on_one_machine(members: Sequence[Member]) -> bool:
 
 
 def candidates(members: Sequence[Member], default_route: str | None) -> list[Network]:
-    """The lead's networks, best first. Those that need no test to fail have their problem set."""
+    """List the lead's networks, best first. Those that fail without a test have a problem set."""
     owners: dict[str, set[str]] = {}
     for member in members:
         for interface in member.interfaces:
@@ -65,13 +67,16 @@ def candidates(members: Sequence[Member], default_route: str | None) -> list[Net
 
 
 def is_tied(networks: Sequence[Network]) -> bool:
-    """Whether the default route could matter. Finding it starts programs, so it is asked last."""
+    """Tell whether two usable networks rank equally, so that the default route could matter.
+
+    Finding that route starts programs, so it is looked up only then.
+    """
     kinds = [_kind(network) for network in networks if not network.problem]
     return len(set(kinds)) < len(kinds)
 
 
 def _kind(network: Network) -> tuple[bool, int]:
-    """A network is as fast as its slowest node."""
+    """Return whether all ends of a network are InfiniBand, and the speed of the slowest."""
     ends = network.facing.values() or [network.lead]
     return all(end.infiniband for end in ends), min(end.speed_mbps for end in ends)
 
@@ -157,7 +162,7 @@ def choose(
 
 
 def _wanted(member: Member) -> list[str]:
-    """The interfaces that the user named. Gloo uses every name in its variable; we take one."""
+    """Return the interfaces that the user named: all in Gloo's variable, else only the first."""
     if not member.interface_choice:
         return []
     source, value = member.interface_choice
@@ -191,12 +196,12 @@ def _settings(member: Member, name: str, nccl: Sequence[str]) -> InterfaceSettin
 
 
 def _names_nccl_interface(member: Member) -> bool:
-    """--interface is meant for both backends, and beats their variables."""
+    """Tell whether an option such as --interface, which overrides NCCL's variable, was given."""
     return bool(member.interface_choice and member.interface_choice.source != "GLOO_SOCKET_IFNAME")
 
 
 def nccl_takes(setting: str | None, interfaces: Sequence[Interface]) -> list[str]:
-    """The interfaces that NCCL would use, in its order."""
+    """Return the interfaces that NCCL would use, in its order."""
     if setting is None:
         defaults = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
         return next(filter(None, (nccl_takes(each, interfaces) for each in defaults)), [])
@@ -211,19 +216,19 @@ def nccl_takes(setting: str | None, interfaces: Sequence[Interface]) -> list[str
 
 
 def _old_nccl_takes(setting: str | None, member: Member) -> list[str]:
-    """Before 2.28.3 it passed over neither virbr nor an interface with no carrier."""
+    """Return what NCCL before 2.28.3 would use, even virbr or an interface with no carrier."""
     interfaces = [Interface(name, ()) for name in member.addressed]
     settings = [setting] if setting else ["ib", "^docker,lo", "docker", "lo"]
     return next(filter(None, (nccl_takes(each, interfaces) for each in settings)), [])
 
 
 def _default_takes(member: Member) -> set[str]:
-    """In any release of NCCL."""
+    """Return the interfaces that any release of NCCL would use by default."""
     return {*nccl_takes(None, member.interfaces), *_old_nccl_takes(None, member)}
 
 
 def _check_nccl(members: Sequence[Member], good: Callable[[Member], list[str]]) -> str | None:
-    """A setting that cannot work is an error for GPU ranks, and only a warning for the others."""
+    """Check the user's NCCL interface. A bad one is an error on GPUs, and else a warning."""
     warning = None
     for member in members:
         if not member.nccl_choice or _names_nccl_interface(member):
@@ -232,7 +237,8 @@ def _check_nccl(members: Sequence[Member], good: Callable[[Member], list[str]]) 
         untested = [each.name for each in member.interfaces if _is_link_local(each.address)]
         certain = not taken or taken[0] not in (*good(member), *untested)
         firsts = taken[:1] + _old_nccl_takes(member.nccl_choice.value, member)[:1]
-        bad = [name for name in firsts if name not in good(member)]  # its ranks meet on the first
+        # NCCL's ranks meet on the first interface.
+        bad = [name for name in firsts if name not in good(member)]
         if certain or bad:
             doubt = "does not" if certain else "may not"
             found = f"{bad[0]}, which {doubt} reach all nodes" if bad else "no interface"
@@ -248,7 +254,10 @@ def _check_nccl(members: Sequence[Member], good: Callable[[Member], list[str]]) 
 def _chosen_address(
     members: Sequence[Member], passed: Sequence[Network], networks: Sequence[Network], strict: bool
 ) -> str | None:
-    """The lead's address that the user named. The lead itself may resolve its name to loopback."""
+    """Return the lead's address that the user named, as any member resolves it.
+
+    The lead itself may resolve its name to loopback.
+    """
     choice = members[0].address_choice
     if choice is None:
         return None
@@ -257,7 +266,7 @@ def _chosen_address(
         for address in network.lead.addresses:
             if address in resolved and is_routable(address):
                 return address
-    if not strict:  # the nodes did meet there, as through a forwarded port
+    if not strict:  # The nodes did meet there, perhaps through a forwarded port.
         return None
     found = f"resolves to {', '.join(sorted(resolved))}" if resolved else "does not resolve"
     raise LaunchError(

@@ -1,4 +1,4 @@
-"""All that a process knows of its own part before the rendezvous.
+"""Gather all that a process can know of its own part before the rendezvous.
 
 A run, a dry run and init() share this preparation.
 """
@@ -16,12 +16,14 @@ from ddplaunch.plan.shape import Launch
 
 
 class Setup(NamedTuple):
+    """What a process knows before the rendezvous: its launch, options and local ranks."""
+
     launch: Launch
     options: Options
     env: Mapping[str, str]
     host: str
     local: LocalRanks
-    problem: LaunchError | None = None  # it cannot run, and has no ranks; its peers must be told
+    problem: LaunchError | None = None  # why it cannot run, which its peers must be told
 
     def failing(self, problem: LaunchError) -> "Setup":
         return self._replace(local=_NO_RANKS, problem=problem)

@@ -21,6 +21,8 @@ CONFIG_VARIABLE = "DDPLAUNCH_INTERNAL_RANK"
 
 @record
 class RankConfig(NamedTuple):
+    """One rank's place in the job, and the settings that apply to it."""
+
     rank: int
     world_size: int
     local_rank: int
@@ -46,13 +48,13 @@ class RankConfig(NamedTuple):
 
 
 def given_run_id(launch: Launch) -> str | None:
-    """None if the launcher has no id for its run, so that the ranks must agree on one."""
+    """Return the scheduler's or launcher's run id, or None if the ranks must agree on one."""
     theirs = launch.given and launch.given.run_id
     return launch.allocation.run_id() or (theirs if theirs and theirs != "none" else None)
 
 
 def assignment_as_given(setup: Setup, run_id: str) -> Assignment:
-    """Under torchrun there is no rendezvous: each rank knows only what its variables say."""
+    """Build an assignment from torchrun's variables alone, since there is no rendezvous."""
     launch, options, local = setup.launch, setup.options, setup.local
     given = launch.given
     assert given is not None
@@ -112,9 +114,9 @@ def plan_configs(
 def rank_variables(
     setup: Setup, config: RankConfig, device: RankDevice, assignment: Assignment
 ) -> dict[str, str]:
-    """torchrun's whole set, and the scheduler's own rewritten to agree with it."""
+    """Return all of torchrun's variables, and the scheduler's rewritten to agree with them."""
     options, env, layout = setup.options, setup.env, assignment.layout
-    # Scripts use these two as a device index.
+    # Scripts use LOCAL_RANK, and the scheduler's equivalent, as a device index.
     local_rank = config.local_rank if config.gpu is None else config.gpu
     variables: dict[str, object] = {
         "RANK": config.rank,

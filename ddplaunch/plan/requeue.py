@@ -16,7 +16,7 @@ class RequeueFacts(NamedTuple):
 
     requeue_on: Collection[str] = ()
     failure: FailureKind | None = None  # None if every rank returned
-    asked: bool = False  # by a rank, or by our own clock
+    asked: bool = False  # a rank, or our own clock, asked for a requeue
     signals: Collection[int] = ()  # from outside; warnings are not among them
     ending: Ending | None = None
     abandoned: bool = False  # the job's script was lost with its node, but the job is left running

@@ -17,10 +17,10 @@ _RDZV_PORT, _MASTER_PORT = 29400, 29500
 
 
 class Launch(NamedTuple):
-    """`shape` is one of:
+    """How this process was started, and how it finds the others. `shape` is one of:
 
     local  this machine alone
-    shell  it starts the agents: in a batch script or an salloc shell, or for --hosts or --run-in
+    shell  the outer launcher: in a batch script or an salloc shell, or for --hosts or --run-in
     task   one of the processes that srun or mpirun started
     hosts  one of several processes that meet at an endpoint
     given  a rank whose launcher hosts the store
@@ -31,7 +31,7 @@ class Launch(NamedTuple):
     allocation: Allocation
     given: GivenRank | None = None
     identity: str = ""  # equal for all members of a launch, and for no other launch
-    size: int = 1  # members of the rendezvous
+    size: int = 1  # the number of members in the rendezvous
     lead_host: str | None = None
     ports: tuple[int, ...] = ()  # the lead listens on the first that is free
     port_source: str | None = None  # set if the user chose the first
@@ -39,12 +39,13 @@ class Launch(NamedTuple):
     rank: int | None = None
     local_rank: int | None = None
     local_world_size: int | None = None
-    whole_node: bool = True  # else this process is exactly one rank
-    job_tasks: int = 0  # that the job asked for on this node, if they were not started
+    whole_node: bool = True  # False if this process is exactly one rank
+    job_tasks: int = 0  # tasks that the job asked for on this node, if they were not started
     world_size: int | None = None  # as the user's variables state it
     in_rank: bool = False  # the script is running already, and has called init()
-    node_count: NodeCount | None = None  # unless every member must train
-    agents: Literal["by scheduler", "here", "over ssh"] = "by scheduler"  # how a shell starts them
+    node_count: NodeCount | None = None  # None if every member must train
+    # This says how the outer launcher starts the agents.
+    agents: Literal["by scheduler", "here", "over ssh"] = "by scheduler"
 
     @property
     def task(self) -> Task | None:
@@ -52,22 +53,22 @@ class Launch(NamedTuple):
 
     @property
     def shares_log(self) -> bool:
-        """Else each member has a terminal or a log of its own."""
+        """Tell whether all members write to one log, rather than each to its own."""
         return self.shape != "hosts"
 
     @property
     def writer(self) -> int:
-        """Tells this agent's output from the others', for a shell."""
+        """Return the number by which the outer launcher tells this agent's output from others."""
         return self.task.rank if self.task else self.node_rank or 0
 
     @property
     def admits_late(self) -> bool:
-        """Plain hosts may come and go. A scheduler starts its tasks once."""
+        """Tell whether hosts may join a running job. A scheduler starts its tasks only once."""
         return self.shape == "hosts" and self.node_count is not None
 
 
 def port_sequence(identity: str, allowed: range | None) -> tuple[int, ...]:
-    """Ports that every member works out alike, and that differ from one launch to the next."""
+    """Return ports that every member works out alike, and that differ between launches."""
     ports = allowed or OUR_PORTS
     first = zlib.crc32(identity.encode(errors="surrogateescape"))
     return tuple(ports[(first + n) % len(ports)] for n in range(min(_SEQUENCE_LENGTH, len(ports))))
@@ -76,7 +77,7 @@ def port_sequence(identity: str, allowed: range | None) -> tuple[int, ...]:
 def plan_launch(
     options: Options, env: Mapping[str, str], allocation: Allocation, as_rank: bool = False
 ) -> Launch:
-    """`as_rank` is for init(), where this process is a rank and starts no others."""
+    """Decide the launch's shape. `as_rank` is for init(), whose process starts no other ranks."""
     if options.placement.hosts and not as_rank:
         return _over_ssh(options.placement, allocation)
     launch = _shape(options, env, allocation, as_rank)._replace(in_rank=as_rank)
@@ -102,7 +103,7 @@ def _over_ssh(placement: Placement, allocation: Allocation) -> Launch:
             f"{placement.sources['hosts']} is for hosts with no scheduler, but one has started "
             "this process and gives it its nodes. Drop it."
         )
-    plan_node_count(placement, len(placement.hosts))  # for its errors
+    plan_node_count(placement, len(placement.hosts))  # This is called only for its errors.
     return Launch("shell", placement.sources["hosts"], allocation, agents="over ssh")
 
 
@@ -152,7 +153,7 @@ def _shape(
 
 
 def where_starter_is_missing(launch: Launch, placement: Placement) -> Launch:
-    """A shell that lacks its scheduler's command, as in a container, runs its one node in place."""
+    """Run the one node in place if the scheduler's command is missing, as in a container."""
     if launch.shape != "shell" or launch.agents != "by scheduler":
         return launch
     if not (in_place := launch.allocation.steps.without_command()):
@@ -168,7 +169,7 @@ def _as_shell(shell: Shell, allocation: Allocation) -> Launch:
 
 
 def _was_started_inside(task: Task | None, given: GivenRank) -> bool:
-    """Whether some launcher stands between the scheduler and this rank.
+    """Tell whether some launcher stands between the scheduler and this rank.
 
     Job scripts often just copy its numbers into torchrun's variables, which changes nothing.
     """
@@ -179,7 +180,7 @@ def _was_started_inside(task: Task | None, given: GivenRank) -> bool:
 
 
 def _meets_at_endpoint(task: Task, placement: Placement, network: Network) -> bool:
-    """One srun for each node, or mpirun, with torchrun's flags to join them."""
+    """Tell whether torchrun's flags join separate steps, as of mpirun or one srun a node."""
     has_endpoint = bool(network.rdzv_endpoint or network.master_addr)
     return has_endpoint and (placement.nnodes or 0) > 1 >= len(task.hosts)
 
@@ -246,7 +247,10 @@ def _as_task(
 
 
 def may_be_only_task(launch: Launch, placement: Placement) -> bool:
-    """Job scripts for torchrun often start it from each node's first task, and idle the others."""
+    """Tell whether this may be the only task of its node that runs ddplaunch.
+
+    Job scripts for torchrun often start it from each node's first task, and idle the others.
+    """
     task, names_nodes = launch.task, placement.nnodes and placement.node_rank is not None
     return bool(
         task and names_nodes and task.local_rank == 0 and min(task.hosts.values(), default=0) > 1
@@ -254,6 +258,7 @@ def may_be_only_task(launch: Launch, placement: Placement) -> bool:
 
 
 def as_only_task(launch: Launch, placement: Placement) -> Launch:
+    """Return the launch in which this task runs all of its node's ranks."""
     alone: dict[str, Any] = dict.fromkeys(("rank", "local_rank", "local_world_size", "world_size"))
     return launch._replace(
         size=placement.nnodes or 1, node_rank=placement.node_rank, whole_node=True, **alone

@@ -1,4 +1,4 @@
-"""The start-up line: what runs, where and since when. --dry-run has the reasons."""
+"""Build the start-up line: what runs, where and since when. --dry-run gives the reasons."""
 
 import time
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The lead's address on the shared file system, for members that cannot reach the lead by its name.
+"""Share the lead's address in a file, for members that cannot reach the lead by its name.
 
 The lead writes the file only while it waits for somebody. It holds the lead's port and addresses; a
 member that can reach none of them replaces these with its error.
@@ -20,18 +20,20 @@ from ddplaunch.base.threads import in_background
 Content = dict[str, Any]
 
 DELAY_S = 0.3
-_REMOVAL_S = 0.5  # after which the thread is left to it
+_REMOVAL_S = 0.5  # the wait for its removal, which the thread then finishes alone
 READING_S = 1  # for all members to see an error before the file goes
 
 
 class AddressFile:
+    """One launch's address file, kept in both the working folder and the home folder."""
+
     def __init__(self, identity: str, env: Mapping[str, str]) -> None:
         name = f".ddplaunch-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]}"
         self._paths = [Path(folder, name) for folder in (".", env.get("HOME", "."))]
 
     @contextlib.contextmanager
     def left(self, **content: object) -> Iterator[None]:
-        """Keep the file in place meanwhile. A thread does the work, as a file server may hang."""
+        """Keep the file in place during the block, from a thread, as a file server may hang."""
         done = threading.Event()
 
         def keep() -> None:
@@ -55,7 +57,8 @@ class AddressFile:
                 file.truncate()
 
     def answer(self, error: str) -> None:
-        self._write({"error": error}, "r+")  # never creates one, as nobody would remove it
+        """Replace the content with an error. Never create the file, as nobody would remove it."""
+        self._write({"error": error}, "r+")
 
     def read(self) -> Content:
         content: Content = {}

@@ -22,25 +22,28 @@ _HOPELESS_S = 8  # the lead is known to listen, and every address has failed for
 
 
 class Search:
+    """One member's search for the lead."""
+
     def __init__(self, launch: Launch, env: Mapping[str, str], me: Member) -> None:
         self._launch, self._env, self._me = launch, env, me
         self._found: asyncio.Queue[tuple[Link, Greeting] | BaseException] = asyncio.Queue()
         self._tasks: list[asyncio.Task[None]] = []
         self._addresses: list[str] = []
         self._failures: dict[tuple[str, int], NoAnswer] = {}
-        self._answered: set[tuple[str, int]] = set()  # the lead may be too busy to greet us yet
+        self._answered: set[tuple[str, int]] = set()  # The lead may be too busy to greet us yet.
         self._port = launch.ports[0]
-        self._own = {each.address for each in me.interfaces}  # the lead may have a bridge's too
+        # The lead may have one of our addresses too, as on a container bridge.
+        self._own = {each.address for each in me.interfaces}
 
     async def find(self, chosen: Iterable[str] = ()) -> tuple[Link, Greeting]:
-        """`chosen` are the addresses of the user's MASTER_ADDR."""
+        """Return a link to the lead, and its greeting. `chosen` are MASTER_ADDR's addresses."""
         task = self._launch.task
         if task and (task.on_one_host or self._me.host == self._launch.lead_host):
             self._add(["127.0.0.1"])
             sources = [self._by_address_file()]
         elif task:
             self._add(filter(is_routable, chosen))
-            self._add([] if task.hosts else ["127.0.0.1"])  # it may be on this host
+            self._add([] if task.hosts else ["127.0.0.1"])  # The lead may be on this host.
             sources = [self._by_scheduler(), self._by_address_file()]
         else:
             self._add(set(self._env.get(LEAD_VARIABLE, "").split()) - self._own)
@@ -56,7 +59,7 @@ class Search:
         return found
 
     def progress(self) -> str:
-        """What stands between this member and the lead, and the fix."""
+        """Describe what keeps this member from reaching the lead, and the fix."""
         lead = self._launch.lead_host or "the host of rank 0"
         tried = [
             f"{each} port {self._port} {self._failure(each) or 'does not greet us'}"
@@ -79,7 +82,7 @@ class Search:
                 self._tasks.append(asyncio.ensure_future(self._dial_all(address)))
 
     async def _dial_all(self, address: str) -> None:
-        """The lead nearly always has the first port, so the others are tried later, and less."""
+        """Dial every port. The lead nearly always has the first, so try the rest later and less."""
         for position, port in enumerate(dict.fromkeys(self._launch.ports)):
             pauses_s = (0.3, 2) if position else (0.02, 0.5)
             self._tasks.append(asyncio.ensure_future(self._dial(address, port, *pauses_s)))
@@ -104,7 +107,7 @@ class Search:
             pause_s = min(longest_s, pause_s * 1.3)
 
     async def _by_endpoint(self) -> None:
-        while True:  # a pod's name appears only when the pod does, and may first be an old pod's
+        while True:  # A pod's name appears only when the pod does, and may first be an old pod's.
             self._add(await in_thread(lambda: resolve(self._launch.lead_host or "")))
             await asyncio.sleep(_RESOLVE_S if self._addresses else 1)
 
@@ -119,7 +122,7 @@ class Search:
             await asyncio.sleep(_CONNECT_S + address_file.DELAY_S)
             failures = filter(None, map(self._failure, named))
             if self._answered or any(failure.reason == "refused" for failure in failures):
-                return  # the lead is only late, and the scheduler need not hear from every node
+                return  # The lead is only late, so not every node need ask the scheduler.
         allocation, task = self._launch.allocation, self._launch.task
         for name in allocation.lead_names:
             await self._by_name(name)
@@ -130,7 +133,7 @@ class Search:
     async def _by_address_file(self) -> None:
         file = address_file.AddressFile(self._launch.identity, self._env)
         hopeful_at = time.monotonic()
-        # Kept, so that a lead that has come and gone is not waited for.
+        # The content is kept, so that a lead that has come and gone is not waited for.
         content: address_file.Content = {}
         while "error" not in content:
             await asyncio.sleep(address_file.DELAY_S / 2)

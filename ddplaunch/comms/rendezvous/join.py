@@ -25,18 +25,20 @@ _BRIEF_S = 8  # for a member that has nothing to wait for, and only brings or se
 
 
 class Meeting(NamedTuple):
+    """What a member holds after a successful rendezvous."""
+
     link: Link  # on which the lead's first order comes next
     met: Met
     gathered: Gathered | None  # in the lead alone
 
 
 async def attend(setup: Setup, me: Member, say: Callable[[str], None]) -> Meeting:
-    """Returns or raises within the join timeout."""
+    """Take part in the rendezvous. Return or raise within the join timeout."""
     return await _Attendee(setup, me, say).attend()
 
 
 async def rejoin(setup: Setup, me: Member, say: Callable[[str], None]) -> Meeting:
-    """For a member that has lost its lead, and must not become another."""
+    """Join again after losing the lead, without becoming a second lead."""
     return await _Attendee(setup, me, say, may_lead=False).attend()
 
 
@@ -110,7 +112,7 @@ class _Attendee:
         return f"port {launch.ports[0]} (from {launch.port_source}) is taken on {self._me.host}."
 
     async def _meet_at_endpoint(self, search: Search) -> Meeting:
-        """The lead is whoever holds the endpoint, whatever its node rank."""
+        """Lead if this process holds the endpoint, whatever its node rank, and else follow."""
         launch, name = self._launch, self._launch.lead_host or ""
         addresses = await in_thread(lambda: resolve(name))
         own = {address for each in self._me.interfaces for address in each.addresses}
@@ -123,7 +125,7 @@ class _Attendee:
         if listener and is_here:
             return await self._lead(listener)
         finding = self._start(search.find())
-        if listener:  # the endpoint may be forwarded to us, or may be another host's after all
+        if listener:  # The endpoint may be forwarded to us, or may be another host's after all.
             leading = self._start(self._lead(listener))
             await asyncio.wait([leading, finding], return_when=asyncio.FIRST_COMPLETED)
             if leading.done():
@@ -153,7 +155,7 @@ class _Attendee:
         async def greet(visitor: Link) -> None:
             visitor.send(Greeting(identity, me.token))
 
-        if not self._launch.local_rank and not address:  # one member tests for its whole node
+        if not self._launch.local_rank and not address:  # One member tests for its whole node.
             try:
                 listener = sockets.listen_anywhere("", self._network.port_range, me.host)
             except LaunchError as error:

@@ -1,4 +1,4 @@
-"""An agent's second connection to the lead, which carries nothing but the kernels' keepalives.
+"""Detect a lost peer by a second connection, which carries only the kernels' keepalives.
 
 A kernel answers for a process however busy it is. And with no data under way, each side counts its
 silence from the last round trip, so both notice a cut within a second of each other, even one that
@@ -22,9 +22,9 @@ def keep_alive(connection: socket.socket, pause_s: float, silence_s: float) -> N
     settings = {
         "TCP_KEEPIDLE": pause_s,
         "TCP_KEEPINTVL": pause_s,
-        "TCP_USER_TIMEOUT": min(silence_s * 1000, 2**31 - 1),  # it replaces the count of probes
+        "TCP_USER_TIMEOUT": min(silence_s * 1000, 2**31 - 1),  # This replaces the count of probes.
     }
-    with ignoring(OSError):  # a peer that has left already is found on reading
+    with ignoring(OSError):  # A peer that has left already is found on reading.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in settings.items():
             if hasattr(socket, name):
@@ -32,26 +32,28 @@ def keep_alive(connection: socket.socket, pause_s: float, silence_s: float) -> N
 
 
 class KeepaliveConnection:
+    """One end of the idle connection between an agent and the lead."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._limit_s = connection, 0.0
         self._closed_by_peer: asyncio.Future[bool] | None = None
 
     def watch(self, silence_s: float) -> "asyncio.Future[bool]":
-        """The result is True if the peer's process has ended, and False if its host is silent."""
+        """Return a future: True once the peer's process ends, False once its host is silent."""
         self._limit_s = max(silence_s, 2 * PROBE_S)
         keep_alive(self._connection, PROBE_S, self._limit_s)
         self._closed_by_peer = asyncio.ensure_future(self._await_end())
         return self._closed_by_peer
 
     async def cut(self) -> float:
-        """Returns the seconds after which the peer is sure to run no rank."""
+        """Reset the connection. Return the seconds after which the peer surely runs no rank."""
         ended = self._closed_by_peer
         if ended and not (await asyncio.wait([ended], timeout=_CLOSE_S))[0]:
             ended.cancel()
             await asyncio.wait([ended])
         is_dead = ended and not ended.cancelled() and ended.result()
         unaware_s = 0 if is_dead else max(0, self._left_s()) + _SKEW_S
-        # A reset, as an orderly close would say that this process has ended.
+        # Send a reset, as an orderly close would say that this process has ended.
         self._connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", 1, 0))
         self._connection.close()
         return unaware_s + _KILL_S
@@ -72,7 +74,7 @@ class KeepaliveConnection:
         return False
 
     def _left_s(self) -> float:
-        """The kernel itself would give up only at its next probe."""
+        """Return the seconds of silence left. The kernel would give up only at its next probe."""
         if not hasattr(socket, "TCP_INFO"):
             return self._limit_s
         info = self._connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_ACK.size)

@@ -15,6 +15,8 @@ from ddplaunch.plan.prepare import Setup
 
 
 class Latecomers:
+    """The lead's means to check and add hosts that come after the rendezvous."""
+
     def __init__(
         self, setup: Setup, members: Sequence[Member], site: Site, stores: dict[str, socket.socket]
     ) -> None:
@@ -24,8 +26,9 @@ class Latecomers:
         self._turn = asyncio.Lock()
 
     async def admit(self, member: Member, link: Link) -> Site:
-        """Returns the site with `member` in it, or raises why it cannot join."""
-        pair = [self._lead, member._replace(node_rank=None)]  # the lead numbers those who come late
+        """Return the site with `member` in it, or raise the reason why it cannot join."""
+        # The lead numbers those who come late.
+        pair = [self._lead, member._replace(node_rank=None)]
         arrivals = Arrivals(self._setup.launch)
         for each in pair:
             arrivals.add(each)
@@ -41,7 +44,7 @@ class Latecomers:
             else:
                 tested = await self._test(self._candidates(members), pair, link)
                 choice = network.choose(members, tested, strict_address=False)
-                if not self._on_loopback:  # the others keep what their own test gave them
+                if not self._on_loopback:  # The others keep what their own test gave them.
                     return self._with(members[-1:], choice.settings[-1:])
                 self._move_store(choice.address)
             return self._with(members, choice.settings)
@@ -52,7 +55,7 @@ class Latecomers:
         return self._site
 
     def _candidates(self, members: Sequence[Member]) -> list[network.Network]:
-        """One host must not move the others to a slower network."""
+        """List the networks to test. One host must not move the others to a slower network."""
         networks = network.candidates(members, None)
         in_use = self._site.interfaces[self._lead.token].interface
         return [each for each in networks if self._on_loopback or each.lead.name == in_use]

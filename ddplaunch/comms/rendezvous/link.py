@@ -1,4 +1,4 @@
-"""A link between a member and the lead: one message of protocol.py on each line."""
+"""Carry the messages of comms/protocol.py between a member and the lead, one on each line."""
 
 import asyncio
 import socket
@@ -12,21 +12,25 @@ _RENDEZVOUS_SILENCE_S, _PROBE_S = 40, 5
 
 
 class LinkLost(Exception):
+    """The link has ended, or its peer sent something that is not a message."""
+
     def __init__(self, silent: bool = False) -> None:
         self.silent = silent  # the host stopped answering, as opposed to the process ending
 
 
 class Link:
+    """One end of the connection between a member and the lead."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
-        self.reader_task: object = None  # asyncio itself does not keep a task alive
+        self.reader_task: object = None  # asyncio itself does not keep a task alive.
         self.socket: socket.socket = writer.get_extra_info("socket")
-        self.keepalive: KeepaliveConnection | None = None  # an agent's link over TCP has one
+        self.keepalive: KeepaliveConnection | None = None  # An agent's link over TCP has one.
         if self.socket.family != socket.AF_UNIX:
             keep_alive(self.socket, _PROBE_S, _RENDEZVOUS_SILENCE_S)
 
     def allow_silence(self, seconds: float) -> None:
-        """From now on the keepalive decides when the peer is lost."""
+        """Let the keepalive connection decide from now on when the peer is lost."""
 
         def on_end(closed_by_peer: "asyncio.Future[bool]") -> None:
             # A peer that has left may have sent more, so then the link's own end counts.
@@ -39,7 +43,7 @@ class Link:
             self.keepalive.watch(seconds).add_done_callback(on_end)
 
     async def give_up(self) -> float:
-        """Returns the seconds after which the peer is sure to run no rank."""
+        """Close the link. Return the seconds after which the peer is sure to run no rank."""
         fence_s = await self.keepalive.cut() if self.keepalive else 0
         self.close()
         return fence_s
@@ -64,7 +68,7 @@ class Link:
     async def receive(self) -> object:
         try:
             return wire.decode(await self._reader.readline())
-        except (ValueError, ConnectionError):  # the end, junk, or too much
+        except (ValueError, ConnectionError):  # The stream ended, or held junk or too long a line.
             raise LinkLost from None
         except OSError:
             raise LinkLost(silent=True) from None

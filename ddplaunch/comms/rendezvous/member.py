@@ -1,4 +1,4 @@
-"""A member's side of the rendezvous, once it has a link to the lead."""
+"""Run a member's side of the rendezvous, once it has a link to the lead."""
 
 import asyncio
 import contextlib
@@ -67,7 +67,7 @@ def describe_member(setup: Setup) -> Member:
 
 
 async def introduce(link: Link, greeting: Greeting, me: Member, secret: str) -> None:
-    """Each side proves that it knows the secret, which itself is never sent."""
+    """Introduce `me` to the lead. Each side proves that it knows the secret without sending it."""
     routes = {address: source_address(address) for address in greeting.addresses or ()}
     member = wire.encode(me._replace(routes=routes)).decode()
     proof, nonce = sockets.proof(secret, greeting.nonce), os.urandom(16).hex()
@@ -86,12 +86,14 @@ async def attach_keepalive(link: Link, me: Member, secret: str, identity: str) -
         second = await sockets.connect(address, port, sockets.ANSWER_S)
         greeting = await sockets.await_greeting(second, identity)
     except (OSError, sockets.NoAnswer):
-        return  # the lead is leaving, and the link says why
+        return  # The lead is leaving, and the link says why.
     second.send(protocol.KeepaliveOf(me.token, sockets.proof(secret, greeting.nonce)))
     link.keepalive = second.into_keepalive()
 
 
 async def await_meeting(link: Link, host: str, identity: str) -> Met:
+    """Run the lead's network tests until it says that all have met, or raise its refusal."""
+
     async def test(probe: Probe) -> None:
         link.send(await run_probe(probe, host, identity))
 

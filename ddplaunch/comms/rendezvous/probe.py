@@ -1,4 +1,4 @@
-"""The network test: each node dials the lead and its next neighbour, on every network."""
+"""Test the networks: each node dials the lead and its next neighbour on every one."""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,6 +28,7 @@ def plan_probes(
 
 
 def with_verdicts(networks: Sequence[Network], failures: Iterable[ProbeFailure]) -> list[Network]:
+    """Return the networks, each with its first failure as its problem."""
     tested = list(networks)
     for index, reason, text in failures:
         if not tested[index].problem:

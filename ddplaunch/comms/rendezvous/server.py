@@ -1,4 +1,4 @@
-"""The lead's side of the rendezvous: admit the members, and test the networks between them."""
+"""Run the lead's side of the rendezvous: admit the members, and test their networks."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ from ddplaunch.plan.members import Arrivals, Member, disagreement
 from ddplaunch.plan.prepare import Setup
 
 NOTICE_S = 30
-# After an error, so that late members hear it too. A scheduler's tasks are sure to come.
+# The lead stays after an error, to tell late members. A scheduler's tasks are sure to come.
 _LINGER_S, _TASKS_LINGER_S = 5, 30
 
 
@@ -68,6 +68,8 @@ class _NobodyComes(LaunchError):
 
 
 class Server:
+    """The lead's side of one rendezvous."""
+
     def __init__(self, setup: Setup, me: Member, say: Callable[[str], None]) -> None:
         self._launch, self._network, self._env = setup.launch, setup.options.network, setup.env
         self._setup, self._me, self._say = setup, me, say
@@ -86,7 +88,7 @@ class Server:
         self._needed = (
             count.least if count and options.placement.min_nodes and self._admits_late else 0
         )
-        self._seats = setup.launch.size - 1  # whoever finds none has to wait for the meeting
+        self._seats = setup.launch.size - 1  # Members beyond this count are admitted late.
         self._last_call: asyncio.TimerHandle | None = None
         self._latecomers: asyncio.Future[Latecomers] = asyncio.Future()
         self._met = Met(
@@ -97,7 +99,7 @@ class Server:
         )
 
     async def run(self, listener: socket.socket | None, own_link: Link) -> Gathered | None:
-        """Tells every member that they have met, or why not. `own_link` leads to the lead's own."""
+        """Tell every member that all have met, or why not. `own_link` leads to the lead itself."""
         own_link.reader_task = asyncio.ensure_future(self._listen(self._me, own_link))
         with contextlib.ExitStack() as cleanup:
             if listener:
@@ -125,7 +127,7 @@ class Server:
         while len(self._links) < self._launch.size:
             message = await self._next(gathering=True)
             if not self._needed or len(self._links) < self._needed:
-                if isinstance(message, _LastCall):  # somebody has left since
+                if isinstance(message, _LastCall):  # Somebody has left since the timer started.
                     self._seats, self._last_call = self._launch.size - len(self._links), None
             elif isinstance(message, _LastCall):
                 return
@@ -179,7 +181,7 @@ class Server:
 
     def _read_member(self, hello: Hello) -> Member | None:
         ours, theirs = __version__, hello.version
-        if ours == theirs:  # as it is for any two clones between releases
+        if ours == theirs:  # Any two clones between releases have the same version.
             ours += f" (protocol {protocol.VERSION})"
             theirs += f" (protocol {hello.protocol})"
         if ours != theirs:
@@ -257,7 +259,7 @@ class Server:
 
     async def _settle(self) -> Gathered:
         members, self._seats = self._arrivals.members, 0
-        plan_ranks(members)  # for its errors, which all members must hear
+        plan_ranks(members)  # This is called for its errors, which all members must hear.
         networks: list[network.Network] = []
         if network.on_one_machine(members):
             choice = network.choose_on_one_machine(members)
@@ -265,7 +267,7 @@ class Server:
             choice, networks = await self._choose_network(members)
         if choice.warning:
             self._say(f"warning: {choice.warning}")
-        # Held from now on: a port that was only found free could go to another job.
+        # Hold the port from now on: one that was only found free could go to another job.
         store_socket = sockets.listen_anywhere(
             choice.address, self._network.port_range, self._me.host
         )

@@ -1,4 +1,4 @@
-"""Listening ports. Whoever connects is greeted first, so we send nothing to a stranger's server."""
+"""Listen on ports and dial them. The listener speaks first, so we send nothing to a stranger."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ _TICK_S = 0.05
 
 
 class NoAnswer(Exception):
-    """Its text completes the sentence "host:port ..."."""
+    """A failure to reach our launch at a port. Its text completes "host:port ..."."""
 
     def __init__(self, reason: DialFailure, text: str) -> None:
         super().__init__(text)
@@ -76,7 +76,7 @@ async def serve(
 async def connect(address: str, port: int, patience_s: float) -> Link:
     connecting = asyncio.ensure_future(Link.to(address, port))
     try:
-        # Counted in ticks, so that time in which this process did not run is not held against it.
+        # Count in ticks, so that time in which this process did not run is left out.
         for _ in range(round(patience_s / _TICK_S)):
             if (await asyncio.wait([connecting], timeout=_TICK_S))[0]:
                 break
@@ -94,11 +94,11 @@ async def connect(address: str, port: int, patience_s: float) -> Link:
         raise NoAnswer("unreachable", f"cannot be reached ({why})") from None
     finally:
         if not connecting.cancel() and not connecting.cancelled():
-            connecting.exception()  # else asyncio logs it
+            connecting.exception()  # Otherwise asyncio logs it.
 
 
 async def await_greeting(link: Link, identity: str) -> Greeting:
-    """Closes the link unless the port belongs to this launch."""
+    """Return the greeting if the port belongs to this launch. Else close the link and raise."""
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(link.close)
         with ignoring(LinkLost, asyncio.TimeoutError):

@@ -17,11 +17,12 @@ from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.rank.api import peers, stores
 
-# A new name for each save: NFS clients may go on seeing the old file behind a name that is reused.
+# Each save gets a new name: NFS clients may go on seeing the old file behind a reused name.
 _NAME = re.compile(r"checkpoint-\d{8}\.pt")
 _DRAFT = ".checkpoint.partial"
 _KEPT = 2
-_SHARDED = {"DTensor", "ShardedTensor", "FlatParameter"}  # by name: their modules have moved
+# classes by name, as their modules have moved
+_SHARDED = {"DTensor", "ShardedTensor", "FlatParameter"}
 _TAIL_BYTES = 1 << 20
 
 
@@ -53,9 +54,10 @@ def save_checkpoint(state: object, folder: str | os.PathLike[str]) -> None:
 
 
 def load_checkpoint(folder: str | os.PathLike[str], *, weights_only: bool = True) -> Any:
-    """The newest state saved in `folder`, or None. Every rank must call it, and gets the same.
+    """Return the newest state saved in `folder`, or None.
 
-    Tensors saved from a GPU arrive on this rank's device. `weights_only` is torch.load's.
+    Every rank must call it, and gets the same. Tensors saved from a GPU arrive on this rank's
+    device. `weights_only` is torch.load's.
     """
     job = peers.find()
     # Rank 0 chooses, since another node's listing of the folder may be out of date.
@@ -113,7 +115,7 @@ def _newest(folder: Path) -> str | None:
 
 
 def _try_to_write(state: object, folder: Path) -> str:
-    """Returns what the file system had against it, if anything."""
+    """Write the checkpoint. Return the file system's error as a message, or "" on success."""
     try:
         _write(state, folder)
     except (OSError, RuntimeError) as error:
@@ -133,7 +135,7 @@ def _write(state: object, folder: Path) -> None:
     earlier = _saved(folder)
     number = int(earlier[-1].removeprefix("checkpoint-").removesuffix(".pt")) if earlier else 0
     draft = folder / _DRAFT
-    draft.unlink(missing_ok=True)  # left by a writer that was killed
+    draft.unlink(missing_ok=True)  # A writer that was killed may have left one.
     try:
         with draft.open("xb") as file:
             torch.save(state, file)
@@ -152,7 +154,7 @@ def _write(state: object, folder: Path) -> None:
 
 
 def _fingerprint(file: BinaryIO) -> str:
-    """torch.save writes a zip file, which ends with a checksum of each of its parts."""
+    """Identify a file by its size and its end, where torch.save's zip has all its checksums."""
     size = file.seek(0, os.SEEK_END)
     file.seek(max(0, size - _TAIL_BYTES))
     tail = file.read()
@@ -161,15 +163,16 @@ def _fingerprint(file: BinaryIO) -> str:
 
 
 def _is_whole(file: BinaryIO) -> bool:
-    """torch.load does not look at the checksums that torch.save writes."""
+    """Verify the checksums that torch.save writes, since torch.load does not."""
     try:
         if zipfile.is_zipfile(file):
             with zipfile.ZipFile(file) as archive:
-                for part in filter(lambda part: part.CRC, archive.infolist()):  # 0: turned off
+                # A checksum of 0 means that checksums were turned off.
+                for part in filter(lambda part: part.CRC, archive.infolist()):
                     with archive.open(part) as content:
                         while content.read(_TAIL_BYTES):
                             pass
-    except Exception:  # zipfile has a dozen ways of finding a header wrong
+    except Exception:  # zipfile raises many kinds of error for a bad header.
         return False
     file.seek(0)
     return True
@@ -201,5 +204,5 @@ def _read(file: BinaryIO, path: Path, weights_only: bool) -> Any:
                 "file, call load_checkpoint with weights_only=False."
             ) from None
         if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
-            raise  # no fault of the file's: a GPU out of memory, say
+            raise  # The file is not at fault: a GPU may be out of memory, say.
         raise _damaged(path) from error

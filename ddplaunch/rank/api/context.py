@@ -1,4 +1,4 @@
-"""init(), and the context that it returns."""
+"""Provide init(), and the context that it returns."""
 
 import contextlib
 import multiprocessing
@@ -61,7 +61,7 @@ def init(
         _context = Context(current, stopper)
     if not current.has_group():
         current.start_group(backend, timeout)
-    elif not current.groups_started:  # the script started one before we were there
+    elif not current.groups_started:  # The script started a group before we could.
         devices.select(current.device)
     return _context
 
@@ -95,7 +95,7 @@ class Context:
 
     @property
     def store(self) -> dist.Store:
-        """The job's store, under a prefix that is the script's alone. A restart empties it."""
+        """Return the job's store, under a prefix for the script alone. A restart empties it."""
         return dist.PrefixStore("script", self._world.store)
 
     def __repr__(self) -> str:
@@ -105,7 +105,7 @@ class Context:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:  # an error is reported first: teardown could hang, and hide it
+        if kind is None:  # An error is reported first, as teardown could hang and hide it.
             self._world.end_group()
 
     def wrap(
@@ -119,7 +119,7 @@ class Context:
 
     @contextlib.contextmanager
     def main_first(self) -> Iterator[None]:
-        """Rank 0 runs the block first; the others run it once it has. Every rank must enter."""
+        """Run the block on rank 0 first, and then on the others. Every rank must enter."""
         store, key = self._world.store, self._world.next_key("main_first")
         if not self.is_main:
             stores.await_release(store, key)
@@ -133,7 +133,7 @@ class Context:
             stores.release(store, key, problem)
 
     def should_stop(self) -> bool:
-        """After a warning signal or TERM, turns True on the same call on every rank."""
+        """Return True after a warning signal or TERM, from the same call on every rank."""
         if self._stopper is None:
             raise LaunchError("should_stop() was called outside a rank. Call it in the main loop.")
         return self._stopper.should_stop()

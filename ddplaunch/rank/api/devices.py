@@ -12,7 +12,7 @@ from ddplaunch.plan.rank_config import RankConfig
 
 
 class CudaError(LaunchError):
-    """A fresh process may succeed where a forked one met this."""
+    """The rank cannot use its GPU. A fresh process may succeed where a forked one failed."""
 
 
 def find(config: RankConfig) -> torch.device:
@@ -22,7 +22,8 @@ def find(config: RankConfig) -> torch.device:
         raise _unusable(f"torch {torch.__version__} is built without CUDA")
     count = torch.cuda.device_count()
     visibility = [os.environ.get(name) for name in VISIBILITY_VARIABLES]
-    if count == 1 and visibility != list(config.visibility):  # the script has hidden the others
+    # The script has hidden the other GPUs.
+    if count == 1 and visibility != list(config.visibility):
         return torch.device("cuda", 0)
     if config.gpu >= count:
         raise _unusable(f"torch sees {count} GPUs")
@@ -38,7 +39,7 @@ def select(device: torch.device) -> None:
 
 
 def bind_to_cpus(cpus: Sequence[int]) -> None:
-    """For a rank that no agent has started, and which may have threads already."""
+    """Bind all threads to `cpus`, as a rank that no agent started may have several already."""
     for thread in os.listdir("/proc/self/task") if cpus else ():
         with ignoring(ProcessLookupError):
             os.sched_setaffinity(int(thread), cpus)

@@ -36,12 +36,14 @@ from ddplaunch.rank.api.stores import connect_store, host_store
 
 
 class Joined(NamedTuple):
+    """The configuration, store and connections of a rank that joined without an agent."""
+
     config: RankConfig
     hosted: torch.distributed.TCPStore | None = None
     links: Sequence[socket.socket] = ()  # each closes when the process at its other end is gone
 
     def outlast_peers(self) -> None:
-        """The rank that hosts the store must go last, unless it has failed."""
+        """Wait for the other ranks to leave, if this one hosts the store and has not failed."""
         if self.hosted and not hasattr(sys, "last_value"):
             for link in self.links:
                 with ignoring(OSError):
@@ -65,7 +67,7 @@ def _as_given(setup: Setup) -> Joined:
     assert setup.launch.given
     assignment = assignment_as_given(setup, given_run_id(setup.launch) or "")
     (config,) = plan_configs(setup, assignment, setup.launch.given.restart_count)
-    if not config.run_id:  # torchrun keeps its store across restarts
+    if not config.run_id:  # torchrun keeps its store across restarts.
         agreed = connect_store(config).compare_set("ddplaunch/run_id", "", os.urandom(6).hex())
         config = config._replace(run_id=agreed.decode())
     os.environ[RUN_ID_VARIABLE] = config.run_id
@@ -74,9 +76,9 @@ def _as_given(setup: Setup) -> Joined:
 
 def _meet(setup: Setup) -> Joined:
     launch = setup.launch
-    # In a thread, since a notebook's own event loop is running in this one.
+    # Use another thread, since a notebook's own event loop is running in this one.
     if setup.problem and launch.size > 1:
-        with ignoring(LaunchError):  # so that the others need not wait for us
+        with ignoring(LaunchError):  # Attend anyway, so that the others need not wait for us.
             in_background(lambda: asyncio.run(_attend(setup))).result()
     setup.checked()
     if launch.shape == "local" and (idle := launch.allocation.idle_tasks_warning()):
@@ -88,7 +90,7 @@ def _meet(setup: Setup) -> Joined:
 
 
 async def _attend(setup: Setup) -> tuple[Assignment, socket.socket | None, list[socket.socket]]:
-    """One round of what a lead does for agents."""
+    """Attend the rendezvous. Return the assignment, any store's listener, and links to keep."""
     own_link, _, gathered = await attend(setup, describe_member(setup), say)
     links = [gathered.links[member.token] for member in gathered.members] if gathered else []
     kept = [link.socket.dup() for link in (links[1:] if gathered else [own_link])]

@@ -75,7 +75,7 @@ def _over(data: bytearray) -> torch.Tensor:
 
 
 class _WorldTransport:
-    """The way for messages where the world has Gloo."""
+    """A transport that sends messages over the world's own Gloo group."""
 
     def __init__(self, job: peers.Peers) -> None:
         self.job = job
@@ -93,7 +93,7 @@ class _WorldTransport:
         return number
 
     def link_to(self, rank: int) -> tuple[Any, int]:
-        """A group that holds `rank`, and its number there."""
+        """Return a group that holds `rank`, and its number there."""
         return dist.group.WORLD, rank
 
     def call(self, dst: int) -> tuple[Any, int]:
@@ -108,10 +108,10 @@ class _WorldTransport:
 
 
 class _PairTransport(_WorldTransport):
-    """NCCL has no tags, no CPU tensors and no receive from any rank.
+    """A transport that opens a Gloo link for each pair of ranks, for a world without Gloo.
 
-    So two ranks open a Gloo link of their own on first use, which needs no other rank's help, and
-    senders queue up in the store.
+    NCCL has no tags, no CPU tensors and no receive from any rank. Two ranks open their link on
+    first use, which needs no other rank's help, and senders queue up in the store.
     """
 
     def __init__(self, job: peers.Peers) -> None:

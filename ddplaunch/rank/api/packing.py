@@ -12,7 +12,7 @@ _PLAIN = (type(None), bool, int, float, str)
 
 
 def outline(value: object, tensors: list[torch.Tensor]) -> Any:
-    """Appends to `tensors`, and leaves their positions there in the outline."""
+    """Return `value` as JSON data. Append its tensors to `tensors`, and give their positions."""
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, list):

@@ -17,6 +17,8 @@ from ddplaunch.rank.hooks import excepthook, torch_private
 
 
 class Peers(NamedTuple):
+    """This rank's number, the world's size, and a store that all ranks share."""
+
     rank: int
     size: int
     store: Any  # a Store; torch's annotations lack `append` and `timeout`
@@ -25,7 +27,7 @@ class Peers(NamedTuple):
         return stores.next_key(self.store, name, self.rank)
 
     def gather(self, call: str, value: object) -> list[Any]:
-        """Each rank's `value`, as JSON. No collective: it works on any backend, and with none."""
+        """Return each rank's `value`, sent as JSON by the store, so no backend is needed."""
         key = self.next_key(call)
         self.store.append(f"{key}/values", json.dumps([self.rank, value]) + "\n")
         try:
@@ -47,7 +49,8 @@ class Peers(NamedTuple):
 def find() -> Peers:
     excepthook.hide_our_tracebacks()
     if dist.is_initialized() and (store := torch_private.default_store()):
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # torchrun keeps its store
+        # torchrun keeps its store across restarts.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         store = dist.PrefixStore(f"ddplaunch/{attempt}/peers", store)
         return Peers(dist.get_rank(), dist.get_world_size(), store)
     if dist.is_initialized() or world.entered or dist.is_torchelastic_launched():
@@ -58,10 +61,10 @@ def find() -> Peers:
 
 
 def was_led_by_another() -> bool:
-    """For a process that is alone now: whether it was a rank above 0 in a group that has ended."""
+    """Tell whether this process, now alone, was a rank above 0 in a group that has ended."""
     if dist.is_initialized() or world.entered or not torch_private.had_group():
         return False
-    if (rank := torch_private.former_rank()) is None:  # the script has set an excepthook since
+    if (rank := torch_private.former_rank()) is None:  # The script has set an excepthook since.
         task = schedulers.detect(schedulers.without_inherited(os.environ)).task
         rank = int(os.environ.get("RANK") or (task.rank if task else 0))
     return rank > 0
@@ -75,7 +78,7 @@ def in_group(call: str) -> Peers:
 
 
 def own_device() -> torch.device:
-    """The planned one; with no plan, the one that the script has chosen."""
+    """Return the planned device, or with no plan, the one that the script has chosen."""
     if world.entered:
         return world.entered.device
     if torch.cuda.is_initialized() or (dist.is_initialized() and dist.get_backend() == "nccl"):
@@ -107,5 +110,6 @@ def group(ranks: Iterable[int]) -> dist.ProcessGroup | None:
         made = dist.new_group(list(members), job.store.timeout, backend)
         if job.rank in members:
             own = made
-    job.gather("group", None)  # else a rank could leave while its peers are still connecting to it
+    # Otherwise a rank could leave while its peers are still connecting to it.
+    job.gather("group", None)
     return own

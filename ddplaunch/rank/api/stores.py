@@ -18,7 +18,7 @@ class PeerGone(RuntimeError):
 
 
 def host_store(listener: socket.socket) -> TCPStore:
-    """On a socket of ours, since torch's own would listen on every address."""
+    """Host the store on a socket of ours, since torch's own would listen on every address."""
     address, port = listener.getsockname()[:2]
     return TCPStore(
         address,
@@ -26,7 +26,7 @@ def host_store(listener: socket.socket) -> TCPStore:
         is_master=True,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
-        use_libuv=torch.__version__ >= "2.8",  # before that, libuv refuses a socket
+        use_libuv=torch.__version__ >= "2.8",  # Before that, libuv refuses a socket.
     )
 
 
@@ -35,7 +35,10 @@ def connect_store(config: RankConfig) -> TCPStore:
 
 
 def next_key(store: Store, name: str, rank: int) -> str:
-    """Equal on every rank's nth call. Counted in the store, as a rank may be several programs."""
+    """Return a key that is equal on every rank's nth call.
+
+    The store keeps the count, as a rank may be several programs.
+    """
     return f"{name}/{store.add(f'{name}/calls/{rank}', 1)}"
 
 
@@ -47,6 +50,7 @@ def meet(store: Store, key: str, size: int) -> None:
 
 
 def release(store: Store, key: str, problem: str = "") -> None:
+    """Let the ranks that wait on `key` go on, or make them raise `problem`."""
     store.set(key, problem or _GO.decode())
 
 

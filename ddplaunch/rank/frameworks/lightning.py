@@ -1,6 +1,6 @@
-"""Lightning saves and requeues by itself only under bare srun. This does the same under us.
+"""Make Lightning save and requeue under ddplaunch, as it does by itself only under bare srun.
 
-It loads these factories, which pyproject.toml names, wherever ddplaunch is installed.
+Lightning loads these factories, which pyproject.toml names, wherever ddplaunch is installed.
 """
 
 import glob
@@ -31,7 +31,7 @@ def _callbacks(package: str) -> list[Any]:
     lightning: Any = import_module(package)
     try:
         slurm = import_module(f"{package}.plugins.environments").SLURMEnvironment
-        if not world.entered or not slurm.detect():  # only then does it resume by itself
+        if not world.entered or not slurm.detect():  # Only then does Lightning resume by itself.
             return []
     except (ImportError, AttributeError) as error:
         stopping.warn(f"Lightning {lightning.__version__} will not save when warned: {error}")
@@ -54,7 +54,7 @@ def _callbacks(package: str) -> list[Any]:
             ):
                 return
             self._stopper = self._stopper or stopping.listen()
-            if stopping.stops_on_term():  # its own handler would end the run unsaved
+            if stopping.stops_on_term():  # Lightning's own handler would end the run unsaved.
                 signal_handlers.restore(signal.SIGTERM, self._scripts_term)
 
         def on_train_batch_end(self, trainer: Any, *_: object) -> None:
@@ -67,14 +67,14 @@ def _callbacks(package: str) -> list[Any]:
             stopping.leave_for_requeue(self._step)
 
         def __reduce__(self) -> Any:
-            """A model that is saved whole holds its trainer, and so this."""
+            """Pickle as a plain callback, as a model saved whole holds its trainer's callbacks."""
             return lightning.Callback, ()
 
     return [SaveAndRequeue()]
 
 
 def _next_path(trainer: Any) -> str:
-    """The highest of these is what `fit` resumes from."""
+    """Return the next numbered checkpoint's path. `fit` resumes from the highest."""
     from fsspec.core import url_to_fs
 
     files, folder = url_to_fs(str(trainer.default_root_dir))

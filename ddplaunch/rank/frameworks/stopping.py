@@ -1,4 +1,4 @@
-"""What the frameworks' callbacks share: hear a warning on the same step on all ranks, and leave."""
+"""Help the frameworks' callbacks to see a warning on the same step on all ranks, and leave."""
 
 import os
 import signal
@@ -28,13 +28,13 @@ def stops_on_term() -> bool:
 
 
 def listen() -> Stopper:
-    """Every rank must call it."""
+    """Start listening for the signals that ask for a stop. Every rank must call this."""
     numbers = (*WARNING_SIGNALS, signal.SIGTERM) if stops_on_term() else WARNING_SIGNALS
     return Stopper(world.current(), numbers)
 
 
 def leave_for_requeue(step: int) -> NoReturn:
-    """By an exit, so that what follows the training does not take it for finished."""
+    """Ask for a requeue and exit, so that later code does not take the training for finished."""
     if world.current().config.rank == 0:
         say(f"saved at step {step}, for a requeue")
     agent_pipe.tell(protocol.AskRequeue())

@@ -21,7 +21,7 @@ def make_callback(trainer: Any) -> type | None:
     stopping.check_version("transformers", version, ["5"])
 
     class SaveAndRequeue(trainer.TrainerCallback):  # type: ignore[misc]
-        _stopper: Stopper | None = None  # one for all Trainers
+        _stopper: Stopper | None = None  # All Trainers share one.
         _due = _saved = False
 
         def on_train_begin(self, args: Any, state: Any, *_: object, **__: object) -> None:
@@ -37,7 +37,7 @@ def make_callback(trainer: Any) -> type | None:
         def on_save(self, args: Any, state: Any, control: Any, **_: object) -> None:
             self._saved = self._due and not control.should_training_stop
 
-        # Whichever comes next, so that the other callbacks have heard of the save too.
+        # Leave at the next step or epoch's end, so that other callbacks hear of the save too.
         def on_step_begin(self, args: Any, state: Any, *_: object, **__: object) -> None:
             if self._saved:
                 stopping.leave_for_requeue(state.global_step)

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def after_import(module: str, callback: Callable[[], None]) -> None:
-    if module in sys.modules:  # it was preloaded
+    if module in sys.modules:  # It was preloaded.
         callback()
     else:
         sys.meta_path.insert(0, _Finder(module, callback))

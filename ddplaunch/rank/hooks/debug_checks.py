@@ -1,4 +1,4 @@
-"""What --debug checks beyond torch's own checks: point-to-point messages, and new_group."""
+"""Check point-to-point messages and new_group under --debug, which torch itself does not."""
 
 import functools
 import inspect
@@ -31,7 +31,7 @@ _torch_log_construction = dist.Logger.set_construction_data_and_log
 @functools.cache
 def install_checks() -> None:
     torch_private.replace_in_distributed("new_group", _checked_new_group(dist.new_group))
-    # On the class, which send, isend and batch_isend_irecv all reach, however they were imported.
+    # Patch the class, which send, isend and batch_isend_irecv reach however they were imported.
     kind: Any = dist.ProcessGroup
     kind.recv_anysource = lambda group, tensors, tag: _AnySource(group, tensors, tag)
     kind.send, kind.recv = _checked(kind.send, "sends"), _checked(kind.recv, "expects")
@@ -39,7 +39,10 @@ def install_checks() -> None:
 
 
 def _log_construction(*arguments: Any) -> None:
-    """DDP's logger takes the wrapper that DETAIL adds for Gloo's own group, and dies of SIGSEGV."""
+    """Log DDP's construction, except under Gloo at the DETAIL level.
+
+    There DDP's logger takes the wrapper that DETAIL adds for Gloo's own group, and dies of SIGSEGV.
+    """
     if dist.get_backend() != "gloo" or dist.get_debug_level() != dist.DebugLevel.DETAIL:
         _torch_log_construction(*arguments)
 
@@ -89,12 +92,15 @@ class _Side(NamedTuple):
 
 
 def _lane(group: dist.ProcessGroup, src: int, dst: int, tag: int) -> str:
-    """Messages in one lane arrive in order."""
+    """Return the store key for a sequence of messages that arrive in order."""
     return f"lane/{group.group_name}/{src}/{dst}/{tag}"
 
 
 def _compare(lane: str, own: _Side) -> None:
-    """Whichever end comes second compares, before any data can move. So neither has to wait."""
+    """Check that both ends of a message agree, before any data can move.
+
+    Whichever end comes second compares, so neither has to wait.
+    """
     store = peers.find().store
     key = f"{lane}/{store.add(f'{lane}/{own.verb}', 1)}"
     first = _Side(*json.loads(store.compare_set(key, "", json.dumps(own))))
@@ -112,7 +118,7 @@ def _checked(post: Callable[..., Any], verb: str) -> Callable[..., Any]:
     def checked(group: dist.ProcessGroup, tensors: list[torch.Tensor], peer: int, tag: int) -> Any:
         if dist.is_initialized():
             src, dst = (group.rank(), peer) if verb == "sends" else (peer, group.rank())
-            lane = _lane(group, src, dst, 0 if tensors[0].is_cuda else tag)  # NCCL ignores tags
+            lane = _lane(group, src, dst, 0 if tensors[0].is_cuda else tag)  # NCCL ignores tags.
             _compare(lane, _Side.here(verb, tensors[0]))
         return post(group, tensors, peer, tag)
 
@@ -120,7 +126,7 @@ def _checked(post: Callable[..., Any], verb: str) -> Callable[..., Any]:
 
 
 class _AnySource:
-    """Stands in for the Work of a receive from any rank, while a thread looks for a sender.
+    """A substitute for the Work of a receive from any rank, while a thread finds a sender.
 
     Left to choose one itself, Gloo would abort if that message did not fit.
     """
@@ -158,6 +164,6 @@ class _AnySource:
 
 
 def _waiting_sender(store: dist.Store, lanes: list[str]) -> int | None:
-    """Of those that wait, the one that has been served least."""
+    """Return the waiting sender that has been served least, or None."""
     served = sorted((store.add(f"{lane}/expects", 0), src) for src, lane in enumerate(lanes))
     return next((src for count, src in served if store.add(f"{lanes[src]}/sends", 0) > count), None)

@@ -24,7 +24,10 @@ _NO_ERRORS = (StopIteration, StopAsyncIteration, GeneratorExit)
 
 
 def announce(error: BaseException) -> int:
-    """Returns the exit status. Where an agent reports the error, it is not printed here too."""
+    """Report how the script ended, and return the exit status.
+
+    Where an agent reports the error, it is not printed here too.
+    """
     exit = describe(error)
     told = agent_pipe.tell(exit)
     if isinstance(error, SystemExit):
@@ -40,7 +43,7 @@ def announce(error: BaseException) -> int:
 
 
 def describe(error: BaseException) -> RankExit:
-    """How a rank that ends with `error` has ended. The agent fills in the rank's number."""
+    """Describe the exit of a rank that ends with `error`. The agent fills in its number."""
     status = _status(error)
     if status == 0:
         return RankExit(0, "returned")
@@ -59,13 +62,13 @@ def describe(error: BaseException) -> RankExit:
 
 
 def describe_handled(error: BaseException) -> RankExit | None:
-    """For an exception that the script is still handling. None if it is no error."""
+    """Describe an exception that the script is still handling, or return None if no error."""
     return None if isinstance(error, _NO_ERRORS) or not _status(error) else describe(error)
 
 
 def _own(error: BaseException) -> RankExit:
     frames, detail, cause = _frames(error), "", None
-    if isinstance(error, LaunchError):  # torch may stand between the script and a check of ours
+    if isinstance(error, LaunchError):  # torch may stand between the script and a check of ours.
         frames = [frame for frame in frames if "/torch/" not in frame[0]]
     where = f" at {os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
     kind: ExitKind
@@ -87,7 +90,7 @@ def _own(error: BaseException) -> RankExit:
 
 
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
-    """The error, and then all that lies behind it."""
+    """Yield the error, and then all its group members, causes and contexts."""
     if error is not None and id(error) not in seen and len(seen) < _MAX_FRAMES:
         seen.add(id(error))
         yield error
@@ -110,7 +113,10 @@ def _steps(error: BaseException) -> list[TracebackType]:
 
 
 def _is_communication(error: BaseException) -> bool:
-    """By where it came from, since a script's own error may have any wording."""
+    """Tell whether an error is a failure to communicate with another rank.
+
+    Its origin counts too, since a script's own error may have any wording.
+    """
     if _kinds(error) & {"DistNetworkError", "DistStoreError", "PeerGone"}:
         return True
     if not isinstance(error, RuntimeError) or not (steps := _steps(error)):
@@ -124,7 +130,7 @@ def _is_communication(error: BaseException) -> bool:
 
 
 def _status(error: BaseException) -> int:
-    if "SIGTERMException" in _kinds(error):  # Lightning's, which would pass for a success
+    if "SIGTERMException" in _kinds(error):  # Lightning's exception would pass for a success.
         return 128 + signal.SIGTERM
     if isinstance(error, SystemExit):
         return (error.code or 0) % 256 if isinstance(error.code, int | None) else 1
@@ -140,7 +146,7 @@ def _frames(error: BaseException) -> Frames:
 
 
 def _headline(error: BaseException) -> str:
-    """The type and the message's first line; the next too, if that only leads up to it."""
+    """Return the type and the message's first line, and the next if the first ends in a colon."""
     parts = traceback.format_exception_only(error)
     text = next((part for part in parts if not part.startswith(" ")), parts[-1])
     lines = [line.strip() for line in text.splitlines() if line.strip()]

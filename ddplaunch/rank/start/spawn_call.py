@@ -1,4 +1,4 @@
-"""What each rank of spawn() runs: the caller's function, from the launcher's folder."""
+"""Run the function given to spawn() in one rank, reading it from the launcher's folder."""
 
 import linecache
 import os
