@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ddplaunch.base.errors import LaunchError, UsageError
-from ddplaunch.base.ranges import compress_counts, hosts_in_order
+from ddplaunch.base.ranges import compress_counts, counted, hosts_in_order
 from ddplaunch.base.wire import record
 from ddplaunch.plan.devices import needs_gpus
 from ddplaunch.plan.members import Member
@@ -67,8 +67,8 @@ class Assignment(NamedTuple):
     def summary(self, on_gpus: bool) -> str:
         """Describe the ranks, nodes, backend and interface for the start-up line."""
         layout = self.layout
-        ranks = f"{layout.world_size} rank{'s' * (layout.world_size > 1)}"
-        nodes = f"{layout.num_nodes} node{'s' * (layout.num_nodes > 1)}"
+        ranks = counted(layout.world_size, "rank")
+        nodes = counted(layout.num_nodes, "node")
         why = f" ({layout.no_nccl})" if layout.no_nccl and on_gpus else ""
         failed = "".join(
             f"; {each.interface} failed its test ({each.problem})"
@@ -128,7 +128,7 @@ def plan_ranks(members: Sequence[Member]) -> list[Layout]:
     if no_nccl and needs_gpus(backend):
         raise LaunchError(f"--backend {backend} cannot work: {no_nccl}. Use --backend gloo.")
     keep_claims = all(member.rank is not None and len(member.gpus) == 1 for member in members)
-    world = (len(nodes), world_size, compress_counts(counts), backend, no_nccl)
+    ranks_per_node = compress_counts(counts)
     layouts, first = {}, 0
     for node_rank, node in enumerate(nodes):
         node_ranks: list[int] = []
@@ -138,7 +138,15 @@ def plan_ranks(members: Sequence[Member]) -> list[Layout]:
             first += len(ranks)
             node_ranks += ranks
             layouts[member.token] = Layout(
-                ranks, node_ranks, node_rank, *world, picks.get(member.token, 0)
+                ranks=ranks,
+                node_ranks=node_ranks,
+                node_rank=node_rank,
+                num_nodes=len(nodes),
+                world_size=world_size,
+                ranks_per_node=ranks_per_node,
+                backend=backend,
+                no_nccl=no_nccl,
+                gpu_pick=picks.get(member.token, 0),
             )
     return [layouts[member.token] for member in members]
 

@@ -16,7 +16,7 @@ class Bindings(NamedTuple):
 
 def plan_bindings(mode: str, topology: Topology, gpus: Sequence[Sequence[int]]) -> Bindings:
     """Choose each rank's CPUs. `gpus` lists the GPUs that each may get: none on the CPU."""
-    homes, problem = _homes(topology, gpus)
+    homes, problem = _numa_nodes(topology, gpus)
     chosen: list[tuple[int, ...]] = []
     for rank, home in enumerate(homes):
         cpus = [cpu for cpu in topology.cpus if cpu.node == home]
@@ -35,7 +35,7 @@ def plan_bindings(mode: str, topology: Topology, gpus: Sequence[Sequence[int]]) 
     return Bindings(chosen, problem)
 
 
-def _homes(
+def _numa_nodes(
     topology: Topology, gpus: Sequence[Sequence[int]]
 ) -> tuple[list[int | None], str | None]:
     """Choose each rank's NUMA node. One with no CPUs next to a GPU goes where most are free."""
@@ -71,4 +71,5 @@ def _share(cpus: Sequence[Cpu], place: int, among: int) -> list[Cpu]:
         return units[place % len(units)]
     size, more = divmod(len(units), among)
     first = place * size + min(place, more)
-    return [cpu for unit in units[first : first + size + (place < more)] for cpu in unit]
+    count = size + 1 if place < more else size
+    return [cpu for unit in units[first : first + count] for cpu in unit]

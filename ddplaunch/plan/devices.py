@@ -154,9 +154,8 @@ def _devices(
             "Ask for one, as with --gpus-per-node=1, or use --device cpu."
         )
     if not gpus:
-        return (
-            None,
-        ) * ranks, "no GPU is visible" if not machine.gpus.visible else "none allocated"
+        reason = "none allocated" if machine.gpus.visible else "no GPU is visible"
+        return (None,) * ranks, reason
     if bound != "none":
         return (0,) * ranks, "each task is bound to its GPUs"
     if ranks > gpus:

@@ -63,7 +63,9 @@ def candidates(members: Sequence[Member], default_route: str | None) -> list[Net
         for interface in members[0].interfaces
         if is_routable(interface.address)
     ]
-    return sorted(networks, key=lambda n: (*_kind(n), n.lead.name == default_route), reverse=True)
+    return sorted(
+        networks, key=lambda n: (*_speed_class(n), n.lead.name == default_route), reverse=True
+    )
 
 
 def is_tied(networks: Sequence[Network]) -> bool:
@@ -71,11 +73,11 @@ def is_tied(networks: Sequence[Network]) -> bool:
 
     Finding that route starts programs, so it is looked up only then.
     """
-    kinds = [_kind(network) for network in networks if not network.problem]
+    kinds = [_speed_class(network) for network in networks if not network.problem]
     return len(set(kinds)) < len(kinds)
 
 
-def _kind(network: Network) -> tuple[bool, int]:
+def _speed_class(network: Network) -> tuple[bool, int]:
     """Return whether all ends of a network are InfiniBand, and the speed of the slowest."""
     ends = network.facing.values() or [network.lead]
     return all(end.infiniband for end in ends), min(end.speed_mbps for end in ends)
@@ -113,7 +115,7 @@ def describe(networks: Sequence[Network]) -> str:
 def choose_on_one_machine(members: Sequence[Member]) -> NetworkChoice:
     settings = []
     for member in members:
-        wanted = _wanted(member)
+        wanted = _named_interfaces(member)
         loopback = next(each.name for each in member.interfaces if is_loopback(each.address))
         name = wanted[0] if wanted else loopback
         # NCCL's own choice lets the script reach other hosts too, such as an inference server.
@@ -142,7 +144,7 @@ def choose(
 
     allowed = passed
     for member in members:
-        if member.interface_choice and (wanted := _wanted(member)):
+        if member.interface_choice and (wanted := _named_interfaces(member)):
             allowed = [each for each in allowed if each.facing[member.token].name == wanted[0]]
             if not allowed or not set(wanted) <= set(good(member)):
                 raise LaunchError(
@@ -150,7 +152,7 @@ def choose(
                     f"nodes. {describe(networks)}. Use {' or '.join(good(member))}, or drop it."
                 )
     network = allowed[0]
-    best = [each for each in passed if _kind(each) == _kind(passed[0])]
+    best = [each for each in passed if _speed_class(each) == _speed_class(passed[0])]
     settings = []
     for member in members:
         name, nccl = network.facing[member.token].name, []
@@ -161,7 +163,7 @@ def choose(
     return NetworkChoice(address, settings, _check_nccl(members, good))
 
 
-def _wanted(member: Member) -> list[str]:
+def _named_interfaces(member: Member) -> list[str]:
     """Return the interfaces that the user named: all in Gloo's variable, else only the first."""
     if not member.interface_choice:
         return []

@@ -70,11 +70,25 @@ def assignment_as_given(setup: Setup, run_id: str) -> Assignment:
     elif len(set(devices)) < len(devices):
         no_nccl = "ranks share a GPU"
     backend = options.placement.backend or ("gloo" if no_nccl else "nccl")
-    world = (nodes, given.world_size, compress_counts([on_node] * nodes), backend, no_nccl)
-    layout = Layout([given.rank], node_ranks, node_rank, *world)
-    store = launch.lead_host or "", launch.ports[0]
-    interface = setup.env.get("GLOO_SOCKET_IFNAME")
-    return Assignment(layout, *store, interface, {}, run_id, given.run_id or "")
+    layout = Layout(
+        ranks=[given.rank],
+        node_ranks=node_ranks,
+        node_rank=node_rank,
+        num_nodes=nodes,
+        world_size=given.world_size,
+        ranks_per_node=compress_counts([on_node] * nodes),
+        backend=backend,
+        no_nccl=no_nccl,
+    )
+    return Assignment(
+        layout=layout,
+        address=launch.lead_host or "",
+        port=launch.ports[0],
+        interface=setup.env.get("GLOO_SOCKET_IFNAME"),
+        variables={},
+        run_id=run_id,
+        launch_id=given.run_id or "",
+    )
 
 
 def plan_configs(
@@ -149,8 +163,16 @@ def rank_variables(
     defaults = {"OMP_NUM_THREADS": setup.local.threads, "ACCELERATE_USE_CPU": "true"}
     added |= {name: value for name, value in defaults.items() if name not in env}
     variables[ADDED_VARIABLE] = "\n".join(f"{name}={value}" for name, value in added.items())
-    tasks = (config.rank, local_rank, config.world_size, layout.node_ranks, layout.ranks_per_node)
-    place = RankPlace(*tasks, config.node_rank, config.num_nodes, assignment.hosts)
+    place = RankPlace(
+        rank=config.rank,
+        local_rank=local_rank,
+        world_size=config.world_size,
+        node_ranks=layout.node_ranks,
+        ranks_per_node=layout.ranks_per_node,
+        node_rank=config.node_rank,
+        nodes=config.num_nodes,
+        hosts=assignment.hosts,
+    )
     variables |= setup.launch.allocation.rank_variables(
         place, options.startup.slurm_variables == "ranks"
     )

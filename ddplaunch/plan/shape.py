@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from ddplaunch.base import parsing
 from ddplaunch.base.errors import UsageError
@@ -259,9 +259,14 @@ def may_be_only_task(launch: Launch, placement: Placement) -> bool:
 
 def as_only_task(launch: Launch, placement: Placement) -> Launch:
     """Return the launch in which this task runs all of its node's ranks."""
-    alone: dict[str, Any] = dict.fromkeys(("rank", "local_rank", "local_world_size", "world_size"))
     return launch._replace(
-        size=placement.nnodes or 1, node_rank=placement.node_rank, whole_node=True, **alone
+        size=placement.nnodes or 1,
+        node_rank=placement.node_rank,
+        whole_node=True,
+        rank=None,
+        local_rank=None,
+        local_world_size=None,
+        world_size=None,
     )
 
 

@@ -18,7 +18,7 @@ from ddplaunch.plan.network import is_routable
 from ddplaunch.plan.shape import Launch
 
 _CONNECT_S, _RESOLVE_S = 2, 5
-_HOPELESS_S = 8  # the lead is known to listen, and every address has failed for this long
+_GIVE_UP_S = 8  # the lead is known to listen, and every address has failed for this long
 
 
 class Search:
@@ -43,7 +43,8 @@ class Search:
             sources = [self._by_address_file()]
         elif task:
             self._add(filter(is_routable, chosen))
-            self._add([] if task.hosts else ["127.0.0.1"])  # The lead may be on this host.
+            if not task.hosts:  # The lead may be on this host.
+                self._add(["127.0.0.1"])
             sources = [self._by_scheduler(), self._by_address_file()]
         else:
             self._add(set(self._env.get(LEAD_VARIABLE, "").split()) - self._own)
@@ -84,8 +85,8 @@ class Search:
     async def _dial_all(self, address: str) -> None:
         """Dial every port. The lead nearly always has the first, so try the rest later and less."""
         for position, port in enumerate(dict.fromkeys(self._launch.ports)):
-            pauses_s = (0.3, 2) if position else (0.02, 0.5)
-            self._tasks.append(asyncio.ensure_future(self._dial(address, port, *pauses_s)))
+            pause_s, longest_s = (0.3, 2) if position else (0.02, 0.5)
+            self._tasks.append(asyncio.ensure_future(self._dial(address, port, pause_s, longest_s)))
             await asyncio.sleep(0.1)
 
     async def _dial(self, address: str, port: int, pause_s: float, longest_s: float) -> None:
@@ -132,7 +133,7 @@ class Search:
 
     async def _by_address_file(self) -> None:
         file = address_file.AddressFile(self._launch.identity, self._env)
-        hopeful_at = time.monotonic()
+        last_viable_at = time.monotonic()
         # The content is kept, so that a lead that has come and gone is not waited for.
         content: address_file.Content = {}
         while "error" not in content:
@@ -142,8 +143,8 @@ class Search:
             self._add(addresses := content.get("addresses", []))
             targets = {(address, self._port) for address in addresses}
             if not targets or not targets <= self._failures.keys() - self._answered:
-                hopeful_at = time.monotonic()
-            if time.monotonic() - hopeful_at > _HOPELESS_S:
+                last_viable_at = time.monotonic()
+            if time.monotonic() - last_viable_at > _GIVE_UP_S:
                 content.setdefault("error", self.progress())
                 await in_thread(functools.partial(file.answer, content["error"]))
         self._found.put_nowait(LaunchError(content["error"]))

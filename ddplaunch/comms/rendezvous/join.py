@@ -20,7 +20,7 @@ from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_loopback
 from ddplaunch.plan.prepare import Setup
 
-_LAST_WORD_S = 1  # for the lead to say who is missing
+_FINAL_ANSWER_S = 1  # for the lead to say who is missing
 _BRIEF_S = 8  # for a member that has nothing to wait for, and only brings or seeks an error
 
 
@@ -64,7 +64,7 @@ class _Attendee:
             await asyncio.wait([meeting], timeout=timeout_s)
             if self._link and not meeting.done():
                 self._link.send(GiveUp(timeout_s))
-                await asyncio.wait([meeting], timeout=_LAST_WORD_S)
+                await asyncio.wait([meeting], timeout=_FINAL_ANSWER_S)
             if meeting.done():
                 result: Meeting = meeting.result()
                 return result

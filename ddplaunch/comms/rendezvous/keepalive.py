@@ -9,7 +9,7 @@ import asyncio
 import socket
 import struct
 
-from ddplaunch.base.debug import ignoring
+from ddplaunch.base.debug import debug, ignoring
 
 PROBE_S = 1
 _SKEW_S = PROBE_S + 0.1  # between the two sides' last round trips
@@ -63,8 +63,9 @@ class KeepaliveConnection:
             try:
                 reading = asyncio.get_running_loop().sock_recv(self._connection, 1)
                 return not await asyncio.wait_for(reading, left_s)
-            except (asyncio.TimeoutError, OSError):
+            except (asyncio.TimeoutError, OSError) as error:
                 if not self._is_connected():
+                    debug(f"the keepalive connection broke: {error!r}")
                     break
         return False
 

@@ -23,7 +23,7 @@ class Latecomers:
         self._setup, self._lead, self._site, self._stores = setup, members[0], site, stores
         # A run on one machine uses loopback, until a second machine comes.
         self._on_loopback = list(members) if network.on_one_machine(members) else []
-        self._turn = asyncio.Lock()
+        self._admitting = asyncio.Lock()
 
     async def admit(self, member: Member, link: Link) -> Site:
         """Return the site with `member` in it, or raise the reason why it cannot join."""
@@ -37,7 +37,7 @@ class Latecomers:
                 f"the run uses {ours}, which the ranks on {member.host} cannot. "
                 "Give it GPUs as the others have, or start all with --backend gloo."
             )
-        async with self._turn:
+        async with self._admitting:
             members = [*(self._on_loopback or pair[:1]), pair[1]]
             if self._on_loopback and network.on_one_machine(members):
                 choice, self._on_loopback = network.choose_on_one_machine(members), members
@@ -45,11 +45,13 @@ class Latecomers:
                 tested = await self._test(self._candidates(members), pair, link)
                 choice = network.choose(members, tested, strict_address=False)
                 if not self._on_loopback:  # The others keep what their own test gave them.
-                    return self._with(members[-1:], choice.settings[-1:])
+                    return self._add_to_site(members[-1:], choice.settings[-1:])
                 self._move_store(choice.address)
-            return self._with(members, choice.settings)
+            return self._add_to_site(members, choice.settings)
 
-    def _with(self, members: Sequence[Member], told: Sequence[network.InterfaceSettings]) -> Site:
+    def _add_to_site(
+        self, members: Sequence[Member], told: Sequence[network.InterfaceSettings]
+    ) -> Site:
         added = {member.token: each for member, each in zip(members, told, strict=True)}
         self._site = self._site._replace(interfaces={**self._site.interfaces, **added})
         return self._site

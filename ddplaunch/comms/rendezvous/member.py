@@ -6,6 +6,7 @@ import os
 
 from ddplaunch import __version__
 from ddplaunch.base import wire
+from ddplaunch.base.debug import debug
 from ddplaunch.base.errors import LaunchError, error_of_status
 from ddplaunch.comms import protocol
 from ddplaunch.comms.protocol import Greeting, Hello, Met, Probe, Refusal, Welcome
@@ -85,7 +86,8 @@ async def attach_keepalive(link: Link, me: Member, secret: str, identity: str) -
         address, port = link.socket.getpeername()[:2]
         second = await sockets.connect(address, port, sockets.ANSWER_S)
         greeting = await sockets.await_greeting(second, identity)
-    except (OSError, sockets.NoAnswer):
+    except (OSError, sockets.NoAnswer) as error:
+        debug(f"cannot open the keepalive connection: {error!r}")
         return  # The lead is leaving, and the link says why.
     second.send(protocol.KeepaliveOf(me.token, sockets.proof(secret, greeting.nonce)))
     link.keepalive = second.into_keepalive()

@@ -88,7 +88,7 @@ class Server:
         self._needed = (
             count.least if count and options.placement.min_nodes and self._admits_late else 0
         )
-        self._seats = setup.launch.size - 1  # Members beyond this count are admitted late.
+        self._open_slots = setup.launch.size - 1  # Members beyond this count are admitted late.
         self._last_call: asyncio.TimerHandle | None = None
         self._latecomers: asyncio.Future[Latecomers] = asyncio.Future()
         self._met = Met(
@@ -103,8 +103,8 @@ class Server:
         own_link.reader_task = asyncio.ensure_future(self._listen(self._me, own_link))
         with contextlib.ExitStack() as cleanup:
             if listener:
-                door = await sockets.serve(listener, self._admit)
-                cleanup.callback(lambda: None if self._latecomers.done() else door.close())
+                server = await sockets.serve(listener, self._admit)
+                cleanup.callback(lambda: None if self._latecomers.done() else server.close())
                 cleanup.callback(asyncio.ensure_future(self._give_notice()).cancel)
                 if self._launch.task and not self._launch.task.on_one_host:
                     cleanup.callback(asyncio.ensure_future(self._publish_address(listener)).cancel)
@@ -128,15 +128,15 @@ class Server:
             message = await self._next(gathering=True)
             if not self._needed or len(self._links) < self._needed:
                 if isinstance(message, _LastCall):  # Somebody has left since the timer started.
-                    self._seats, self._last_call = self._launch.size - len(self._links), None
+                    self._open_slots, self._last_call = self._launch.size - len(self._links), None
             elif isinstance(message, _LastCall):
                 return
             elif not self._last_call:
                 loop = asyncio.get_running_loop()
-                self._last_call = loop.call_later(self._network.last_call, self._call_last)
+                self._last_call = loop.call_later(self._network.last_call, self._end_last_call)
 
-    def _call_last(self) -> None:
-        self._seats = 0
+    def _end_last_call(self) -> None:
+        self._open_slots = 0
         self._inbox.put_nowait((self._me, _LastCall()))
 
     async def _tell_latecomers(self, refusal: Refusal) -> None:
@@ -162,10 +162,10 @@ class Server:
             if not self._launch.in_rank and not member.problem:
                 awaited = self._keepalives[member.token]
                 link.keepalive = await asyncio.wait_for(awaited, sockets.ANSWER_S)
-            if self._seats <= 0 and self._admits_late:
+            if self._open_slots <= 0 and self._admits_late:
                 await self._admit_late(member, link)
             else:
-                self._seats -= 1
+                self._open_slots -= 1
                 await self._listen(member, link)
 
     async def _admit_late(self, member: Member, link: Link) -> None:
@@ -214,9 +214,9 @@ class Server:
             case Lost() if gathering and self._needed:
                 del self._links[member.token]
                 self._arrivals.remove(member)
-                self._seats += 1
+                self._open_slots += 1
             case GiveUp() if gathering and 0 < self._needed <= len(self._links):
-                self._call_last()
+                self._end_last_call()
             case Lost():
                 raise LaunchError(
                     f"{member.host} left during the rendezvous. See its log, then start again."
@@ -258,7 +258,7 @@ class Server:
         self._inbox.put_nowait((self._me, _NobodyComes(content["error"])))
 
     async def _settle(self) -> Gathered:
-        members, self._seats = self._arrivals.members, 0
+        members, self._open_slots = self._arrivals.members, 0
         plan_ranks(members)  # This is called for its errors, which all members must hear.
         networks: list[network.Network] = []
         if network.on_one_machine(members):

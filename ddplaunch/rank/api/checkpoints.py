@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ddplaunch.base.debug import ignoring
+from ddplaunch.base.debug import debug, ignoring
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.rank.api import peers, stores
 
@@ -172,7 +172,8 @@ def _is_whole(file: BinaryIO) -> bool:
                     with archive.open(part) as content:
                         while content.read(_TAIL_BYTES):
                             pass
-    except Exception:  # zipfile raises many kinds of error for a bad header.
+    except Exception as error:  # zipfile raises many kinds of error for a bad header.
+        debug(f"the checkpoint failed verification: {error!r}")
         return False
     file.seek(0)
     return True

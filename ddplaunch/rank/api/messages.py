@@ -21,7 +21,7 @@ from ddplaunch.rank.api import packing, peers
 _ENVELOPE_TAG, _CONTENT_TAG = 0x64647000, 0x64647001  # far from any that a script would choose
 _ENVELOPE_BYTES = 1024
 _LABEL = struct.Struct("<QQ")  # the sender, and the length of the header
-_ROOM = _ENVELOPE_BYTES - _LABEL.size
+_HEADER_BYTES = _ENVELOPE_BYTES - _LABEL.size
 
 
 def send(value: object, dst: int) -> None:
@@ -32,12 +32,16 @@ def send(value: object, dst: int) -> None:
     outline = packing.outline(value, tensors)
     kinds = [(str(t.dtype).removeprefix("torch."), t.shape, t.is_cpu) for t in tensors]
     header = json.dumps([outline, kinds], separators=(",", ":")).encode()
-    envelope = bytearray(_LABEL.pack(transport.job.rank, len(header)) + header[:_ROOM].ljust(_ROOM))
-    contents = [_over(bytearray(header[_ROOM:]))] if len(header) > _ROOM else []
+    envelope = bytearray(
+        _LABEL.pack(transport.job.rank, len(header)) + header[:_HEADER_BYTES].ljust(_HEADER_BYTES)
+    )
+    contents = (
+        [_as_tensor(bytearray(header[_HEADER_BYTES:]))] if len(header) > _HEADER_BYTES else []
+    )
     contents += [t.detach().cpu().resolve_conj().resolve_neg().contiguous() for t in tensors]
     with transport.sending[dst]:
         link, peer = transport.call(dst)
-        works = [link.send([_over(envelope)], peer, _ENVELOPE_TAG)]
+        works = [link.send([_as_tensor(envelope)], peer, _ENVELOPE_TAG)]
         works += [link.send([part], peer, _CONTENT_TAG) for part in contents if part.numel()]
         for work in works:
             work.wait()
@@ -52,12 +56,12 @@ def recv(src: int | None = None) -> tuple[Any, int]:
     if src is not None or transport.job.size == 1:
         src = transport.other_rank("src", src)
     envelope = bytearray(_ENVELOPE_BYTES)
-    transport.await_envelope(_over(envelope), src)
+    transport.await_envelope(_as_tensor(envelope), src)
     sender, length = _LABEL.unpack_from(envelope)
     link, peer = transport.link_to(sender)
-    rest = bytearray(max(0, length - _ROOM))
+    rest = bytearray(max(0, length - _HEADER_BYTES))
     if rest:
-        link.recv([_over(rest)], peer, _CONTENT_TAG).wait()
+        link.recv([_as_tensor(rest)], peer, _CONTENT_TAG).wait()
     outline, kinds = json.loads(envelope[_LABEL.size :] + rest)
     tensors = [
         torch.empty(shape, dtype=getattr(torch, name), device="cpu") for name, shape, _ in kinds
@@ -70,7 +74,7 @@ def recv(src: int | None = None) -> tuple[Any, int]:
     return packing.rebuild(outline, tensors), sender
 
 
-def _over(data: bytearray) -> torch.Tensor:
+def _as_tensor(data: bytearray) -> torch.Tensor:
     return torch.frombuffer(data, dtype=torch.uint8)
 
 

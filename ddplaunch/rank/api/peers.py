@@ -102,11 +102,10 @@ def group(ranks: Iterable[int]) -> dist.ProcessGroup | None:
         request = GroupRequest(
             request.ranks, world.entered.config.node_rank, world.entered.config.gpu_id
         )
+    requests = [GroupRequest._make(fields) for fields in job.gather("group", request)]
     own = None
     # torch numbers groups by counting calls, so every rank has to make each of them.
-    for members, backend in plan_groups(
-        [GroupRequest(*fields) for fields in job.gather("group", request)]
-    ):
+    for members, backend in plan_groups(requests):
         made = dist.new_group(list(members), job.store.timeout, backend)
         if job.rank in members:
             own = made

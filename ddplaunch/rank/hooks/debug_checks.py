@@ -91,19 +91,19 @@ class _Side(NamedTuple):
         return f"rank {self.rank} {self.verb} {self.content} at {self.line}"
 
 
-def _lane(group: dist.ProcessGroup, src: int, dst: int, tag: int) -> str:
+def _channel_key(group: dist.ProcessGroup, src: int, dst: int, tag: int) -> str:
     """Return the store key for a sequence of messages that arrive in order."""
     return f"lane/{group.group_name}/{src}/{dst}/{tag}"
 
 
-def _compare(lane: str, own: _Side) -> None:
+def _compare(channel: str, own: _Side) -> None:
     """Check that both ends of a message agree, before any data can move.
 
     Whichever end comes second compares, so neither has to wait.
     """
     store = peers.find().store
-    key = f"{lane}/{store.add(f'{lane}/{own.verb}', 1)}"
-    first = _Side(*json.loads(store.compare_set(key, "", json.dumps(own))))
+    key = f"{channel}/{store.add(f'{channel}/{own.verb}', 1)}"
+    first = _Side._make(json.loads(store.compare_set(key, "", json.dumps(own))))
     if first != own:
         store.delete_key(key)
     if first.content != own.content:
@@ -118,8 +118,9 @@ def _checked(post: Callable[..., Any], verb: str) -> Callable[..., Any]:
     def checked(group: dist.ProcessGroup, tensors: list[torch.Tensor], peer: int, tag: int) -> Any:
         if dist.is_initialized():
             src, dst = (group.rank(), peer) if verb == "sends" else (peer, group.rank())
-            lane = _lane(group, src, dst, 0 if tensors[0].is_cuda else tag)  # NCCL ignores tags.
-            _compare(lane, _Side.here(verb, tensors[0]))
+            # NCCL ignores tags.
+            channel = _channel_key(group, src, dst, 0 if tensors[0].is_cuda else tag)
+            _compare(channel, _Side.here(verb, tensors[0]))
         return post(group, tensors, peer, tag)
 
     return checked
@@ -133,8 +134,8 @@ class _AnySource:
 
     def __init__(self, group: dist.ProcessGroup, tensors: list[torch.Tensor], tag: int) -> None:
         self._posted: Future[Any] = Future()
-        work = (group, tensors, tag, _Side.here("expects", tensors[0]))
-        in_hidden_thread(lambda: self._post(*work))
+        own = _Side.here("expects", tensors[0])
+        in_hidden_thread(lambda: self._post(group, tensors, tag, own))
 
     def __getattr__(self, name: str) -> Any:
         if error := self._posted.exception():
@@ -149,12 +150,12 @@ class _AnySource:
     ) -> None:
         try:
             store = peers.find().store
-            lanes = [_lane(group, src, group.rank(), tag) for src in range(group.size())]
+            channels = [_channel_key(group, src, group.rank(), tag) for src in range(group.size())]
             start = time.monotonic()
             while (waited_s := time.monotonic() - start) < store.timeout.total_seconds():
                 with _choosing_sender:
-                    if (src := _waiting_sender(store, lanes)) is not None:
-                        _compare(lanes[src], own)
+                    if (src := _waiting_sender(store, channels)) is not None:
+                        _compare(channels[src], own)
                         self._posted.set_result(_torch_recv(group, tensors, src, tag))
                         return
                 time.sleep(min(waited_s, _SLOWEST_POLL_S))
@@ -163,7 +164,11 @@ class _AnySource:
             self._posted.set_exception(error)
 
 
-def _waiting_sender(store: dist.Store, lanes: list[str]) -> int | None:
+def _waiting_sender(store: dist.Store, channels: list[str]) -> int | None:
     """Return the waiting sender that has been served least, or None."""
-    served = sorted((store.add(f"{lane}/expects", 0), src) for src, lane in enumerate(lanes))
-    return next((src for count, src in served if store.add(f"{lanes[src]}/sends", 0) > count), None)
+    served = sorted(
+        (store.add(f"{channel}/expects", 0), src) for src, channel in enumerate(channels)
+    )
+    return next(
+        (src for count, src in served if store.add(f"{channels[src]}/sends", 0) > count), None
+    )

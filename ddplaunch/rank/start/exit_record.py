@@ -50,12 +50,17 @@ def describe(error: BaseException) -> RankExit:
     chain = list(_chain(error, set()))
     lost_peers = [each for each in chain if _is_communication(each)]
     if not lost_peers or isinstance(error, KeyboardInterrupt):
-        return _own(error)
+        return _describe_own_error(error)
     first = lost_peers[-1]
     # A collective in a `finally` block fails too, but the error that led there may be the cause.
     behind = next((each for each in _chain(first, set()) if each not in lost_peers), None)
     return RankExit(
-        *(0, "communication", status, f"raised {_headline(first)}", _detail(error), _frames(first)),
+        rank=0,
+        kind="communication",
+        status=status,
+        summary=f"raised {_headline(first)}",
+        detail=_detail(error),
+        frames=_frames(first),
         timed_out=any(re.search(TIMEOUT_ERROR, _headline(each)) for each in lost_peers),
         pending=describe_handled(behind) if behind else None,
     )
@@ -66,7 +71,7 @@ def describe_handled(error: BaseException) -> RankExit | None:
     return None if isinstance(error, _NO_ERRORS) or not _status(error) else describe(error)
 
 
-def _own(error: BaseException) -> RankExit:
+def _describe_own_error(error: BaseException) -> RankExit:
     frames, detail, cause = _frames(error), "", None
     if isinstance(error, LaunchError):  # torch may stand between the script and a check of ours.
         frames = [frame for frame in frames if "/torch/" not in frame[0]]
