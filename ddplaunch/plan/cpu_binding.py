@@ -8,13 +8,15 @@ from ddplaunch.detect.topology import Cpu, Topology
 
 
 class Bindings(NamedTuple):
+    """The CPUs chosen for a node's ranks, with a warning if the choice is poor."""
+
     cpus: list[tuple[int, ...]]  # for each rank; none for one that stays unbound
     warning: str | None
 
 
 def plan_bindings(mode: str, topology: Topology, gpus: Sequence[Sequence[int]]) -> Bindings:
-    """`gpus` has, for each rank, the visible GPUs of which it gets one: none on the CPU."""
-    homes, problem = _homes(topology, gpus)
+    """Choose each rank's CPUs. `gpus` lists the GPUs that each may get: none on the CPU."""
+    homes, problem = _numa_nodes(topology, gpus)
     chosen: list[tuple[int, ...]] = []
     for rank, home in enumerate(homes):
         cpus = [cpu for cpu in topology.cpus if cpu.node == home]
@@ -33,10 +35,10 @@ def plan_bindings(mode: str, topology: Topology, gpus: Sequence[Sequence[int]]) 
     return Bindings(chosen, problem)
 
 
-def _homes(
+def _numa_nodes(
     topology: Topology, gpus: Sequence[Sequence[int]]
 ) -> tuple[list[int | None], str | None]:
-    """Each rank's NUMA node. Those with no CPUs next to a GPU go where there is most room."""
+    """Choose each rank's NUMA node. One with no CPUs next to a GPU goes where most are free."""
     room = Counter(cpu.node for cpu in topology.cpus)
     near = [{topology.gpu_nodes[gpu] for gpu in candidates} for candidates in gpus]
     homes = [min(nodes) if len(nodes) == 1 and nodes <= room.keys() else None for nodes in near]  # type: ignore[type-var]
@@ -58,7 +60,10 @@ def _grouped(cpus: Sequence[Cpu], key: Callable[[Cpu], int]) -> list[list[Cpu]]:
 
 
 def _share(cpus: Sequence[Cpu], place: int, among: int) -> list[Cpu]:
-    """Whole cores where there are enough, and one more for the first ranks where some remain."""
+    """Return one rank's share of `cpus`, in whole cores where there are enough.
+
+    The first ranks each get one of those that remain.
+    """
     units = _grouped(cpus, lambda cpu: cpu.core)
     if len(units) < among:
         units = [[cpu] for core in units for cpu in core]
@@ -66,4 +71,5 @@ def _share(cpus: Sequence[Cpu], place: int, among: int) -> list[Cpu]:
         return units[place % len(units)]
     size, more = divmod(len(units), among)
     first = place * size + min(place, more)
-    return [cpu for unit in units[first : first + size + (place < more)] for cpu in unit]
+    count = size + 1 if place < more else size
+    return [cpu for unit in units[first : first + count] for cpu in unit]

@@ -15,17 +15,20 @@ from ddplaunch.plan.prepare import Setup
 
 
 class Latecomers:
+    """The lead's means to check and add hosts that come after the rendezvous."""
+
     def __init__(
         self, setup: Setup, members: Sequence[Member], site: Site, stores: dict[str, socket.socket]
     ) -> None:
         self._setup, self._lead, self._site, self._stores = setup, members[0], site, stores
         # A run on one machine uses loopback, until a second machine comes.
         self._on_loopback = list(members) if network.on_one_machine(members) else []
-        self._turn = asyncio.Lock()
+        self._admitting = asyncio.Lock()
 
     async def admit(self, member: Member, link: Link) -> Site:
-        """Returns the site with `member` in it, or raises why it cannot join."""
-        pair = [self._lead, member._replace(node_rank=None)]  # the lead numbers those who come late
+        """Return the site with `member` in it, or raise the reason why it cannot join."""
+        # The lead numbers those who come late.
+        pair = [self._lead, member._replace(node_rank=None)]
         arrivals = Arrivals(self._setup.launch)
         for each in pair:
             arrivals.add(each)
@@ -34,25 +37,27 @@ class Latecomers:
                 f"the run uses {ours}, which the ranks on {member.host} cannot. "
                 "Give it GPUs as the others have, or start all with --backend gloo."
             )
-        async with self._turn:
+        async with self._admitting:
             members = [*(self._on_loopback or pair[:1]), pair[1]]
             if self._on_loopback and network.on_one_machine(members):
                 choice, self._on_loopback = network.choose_on_one_machine(members), members
             else:
                 tested = await self._test(self._candidates(members), pair, link)
                 choice = network.choose(members, tested, strict_address=False)
-                if not self._on_loopback:  # the others keep what their own test gave them
-                    return self._with(members[-1:], choice.settings[-1:])
+                if not self._on_loopback:  # The others keep what their own test gave them.
+                    return self._add_to_site(members[-1:], choice.settings[-1:])
                 self._move_store(choice.address)
-            return self._with(members, choice.settings)
+            return self._add_to_site(members, choice.settings)
 
-    def _with(self, members: Sequence[Member], told: Sequence[network.InterfaceSettings]) -> Site:
+    def _add_to_site(
+        self, members: Sequence[Member], told: Sequence[network.InterfaceSettings]
+    ) -> Site:
         added = {member.token: each for member, each in zip(members, told, strict=True)}
         self._site = self._site._replace(interfaces={**self._site.interfaces, **added})
         return self._site
 
     def _candidates(self, members: Sequence[Member]) -> list[network.Network]:
-        """One host must not move the others to a slower network."""
+        """List the networks to test. One host must not move the others to a slower network."""
         networks = network.candidates(members, None)
         in_use = self._site.interfaces[self._lead.token].interface
         return [each for each in networks if self._on_loopback or each.lead.name == in_use]

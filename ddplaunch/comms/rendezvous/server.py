@@ -1,4 +1,4 @@
-"""The lead's side of the rendezvous: admit the members, and test the networks between them."""
+"""Run the lead's side of the rendezvous: admit the members, and test their networks."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ from ddplaunch.plan.members import Arrivals, Member, disagreement
 from ddplaunch.plan.prepare import Setup
 
 NOTICE_S = 30
-# After an error, so that late members hear it too. A scheduler's tasks are sure to come.
+# The lead stays after an error, to tell late members. A scheduler's tasks are sure to come.
 _LINGER_S, _TASKS_LINGER_S = 5, 30
 
 
@@ -68,6 +68,8 @@ class _NobodyComes(LaunchError):
 
 
 class Server:
+    """The lead's side of one rendezvous."""
+
     def __init__(self, setup: Setup, me: Member, say: Callable[[str], None]) -> None:
         self._launch, self._network, self._env = setup.launch, setup.options.network, setup.env
         self._setup, self._me, self._say = setup, me, say
@@ -86,7 +88,7 @@ class Server:
         self._needed = (
             count.least if count and options.placement.min_nodes and self._admits_late else 0
         )
-        self._seats = setup.launch.size - 1  # whoever finds none has to wait for the meeting
+        self._open_slots = setup.launch.size - 1  # Members beyond this count are admitted late.
         self._last_call: asyncio.TimerHandle | None = None
         self._latecomers: asyncio.Future[Latecomers] = asyncio.Future()
         self._met = Met(
@@ -97,12 +99,12 @@ class Server:
         )
 
     async def run(self, listener: socket.socket | None, own_link: Link) -> Gathered | None:
-        """Tells every member that they have met, or why not. `own_link` leads to the lead's own."""
+        """Tell every member that all have met, or why not. `own_link` leads to the lead itself."""
         own_link.reader_task = asyncio.ensure_future(self._listen(self._me, own_link))
         with contextlib.ExitStack() as cleanup:
             if listener:
-                door = await sockets.serve(listener, self._admit)
-                cleanup.callback(lambda: None if self._latecomers.done() else door.close())
+                server = await sockets.serve(listener, self._admit)
+                cleanup.callback(lambda: None if self._latecomers.done() else server.close())
                 cleanup.callback(asyncio.ensure_future(self._give_notice()).cancel)
                 if self._launch.task and not self._launch.task.on_one_host:
                     cleanup.callback(asyncio.ensure_future(self._publish_address(listener)).cancel)
@@ -125,16 +127,16 @@ class Server:
         while len(self._links) < self._launch.size:
             message = await self._next(gathering=True)
             if not self._needed or len(self._links) < self._needed:
-                if isinstance(message, _LastCall):  # somebody has left since
-                    self._seats, self._last_call = self._launch.size - len(self._links), None
+                if isinstance(message, _LastCall):  # Somebody has left since the timer started.
+                    self._open_slots, self._last_call = self._launch.size - len(self._links), None
             elif isinstance(message, _LastCall):
                 return
             elif not self._last_call:
                 loop = asyncio.get_running_loop()
-                self._last_call = loop.call_later(self._network.last_call, self._call_last)
+                self._last_call = loop.call_later(self._network.last_call, self._end_last_call)
 
-    def _call_last(self) -> None:
-        self._seats = 0
+    def _end_last_call(self) -> None:
+        self._open_slots = 0
         self._inbox.put_nowait((self._me, _LastCall()))
 
     async def _tell_latecomers(self, refusal: Refusal) -> None:
@@ -160,10 +162,10 @@ class Server:
             if not self._launch.in_rank and not member.problem:
                 awaited = self._keepalives[member.token]
                 link.keepalive = await asyncio.wait_for(awaited, sockets.ANSWER_S)
-            if self._seats <= 0 and self._admits_late:
+            if self._open_slots <= 0 and self._admits_late:
                 await self._admit_late(member, link)
             else:
-                self._seats -= 1
+                self._open_slots -= 1
                 await self._listen(member, link)
 
     async def _admit_late(self, member: Member, link: Link) -> None:
@@ -179,7 +181,7 @@ class Server:
 
     def _read_member(self, hello: Hello) -> Member | None:
         ours, theirs = __version__, hello.version
-        if ours == theirs:  # as it is for any two clones between releases
+        if ours == theirs:  # Any two clones between releases have the same version.
             ours += f" (protocol {protocol.VERSION})"
             theirs += f" (protocol {hello.protocol})"
         if ours != theirs:
@@ -212,9 +214,9 @@ class Server:
             case Lost() if gathering and self._needed:
                 del self._links[member.token]
                 self._arrivals.remove(member)
-                self._seats += 1
+                self._open_slots += 1
             case GiveUp() if gathering and 0 < self._needed <= len(self._links):
-                self._call_last()
+                self._end_last_call()
             case Lost():
                 raise LaunchError(
                     f"{member.host} left during the rendezvous. See its log, then start again."
@@ -256,8 +258,8 @@ class Server:
         self._inbox.put_nowait((self._me, _NobodyComes(content["error"])))
 
     async def _settle(self) -> Gathered:
-        members, self._seats = self._arrivals.members, 0
-        plan_ranks(members)  # for its errors, which all members must hear
+        members, self._open_slots = self._arrivals.members, 0
+        plan_ranks(members)  # This is called for its errors, which all members must hear.
         networks: list[network.Network] = []
         if network.on_one_machine(members):
             choice = network.choose_on_one_machine(members)
@@ -265,7 +267,7 @@ class Server:
             choice, networks = await self._choose_network(members)
         if choice.warning:
             self._say(f"warning: {choice.warning}")
-        # Held from now on: a port that was only found free could go to another job.
+        # Hold the port from now on: one that was only found free could go to another job.
         store_socket = sockets.listen_anywhere(
             choice.address, self._network.port_range, self._me.host
         )

@@ -1,4 +1,4 @@
-"""What --debug checks beyond torch's own checks: point-to-point messages, and new_group."""
+"""Check point-to-point messages and new_group under --debug, which torch itself does not."""
 
 import functools
 import inspect
@@ -31,7 +31,7 @@ _torch_log_construction = dist.Logger.set_construction_data_and_log
 @functools.cache
 def install_checks() -> None:
     torch_private.replace_in_distributed("new_group", _checked_new_group(dist.new_group))
-    # On the class, which send, isend and batch_isend_irecv all reach, however they were imported.
+    # Patch the class, which send, isend and batch_isend_irecv reach however they were imported.
     kind: Any = dist.ProcessGroup
     kind.recv_anysource = lambda group, tensors, tag: _AnySource(group, tensors, tag)
     kind.send, kind.recv = _checked(kind.send, "sends"), _checked(kind.recv, "expects")
@@ -39,7 +39,10 @@ def install_checks() -> None:
 
 
 def _log_construction(*arguments: Any) -> None:
-    """DDP's logger takes the wrapper that DETAIL adds for Gloo's own group, and dies of SIGSEGV."""
+    """Log DDP's construction, except under Gloo at the DETAIL level.
+
+    There DDP's logger takes the wrapper that DETAIL adds for Gloo's own group, and dies of SIGSEGV.
+    """
     if dist.get_backend() != "gloo" or dist.get_debug_level() != dist.DebugLevel.DETAIL:
         _torch_log_construction(*arguments)
 
@@ -88,16 +91,19 @@ class _Side(NamedTuple):
         return f"rank {self.rank} {self.verb} {self.content} at {self.line}"
 
 
-def _lane(group: dist.ProcessGroup, src: int, dst: int, tag: int) -> str:
-    """Messages in one lane arrive in order."""
+def _channel_key(group: dist.ProcessGroup, src: int, dst: int, tag: int) -> str:
+    """Return the store key for a sequence of messages that arrive in order."""
     return f"lane/{group.group_name}/{src}/{dst}/{tag}"
 
 
-def _compare(lane: str, own: _Side) -> None:
-    """Whichever end comes second compares, before any data can move. So neither has to wait."""
+def _compare(channel: str, own: _Side) -> None:
+    """Check that both ends of a message agree, before any data can move.
+
+    Whichever end comes second compares, so neither has to wait.
+    """
     store = peers.find().store
-    key = f"{lane}/{store.add(f'{lane}/{own.verb}', 1)}"
-    first = _Side(*json.loads(store.compare_set(key, "", json.dumps(own))))
+    key = f"{channel}/{store.add(f'{channel}/{own.verb}', 1)}"
+    first = _Side._make(json.loads(store.compare_set(key, "", json.dumps(own))))
     if first != own:
         store.delete_key(key)
     if first.content != own.content:
@@ -112,23 +118,24 @@ def _checked(post: Callable[..., Any], verb: str) -> Callable[..., Any]:
     def checked(group: dist.ProcessGroup, tensors: list[torch.Tensor], peer: int, tag: int) -> Any:
         if dist.is_initialized():
             src, dst = (group.rank(), peer) if verb == "sends" else (peer, group.rank())
-            lane = _lane(group, src, dst, 0 if tensors[0].is_cuda else tag)  # NCCL ignores tags
-            _compare(lane, _Side.here(verb, tensors[0]))
+            # NCCL ignores tags.
+            channel = _channel_key(group, src, dst, 0 if tensors[0].is_cuda else tag)
+            _compare(channel, _Side.here(verb, tensors[0]))
         return post(group, tensors, peer, tag)
 
     return checked
 
 
 class _AnySource:
-    """Stands in for the Work of a receive from any rank, while a thread looks for a sender.
+    """A substitute for the Work of a receive from any rank, while a thread finds a sender.
 
     Left to choose one itself, Gloo would abort if that message did not fit.
     """
 
     def __init__(self, group: dist.ProcessGroup, tensors: list[torch.Tensor], tag: int) -> None:
         self._posted: Future[Any] = Future()
-        work = (group, tensors, tag, _Side.here("expects", tensors[0]))
-        in_hidden_thread(lambda: self._post(*work))
+        own = _Side.here("expects", tensors[0])
+        in_hidden_thread(lambda: self._post(group, tensors, tag, own))
 
     def __getattr__(self, name: str) -> Any:
         if error := self._posted.exception():
@@ -143,12 +150,12 @@ class _AnySource:
     ) -> None:
         try:
             store = peers.find().store
-            lanes = [_lane(group, src, group.rank(), tag) for src in range(group.size())]
+            channels = [_channel_key(group, src, group.rank(), tag) for src in range(group.size())]
             start = time.monotonic()
             while (waited_s := time.monotonic() - start) < store.timeout.total_seconds():
                 with _choosing_sender:
-                    if (src := _waiting_sender(store, lanes)) is not None:
-                        _compare(lanes[src], own)
+                    if (src := _waiting_sender(store, channels)) is not None:
+                        _compare(channels[src], own)
                         self._posted.set_result(_torch_recv(group, tensors, src, tag))
                         return
                 time.sleep(min(waited_s, _SLOWEST_POLL_S))
@@ -157,7 +164,11 @@ class _AnySource:
             self._posted.set_exception(error)
 
 
-def _waiting_sender(store: dist.Store, lanes: list[str]) -> int | None:
-    """Of those that wait, the one that has been served least."""
-    served = sorted((store.add(f"{lane}/expects", 0), src) for src, lane in enumerate(lanes))
-    return next((src for count, src in served if store.add(f"{lanes[src]}/sends", 0) > count), None)
+def _waiting_sender(store: dist.Store, channels: list[str]) -> int | None:
+    """Return the waiting sender that has been served least, or None."""
+    served = sorted(
+        (store.add(f"{channel}/expects", 0), src) for src, channel in enumerate(channels)
+    )
+    return next(
+        (src for count, src in served if store.add(f"{channels[src]}/sends", 0) > count), None
+    )
