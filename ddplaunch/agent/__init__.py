@@ -1,4 +1,4 @@
-"""This package runs one node's ranks, and has the job's last word.
+"""This package runs one node's ranks, and reports how the job ended.
 
 It may import `lead`, `comms` and all below `comms`.
 """

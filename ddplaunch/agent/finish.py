@@ -1,4 +1,4 @@
-"""The job's last word: its report, a requeue if the script asked for one, and the log's end."""
+"""This module ends a job: it reports the result, requeues if that is due, and flushes the log."""
 
 import asyncio
 import math
@@ -25,6 +25,8 @@ _TICK_S = 0.1
 
 
 class Finish:
+    """The last steps of a launch, which an agent and the outer launcher share."""
+
     def __init__(
         self,
         console: Console,
@@ -34,14 +36,14 @@ class Finish:
         log_dir: str | None,
         observer: Observer,
     ) -> None:
-        """Made as the launch begins, which it tells the observer."""
+        """Tell the observer that the launch has begun, and keep what its end will need."""
         self._console, self._signals = console, signals
         self._allocation, self._recovery, self._log_dir = allocation, recovery, log_dir
         self.observer = observer
         self.observer.began(console.say)
 
     def report_paths(self, folder: Path | None = None) -> list[Path]:
-        """In --log-dir, else in `folder`."""
+        """Return the paths for the JSON report, which are in --log-dir, or else in `folder`."""
         pattern, allocation = self._log_dir, self._allocation
         if not pattern:
             return [folder / "report.json"] if folder else []
@@ -74,7 +76,7 @@ class Finish:
         return result._replace(status=0)
 
     async def drain(self, result: RunResult) -> RunResult:
-        """Wait for the log's reader, as python would. Only a signal sets that a deadline."""
+        """Wait for the log's reader, as python would. There is a deadline only after a signal."""
         signals, console = self._signals, self._console
         stops, give_up_at = 0, math.inf
         while not await console.flush(_TICK_S):

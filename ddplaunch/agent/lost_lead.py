@@ -1,4 +1,4 @@
-"""What an agent does when it loses the lead. It may be this node that was cut off."""
+"""This module handles an agent's loss of the lead, which may mean that this node was cut off."""
 
 import asyncio
 import os
@@ -20,12 +20,13 @@ _TICK_S, _POLL_S = 0.1, 5
 
 
 async def fence(attempt: NodeAttempt, supervisor: Supervisor) -> None:
-    """With no grace at all: the lead is about to start these ranks on another node."""
+    """Kill the ranks at once, because the lead is about to start them on another node."""
     attempt.stop(False, 0)
     await in_thread(lambda: supervisor.end_leftovers(lambda pid: False))
 
 
 async def stop_ranks(attempt: NodeAttempt, signals: Signals, shutdown_s: float) -> None:
+    """Stop the ranks without the lead's orders, and wait for them. Ctrl-C kills them at once."""
     attempt.stop(signal.SIGTERM not in signals.seen, shutdown_s)
     stops, give_up_at = len(signals.stops), time.monotonic() + shutdown_s + REAP_S
     while not attempt.done.done() and time.monotonic() < give_up_at:
@@ -35,7 +36,7 @@ async def stop_ranks(attempt: NodeAttempt, signals: Signals, shutdown_s: float) 
 
 
 class LeadLossReporter:
-    """The node that speaks for a lead that has fallen silent, where all share one log."""
+    """The node that reports in place of a silent lead, where all nodes share one log."""
 
     def __init__(self, setup: Setup, signals: Signals, lead_host: str) -> None:
         self._host, self._allocation = setup.host, setup.launch.allocation
@@ -47,14 +48,17 @@ class LeadLossReporter:
         await self._pause(_LEAD_TIME_S)
 
     async def is_sure(self) -> bool:
-        """A run that has gone on without this node has taken it out of the job."""
+        """Tell whether the lead is really lost. If it were not, it would have dropped this node."""
         job = self._allocation.job
         return await in_thread(
             lambda: job.job_has_node(self._host) or job.has_lost(self._lead_host)
         )
 
     async def take_over(self, report: str, progressed: bool) -> None:
-        """If the job's script and its srun went with the lead, nobody else writes to the log."""
+        """Write the report and end the job, if the batch script was lost with the lead.
+
+        Its srun is gone too in that case, so nobody else writes to the log.
+        """
         job = self._allocation.job
         self._log = await in_thread(lambda: job.log_of_lost_script(self._lead_host))
         if not self._log:

@@ -1,4 +1,7 @@
-"""One agent, from the rendezvous to the job's end. It obeys the lead, which may be itself."""
+"""This module runs one agent, from the rendezvous to the job's end.
+
+The agent obeys the lead, which may be in the same process.
+"""
 
 import asyncio
 import signal
@@ -42,17 +45,17 @@ _REJOIN_S = 60  # unless --join-timeout is given
 
 
 def run_agent(plan: NodePlan, preloader: Preloader, observer: Observer) -> RunResult:
-    allow_many_files()  # the preloader has started, so the ranks keep the original limit
+    allow_many_files()  # The preloader has started, so the ranks keep the original limit.
     return asyncio.run(_Agent(plan, preloader, observer).run())
 
 
 def spread_error(setup: Setup, observer: Observer) -> RunResult:
-    """This member cannot run. Tell the others, so that they do not wait for it."""
+    """Tell the other members that this one cannot run, so that they do not wait for it."""
     return asyncio.run(_Member(setup, observer).spread_error())
 
 
 class _Member:
-    """The part of an agent that takes signals, meets the others and has a last word."""
+    """The part of an agent that takes signals, joins the rendezvous and reports the result."""
 
     def __init__(self, setup: Setup, observer: Observer) -> None:
         self._setup, self._console = setup, Console(setup.env, setup.launch.writer)
@@ -69,7 +72,7 @@ class _Member:
         assert problem
         result = RunResult.of_error(problem)
         with self._signals:
-            if not shares_log:  # somebody is watching this host's own terminal
+            if not shares_log:  # Somebody is watching this host's own terminal.
                 await self._finish.conclude(result)
             shared = await self._meet()
             if shares_log and isinstance(shared, RunResult):
@@ -114,7 +117,7 @@ class _Agent(_Member):
         super().__init__(plan.setup, observer)
         self._plan, self._preloader = plan, preloader
         self._attempt: NodeAttempt | None = None
-        self._assignment: Assignment | None = None  # its last, which has no ranks while it waits
+        self._assignment: Assignment | None = None  # the latest one; it has no ranks on a spare
         self._stores: dict[str, socket.socket] = {}
         self._driver: Driver | None = None
         self._told_unheeded = self._progressed_before = False
@@ -132,7 +135,8 @@ class _Agent(_Member):
     async def _take_part(self) -> RunResult:
         job_id, mark = self._setup.launch.allocation.job_id, self._setup.env.get(OUTER_VARIABLE, "")
         self._supervisor.control_socket = await control.serve(job_id, mark, self._answer)
-        if mark and not self._setup.launch.task:  # a container's runtime may outlive our shell
+        # A container's runtime may outlive the outer launcher.
+        if mark and not self._setup.launch.task:
             self._console.when_reader_leaves(lambda: self._signals.take(signal.SIGHUP))
         meeting = await self._meet()
         if isinstance(meeting, RunResult):
@@ -170,7 +174,7 @@ class _Agent(_Member):
             result = await self._obey(link)
         except LinkLost as lost:
             result = await self._outlive_lead(met, lost.silent)
-            await link.give_up()  # the lead may have heard us again, just too late
+            await link.give_up()  # The lead may have heard us again, just too late.
             if launch.shares_log:
                 return await self._speak_for_lead(result, met, lost.silent)
             if lost.silent and met.readmits and not self._signals.stops:
@@ -202,13 +206,13 @@ class _Agent(_Member):
     async def _speak_for_lead(
         self, result: RunResult, met: protocol.Met, silent: bool
     ) -> RunResult:
-        """Where all share one log, one node does."""
+        """Report the lead's loss, if this is the one node that is to do so in a shared log."""
         setup, allocation = self._setup, self._setup.launch.allocation
         if self._assignment and not self._assignment.reports_lost_lead:
             return result
         reporter = lost_lead.LeadLossReporter(setup, self._signals, met.lead_host)
         may_be_replaced = silent and met.fences and bool(allocation.job_id)
-        # Only a shell, which hears the lead too, can tell that a silent one is really gone.
+        # Only an outer launcher, which hears the lead too, can tell that a silent one is gone.
         is_heard = self._console.is_read_by_us or not silent
         facts = RequeueFacts(
             setup.options.recovery.requeue_on, "lost node", signals=self._signals.stops
@@ -279,7 +283,10 @@ class _Agent(_Member):
         link.send(protocol.Loaded())
 
     async def _take_unheeded(self, number: int) -> None:
-        """A site may send the job's warning signal in place of pre-emption's TERM."""
+        """Stop the job if an unhandled warning signal means pre-emption, or else warn of it.
+
+        A site may send the job's warning signal in place of pre-emption's TERM.
+        """
         allocation, options = self._setup.launch.allocation, self._setup.options
         if await in_thread(allocation.job.is_preempted):
             self._signals.take(signal.SIGTERM)
@@ -296,7 +303,7 @@ class _Agent(_Member):
         link.send(protocol.StoreDropped(attempt))
 
     async def _answer(self, request: object, pid: int) -> object:
-        """For the control socket."""
+        """Answer a request that has come through the control socket."""
         match request:
             case protocol.DescribeStacks() | protocol.DescribeFullStacks() if self._driver:
                 full = isinstance(request, protocol.DescribeFullStacks)

@@ -1,4 +1,4 @@
-"""One attempt, on one node. It owns its ranks and its timers, and is thrown away with them."""
+"""This module runs one attempt on one node."""
 
 import asyncio
 import math
@@ -27,19 +27,21 @@ from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig, plan_configs
 from ddplaunch.report.result import CutOff
 
 _OWN_COPY_S = 0.3  # for a scheduler's own copy of a signal to arrive, so that ranks get just one
-_LEFTOVER_S = 0.3  # multiprocessing's helpers free shared memory once their rank is gone
+_LEFTOVER_S = 0.3  # for multiprocessing's helpers to free shared memory after their rank ends
 _NOTICE_S = _FLUSH_S = 1
 _COMMAND_LENGTH = 100
 
 
 class NodeAttempt:
+    """One node's part of an attempt. It owns its ranks and timers, and is thrown away with them."""
+
     def __init__(
         self,
         start: protocol.Start,
         supervisor: Supervisor,
         send: Callable[[protocol.AttemptNews], None],
     ) -> None:
-        """Runs the ranks. It tells the lead how each ends, and when nothing is left."""
+        """Start the ranks. `send` tells the lead how each one ends, and when nothing is left."""
         self.number, self.assignment, self.started_at = start.attempt, start.assignment, time.time()
         self.cut_off: list[CutOff] = []
         self._supervisor, self._send, self._console = supervisor, send, supervisor.console
@@ -55,7 +57,7 @@ class NodeAttempt:
         supervisor.on_rank, supervisor.on_death = self._on_rank, self._on_helper_death
         self.done = asyncio.ensure_future(self._run())
 
-    # The lead's orders
+    # These methods carry out the lead's orders.
 
     def send_stacks(self, order: protocol.SendStacks) -> None:
         async def look(rank: Rank) -> protocol.RankStack:
@@ -101,10 +103,11 @@ class NodeAttempt:
         return self._progress.has_trained or not self._setup.options.recovery.watch
 
     def ignores(self, number: int) -> bool:
+        """Tell whether every rank ignores this signal, and no process listens for it."""
         pids = [rank.pid for rank in self._ranks.values() if rank.pid]
         return not self._listeners and all(disposition(pid, number) == "ignored" for pid in pids)
 
-    # Its course
+    # These methods take the attempt from its start to its end.
 
     def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Future[None]":
         task = asyncio.ensure_future(work)
@@ -115,7 +118,7 @@ class NodeAttempt:
     async def _run(self) -> None:
         try:
             await self._start_ranks()
-        except (OSError, RuntimeError) as error:  # no more files, terminals or threads
+        except (OSError, RuntimeError) as error:  # Files, terminals or threads have run out.
             self._fail(f"its agent could not start every rank ({error}); see `ulimit -a`")
         self._all_started = True
         is_program = self._plan.entry.kind == "program"
@@ -135,11 +138,11 @@ class NodeAttempt:
         try:
             if self._ranks:
                 await self._end_leftovers()
-        except OSError as error:  # the lead must hear that we are done all the same
+        except OSError as error:  # The lead must still hear that we are done.
             self._console.say(f"warning: cannot look for leftovers on {self._setup.host}: {error}")
         for rank in self._ranks.values():
             rank.output.close()
-        await self._console.flush(_FLUSH_S)  # so that the report comes after it
+        await self._console.flush(_FLUSH_S)  # The report must come after the ranks' output.
         self._send(protocol.Done(self.number, self.cut_off))
 
     async def _start_ranks(self) -> None:
@@ -159,7 +162,7 @@ class NodeAttempt:
             if not self._ranks:
                 supervisor.start_store()
             self._start_rank(config, device)
-            await asyncio.sleep(0)  # the preloader's answers must not back up
+            await asyncio.sleep(0)  # The preloader's answers must not back up.
 
     def _start_rank(self, config: RankConfig, device: RankDevice) -> None:
         setup, file = self._setup, None
@@ -179,7 +182,7 @@ class NodeAttempt:
             os.close(descriptor)
 
     async def _relay(self, number: int) -> None:
-        """The preloader passes a signal on only if it did not get it too, as in a whole step."""
+        """Pass a signal on through the preloader, which drops it if the whole step got it too."""
         await asyncio.sleep(
             _OWN_COPY_S if self._setup.launch.allocation.signals_every_process else 0
         )
@@ -194,7 +197,10 @@ class NodeAttempt:
         await stop_rank(rank, term, self._supervisor.warned, lambda: self._kill_at, culprit_is_gone)
 
     async def _end_leftovers(self) -> None:
-        """What the ranks have started may be at work too, such as a last copy of a checkpoint."""
+        """End the processes that the ranks left running.
+
+        They get some time first, since they may be at work, as on a last copy of a checkpoint.
+        """
         shutdown_s, began = self._setup.options.recovery.shutdown_timeout, time.monotonic()
         returned = all(rank.exit and rank.exit.kind == "returned" for rank in self._ranks.values())
         wraps_python = self._plan.entry.kind == "program"
@@ -215,13 +221,13 @@ class NodeAttempt:
             )
         for command in await ending:
             is_fork = WORKER_MODULE in command
-            if returned or not is_fork:  # a dead rank's DataLoader workers are no news
+            if returned or not is_fork:  # A dead rank's DataLoader workers are not worth a report.
                 text = self._plan.entry.target if is_fork else shlex.join(command)
                 text = " ".join(text.split())[:_COMMAND_LENGTH]
                 why = f"it still ran {time.monotonic() - began:.1f} s after the ranks had ended"
                 self.cut_off.append(CutOff(self._setup.host, [], why, text))
 
-    # What happens below it
+    # These methods handle news from the ranks and the helpers.
 
     def _on_news(self, rank: Rank, news: object) -> None:
         match news:
@@ -247,7 +253,10 @@ class NodeAttempt:
             self._bound_teardown()
 
     def _bound_teardown(self) -> None:
-        """Under NCCL a rank's teardown waits for its node's others, so it counts from the last."""
+        """Start the time limit on teardown once the node's last rank has reached it.
+
+        Under NCCL, a rank's teardown waits for the other ranks of its node.
+        """
         if (
             not self._teardown
             and self._all_started
@@ -263,7 +272,7 @@ class NodeAttempt:
             rank.kill(f"its teardown took over {limit_s:g} s (--shutdown-timeout)")
 
     def _on_helper_death(self, helper: str) -> None:
-        # A preloader that has nothing left to do takes nothing with it, unless the store.
+        # After the attempt, a helper's death matters only on the node that has the store.
         if not self.done.done() or self._supervisor.store_socket:
             self._fail(f"its {helper} died")
         if not self._supervisor.alive:

@@ -1,4 +1,4 @@
-"""All that an agent knows before the rendezvous."""
+"""This module holds what an agent knows before the rendezvous."""
 
 import os
 from pathlib import Path
@@ -14,6 +14,8 @@ from ddplaunch.plan.start import StartPlan
 
 
 class NodePlan(NamedTuple):
+    """One node's setup, the program that its ranks run, and the way in which they start."""
+
     setup: Setup
     entry: Entry
     start: StartPlan
@@ -27,12 +29,12 @@ class NodePlan(NamedTuple):
         return start_preloader(order, self.start.preload, env)
 
     def log_folder(self, assignment: Assignment) -> Path | None:
+        """Return the folder for the ranks' log files, or None if there are to be none."""
         options = self.setup.options
         if options.logging.log_dir:
             return Path(self.setup.launch.allocation.log_folder(options.logging.log_dir))
-        if any(
-            (*options.logging.tee.values(), *options.logging.redirects.values())
-        ):  # as torchrun does
+        if any((*options.logging.tee.values(), *options.logging.redirects.values())):
+            # torchrun also uses a temporary folder for these.
             name = f"ddplaunch-{os.getuid()}-{assignment.launch_id.replace('/', '_')}"
             return Path(self.setup.env.get("TMPDIR", "/tmp"), name)
         return None

@@ -1,4 +1,4 @@
-"""Move one process's output to the console and to its files, in whole lines."""
+"""This module moves one process's output to the console and to its files, in whole lines."""
 
 import asyncio
 import fcntl
@@ -16,16 +16,16 @@ from ddplaunch.comms.sink import Sink
 from ddplaunch.plan.rank_config import RankConfig
 
 _READ_BYTES = 1 << 16
-_LONGEST_LINE_BYTES = 4 << 20  # a longer one is passed on in parts, to bound our memory
+_LONGEST_LINE_BYTES = 4 << 20  # A longer line is passed on in parts, to bound our memory.
 _TAIL_BYTES = 16 << 10
 _PROMPT_S = 0.5
 # torch looks up the name of each end of a store's connection, and warns where there is none.
 _NAME_WARNING = re.compile(rb"\[W[^]\n]*\] \[c10d\] The hostname of the client socket cannot.*\n")
-_READS_TO_CATCH_UP = 32  # more than a pipe holds, and yet an end if something keeps writing
+_READS_TO_CATCH_UP = 32  # This empties a pipe, but still ends if something keeps writing.
 
 
 class Route(NamedTuple):
-    """Where one of a process's streams goes."""
+    """The destinations of one of a process's output streams."""
 
     shown: bool = True
     tag: bytes = b""
@@ -51,12 +51,12 @@ def plan_routes(config: RankConfig, logging: Logging, role: str) -> dict[int, Ro
 
 
 class Output:
-    """A log that backs up holds up the process, as under python, but never the agent."""
+    """One process's output. A slow log holds up the process, as under python, but not the agent."""
 
     def __init__(self, console: Console, file: Sink | None = None, alone: bool = False) -> None:
-        """A process that is `alone` has no lines to keep apart, so its prompts show at once."""
+        """Set up the output. If the process is `alone`, unfinished lines are shown at once."""
         self._console, self._file, self._alone = console, file, alone
-        self._tail = b""  # of standard error
+        self._tail = b""  # the end of standard error
         self.bytes_read = 0
         self._streams: list[_Stream] = []
 
@@ -90,7 +90,7 @@ class Output:
             self._file.put(text.encode(errors="backslashreplace") + b"\n")
 
     def last_words(self) -> str:
-        """The end of what it has written to standard error, up to this moment."""
+        """Return the end of what the process has written to standard error so far."""
         for stream in self._streams:
             stream.catch_up()
         return self._tail.decode(errors="replace")
@@ -142,7 +142,7 @@ class _Stream:
     def _on_readable(self) -> None:
         self._read()
         if any(sink.reader_left for sink in self._sinks):
-            self.close()  # which tells the process, as it would under python
+            self.close()  # The process then gets a broken pipe, as it would under python.
         elif not self._closed and any(
             s.waiting_bytes > self._console.room_bytes for s in self._sinks
         ):
@@ -155,12 +155,12 @@ class _Stream:
         self._loop.add_reader(self._reader, self._on_readable)
 
     def _read(self) -> bool:
-        """False if there is nothing just now."""
+        """Read once and pass the data on. Return False if there was nothing to read."""
         try:
             data = os.read(self._reader, _READ_BYTES)
         except BlockingIOError:
             return False
-        except OSError:  # how a terminal says that its other end is closed
+        except OSError:  # This is how a terminal says that its other end is closed.
             data = b""
         if not data:
             self.close()
@@ -196,7 +196,7 @@ def _tagged(data: bytes, tag: bytes, at_line_start: bool) -> bytes:
 
 
 def _open_terminal(like: int) -> tuple[int, int]:
-    """A terminal of the same size, so that colours and progress bars stay on."""
+    """Open a terminal of the same size as `like`, so that colours and progress bars stay on."""
     reader, writer = os.openpty()
     tty.setraw(writer)
     fcntl.ioctl(writer, termios.TIOCSWINSZ, fcntl.ioctl(like, termios.TIOCGWINSZ, bytes(8)))

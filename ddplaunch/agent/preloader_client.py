@@ -1,4 +1,4 @@
-"""Start the preloader and give it orders. This comes first, so it imports little."""
+"""This module starts the preloader and gives it orders. It loads first, so it imports little."""
 
 import os
 import signal
@@ -15,6 +15,8 @@ from ddplaunch.plan.start import Preload
 
 
 class Preloader(NamedTuple):
+    """The agent's handle on the process that imports packages once and then starts the ranks."""
+
     pid: int
     channel: socket.socket
     output: int  # the reading end of its own stdout and stderr

@@ -1,4 +1,4 @@
-"""Tell the lead that this node's ranks move on: at once after a pause, else twice a second."""
+"""This module reports a node's progress to the lead: at once after a pause, else twice a second."""
 
 import asyncio
 import re
@@ -12,10 +12,12 @@ from ddplaunch.base.debug import ignoring
 from ddplaunch.comms import protocol
 
 _TICK_S = 0.5
-_SAVE_BYTES = 64 << 10  # in one tick; less is a log, unless the rank stands in a save
+_SAVE_BYTES = 64 << 10  # in one tick; less counts as logging, unless the rank is saving
 
 
 class NodeProgress:
+    """The progress that one node's ranks have made since the lead was last told."""
+
     def __init__(self, attempt: int, send: Callable[[protocol.Progress], None]) -> None:
         self._attempt, self._send = attempt, send
         self.has_trained = self._trained = self._wrote = False
@@ -34,7 +36,7 @@ class NodeProgress:
             self._tell()
 
     async def watch(self, ranks: Collection[Rank], output_counts: bool) -> None:
-        """From here, since a rank that is writing may hold the interpreter lock."""
+        """Count the ranks' writes from outside, as a writing rank may hold the interpreter lock."""
         while True:
             await asyncio.sleep(_TICK_S)
             for rank in ranks:

@@ -1,4 +1,4 @@
-"""How one rank ended, where it has not said so itself, or has not said all."""
+"""This module works out how a rank ended, where the rank has not reported that in full."""
 
 import re
 import signal
@@ -27,7 +27,7 @@ def _last_lines(stderr_tail: str) -> str:
 
 
 def in_light_of_output(exit: RankExit, stderr_tail: str) -> RankExit:
-    """A bare status says little, but the last exception that was printed may show a victim."""
+    """Turn a bare exit status into a communication error, if the last exception printed is one."""
     if exit.kind != "exit" or exit.pending:
         return exit
     last_lines = _last_lines(stderr_tail)
@@ -43,7 +43,10 @@ def in_light_of_output(exit: RankExit, stderr_tail: str) -> RankExit:
 
 
 def nccl_victim(stack: RankStack, stderr_tail: str) -> RankExit | None:
-    """NCCL's calls return at once, so a rank may wait at any line. Its watchdog knows better."""
+    """Return a communication error if NCCL's watchdog has reported one for this rank.
+
+    The stack cannot show this: NCCL's calls return at once, so a rank may wait at any line.
+    """
     if not (watchdog := _WATCHDOG.search(stderr_tail)):
         return None
     summary, frames = "was reported by NCCL's watchdog", without_ours(stack.frames)
@@ -61,7 +64,7 @@ def nccl_victim(stack: RankStack, stderr_tail: str) -> RankExit | None:
 def exit_of_code(
     rank: int, code: int, dump: str, stderr_tail: str, out_of_memory: bool
 ) -> RankExit:
-    """For a rank that left without a word. A negative `code` is a signal's number."""
+    """Describe the exit of a rank that reported none. A negative `code` is a signal's number."""
     if code == 0:
         return RankExit(rank, "returned")
     if code > 0:

@@ -1,4 +1,4 @@
-"""One rank's process, as its agent sees it: hear it, look at it, end it."""
+"""This module lets an agent hear from one rank's process, get its stack and end it."""
 
 import asyncio
 import os
@@ -31,7 +31,7 @@ def _oom_kills() -> int:
 
 
 class _Pipe:
-    """Collects what a rank writes. `drain` takes in whatever is there right now."""
+    """A pipe that collects what a rank writes. `drain` reads whatever is there right now."""
 
     def __init__(self, on_data: Callable[[bytes], None]) -> None:
         self._reader, self.writer = os.pipe()
@@ -52,7 +52,11 @@ class _Pipe:
 
 
 class Rank:
-    """It gives `on_news` its RankExit once, or twice if it returned and then did not end well."""
+    """One rank's process, as its agent sees it.
+
+    It gives `on_news` its RankExit once, or twice if the script returned and the process then
+    failed.
+    """
 
     def __init__(
         self,
@@ -82,7 +86,7 @@ class Rank:
 
     @property
     def is_busy(self) -> bool:
-        """Whether the script, its threads or its exit handlers may still run."""
+        """Tell whether the script, its threads or its exit handlers may still run."""
         return not self.exited.is_set() and not self._leaving
 
     @property
@@ -102,13 +106,14 @@ class Rank:
             self.end(number)
 
     def end(self, number: int | None) -> None:
-        """A death from now on is our doing, and never counts as a cause."""
+        """Send the signal, if any. From now on the rank's death is our doing, and never a cause."""
         self._ended_by_us = True
         if number and self.pid:
             with ignoring(ProcessLookupError, PermissionError):
-                # KILL spares its children for the sweep, since some of them free shared memory.
+                # KILL spares the children until later, since some of them free shared memory.
                 (os.kill if number == signal.SIGKILL else os.killpg)(self.pid, number)
-                os.killpg(self.pid, signal.SIGCONT)  # a stopped process would not act on it
+                # A stopped process would not act on the signal.
+                os.killpg(self.pid, signal.SIGCONT)
         elif number:
             self._unsent_signals.append(number)
 
@@ -141,7 +146,10 @@ class Rank:
         return stack._replace(handling=victim or stack.handling)
 
     async def _dump_stack(self, answer: "asyncio.Future[RankStack]") -> protocol.Frames:
-        """Have faulthandler answer. Only our thread is signalled, so no call is cut short."""
+        """Get the stack from faulthandler, signalling only the monitor thread to spare others.
+
+        A signal to another thread could cut one of the script's calls short.
+        """
         self._dump = b""
         with ignoring(ProcessLookupError):
             if self.is_busy and self._watch_thread:
@@ -183,7 +191,7 @@ class Rank:
 
     def _take_exit(self, exit: RankExit) -> None:
         self.reported_exit = True
-        if self.exit is None and self._ended_by_us:  # its answer to our TERM is not a cause
+        if self.exit is None and self._ended_by_us:  # Its answer to our TERM is not a cause.
             self._conclude(RankExit(self.number, "stopped"))
         elif self.exit is None:
             self._conclude(in_light_of_output(self._signed(exit), self.output.last_words()))
@@ -217,6 +225,7 @@ class Rank:
 
 
 async def with_worker(stack: RankStack, pid: int | None) -> RankStack:
+    """Add a busy DataLoader worker's frames to the stack of a rank that waits for data."""
     files = [frame[0] for frame in stack.frames]
     if not pid or not any(file.endswith("/utils/data/dataloader.py") for file in files):
         return stack

@@ -1,4 +1,4 @@
-"""Whether a step's other tasks on this node run ddplaunch too."""
+"""This module finds out whether a step's other tasks on this node run ddplaunch too."""
 
 import os
 import socket
@@ -8,7 +8,7 @@ import zlib
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.plan.shape import Launch
 
-_LATE_S = 3  # they start together, and share the node's file cache
+_LATE_S = 3  # This is enough, as the tasks start together and share the node's file cache.
 _held: list[socket.socket] = []
 
 
@@ -18,7 +18,7 @@ def _name(launch: Launch, local_rank: int) -> str:
 
 
 def claim_task(launch: Launch) -> None:
-    """Two launches at once from one task would share an identity, and could swap members."""
+    """Claim this task for one launch, since two would share an identity and could swap members."""
     if not launch.task or launch.size == 1:
         return
     _held.append(claim := socket.socket(socket.AF_UNIX))
@@ -32,7 +32,7 @@ def claim_task(launch: Launch) -> None:
 
 
 def any_come(launch: Launch) -> bool:
-    """Asked by a node's first task."""
+    """Tell a node's first task whether the second one runs ddplaunch too, waiting briefly."""
     give_up_at = time.monotonic() + _LATE_S
     while time.monotonic() < give_up_at:
         with socket.socket(socket.AF_UNIX) as visitor:

@@ -1,4 +1,4 @@
-"""The signals that a shell or an agent gets, taken on its event loop."""
+"""This module receives the signals of an outer launcher or an agent on its event loop."""
 
 import asyncio
 import signal
@@ -8,8 +8,10 @@ from ddplaunch.base.processes import RELAYED_SIGNALS, WARNING_SIGNALS, handled_s
 
 
 class Signals:
+    """A context in which signals are recorded and handed to a callback."""
+
     def __init__(self, on_signal: Callable[[int, bool], None]) -> None:
-        """`on_signal` is given the number, and whether that signal has come before."""
+        """Keep `on_signal`, which is given the number and whether that signal has come before."""
         self.seen: list[int] = []
         self._on_signal = on_signal
 
@@ -20,7 +22,7 @@ class Signals:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number in RELAYED_SIGNALS:  # a late signal must not replace the job's status
+        for number in RELAYED_SIGNALS:  # A late signal must not replace the job's status.
             asyncio.get_running_loop().remove_signal_handler(number)
             signal.signal(number, signal.SIG_IGN)
 
@@ -31,5 +33,5 @@ class Signals:
 
     @property
     def stops(self) -> list[int]:
-        """Those that are more than a warning."""
+        """Return the signals seen so far that ask for a stop, leaving out the warnings."""
         return [number for number in self.seen if number not in WARNING_SIGNALS]

@@ -1,4 +1,4 @@
-"""The helpers under one agent: the preloader, which outlasts attempts, and the store."""
+"""This module looks after an agent's helper processes: the preloader and the store."""
 
 import asyncio
 import os
@@ -18,6 +18,8 @@ from ddplaunch.plan.start import Preload
 
 
 class Supervisor:
+    """The owner of one agent's preloader, which outlasts attempts, and of each attempt's store."""
+
     def __init__(self, plan: NodePlan, preloader: Preloader, console: Console) -> None:
         self.plan, self.console = plan, console
         self.warned = False  # a warning has come, which ranks may listen for only later
@@ -38,7 +40,7 @@ class Supervisor:
     def _adopt(self, preloader: Preloader) -> None:
         self._preloader, self._decoder = preloader, wire.Decoder()
         self.alive = True
-        self.loaded = asyncio.Event()  # or dead
+        self.loaded = asyncio.Event()  # set when the preloader has loaded or died
         self._output.follow(preloader.output, 2, Route())
         asyncio.get_running_loop().add_reader(preloader.channel, self._read_answers)
 
@@ -65,7 +67,7 @@ class Supervisor:
         await self._store_gone.wait()
 
     def end_leftovers(self, may_live: Callable[[int], bool]) -> list[list[str]]:
-        """Blocks until the helpers alone are left. Returns the commands that it had to kill."""
+        """Block until only the helpers are left, and return the commands that had to be killed."""
         if self.alive:
             return end_descendants(self._preloader.pid, lambda p: p == self._store_pid, may_live)
         # Its orphans are ours now. Our session holds what a shell started before `exec`.
@@ -77,7 +79,7 @@ class Supervisor:
         loop.remove_reader(self._preloader.channel)
         if not ranks_are_gone:
             self.end_leftovers(lambda pid: False)
-        self._kill_store()  # both at once: each takes a while to give up its memory
+        self._kill_store()  # Both are killed at once, as each takes a while to give up its memory.
         self._preloader.kill()
         with ignoring(ChildProcessError):
             if self._store_pid:
@@ -90,8 +92,8 @@ class Supervisor:
                 os.kill(self._store_pid, signal.SIGKILL)
 
     def _resume_preloader(self) -> None:
-        """If it were left stopped, no rank's end would be heard of."""
-        with ignoring(ProcessLookupError):  # this call may have waited until after close
+        """Continue the preloader in case it was stopped, or no rank's end would be reported."""
+        with ignoring(ProcessLookupError):  # This call may have waited until after `close`.
             os.kill(self._preloader.pid, signal.SIGCONT)
 
     def _warn_of(self, done: Preload) -> None:
@@ -112,7 +114,7 @@ class Supervisor:
             data = self._preloader.channel.recv(1 << 16)
         if not data:
             asyncio.get_running_loop().remove_reader(self._preloader.channel)
-            self.alive, self._store_pid = False, None  # its children die with it
+            self.alive, self._store_pid = False, None  # Its children die with it.
             self.loaded.set()
             self._store_gone.set()
             self.on_death("preloader")

@@ -1,4 +1,4 @@
-"""Carry out a launch, in whichever shape it has."""
+"""This module carries out a launch, as a rank, an agent or the outer launcher."""
 
 import os
 import signal
@@ -51,8 +51,8 @@ def launch(
     env: Mapping[str, str],
     observer: Observer,
 ) -> RunResult:
-    """`arguments` are for the agents of a step; `flags` are the same, parsed."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, no status would be known
+    """Run the job. `arguments` are passed on to any agents, and `flags` are the same, parsed."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, no status would be known.
     allocation = schedulers.detect(env)
     plan = plan_launch(options, env, allocation)
     if plan.given:
@@ -62,9 +62,8 @@ def launch(
     # Warnings wait for our handlers. Other signals must end us while a file server hangs.
     signal.pthread_sigmask(signal.SIG_BLOCK, WARNING_SIGNALS)
     if (plan := where_starter_is_missing(plan, options.placement)).shape == "shell":
-        if not (
-            options.placement.srun_args or options.placement.run_in
-        ):  # else it may exist only in the container
+        if not (options.placement.srun_args or options.placement.run_in):
+            # Otherwise the script may exist only in the container.
             check_exists(entry, env)
         return _start_agents(plan, options, arguments, env, observer)
     if may_be_only_task(plan, options.placement):
@@ -73,9 +72,9 @@ def launch(
 
 
 def through_python_exec(entry: Entry, startup: Startup, env: Mapping[str, str]) -> Entry:
-    """torchrun's PYTHON_EXEC replaces python. That one may lack ddplaunch, so it is a program."""
+    """Apply torchrun's PYTHON_EXEC. That python may lack ddplaunch, so it runs as a program."""
     python = env.get("PYTHON_EXEC", sys.executable)
-    is_ours_alone = entry.function or startup.init == "always"  # torchrun has neither
+    is_ours_alone = entry.function or startup.init == "always"  # torchrun has neither.
     if python in ("", sys.executable) or entry.kind == "program" or is_ours_alone:
         return entry
     words = ["-u", *["-m"] * (entry.kind == "module"), entry.target, *entry.arguments]
@@ -90,7 +89,7 @@ def _start_agents(
     observer: Observer,
 ) -> RunResult:
     def in_child() -> None:
-        die_with_parent(signal.SIGTERM)  # on which srun kills its tasks
+        die_with_parent(signal.SIGTERM)  # On TERM, srun kills its tasks.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
@@ -144,7 +143,7 @@ def _check_log_dir(setup: Setup) -> None:
 
 
 def _become_rank(setup: Setup, flags: Mapping[str, str], entry: Entry) -> NoReturn:
-    """Another launcher has made this process a rank, so there is no agent."""
+    """Run the script with no agent, since another launcher has made this process a rank."""
     if flag := next((name for name in _NEED_AN_AGENT if name in flags), None):
         raise UsageError(
             f"--{flag} needs ddplaunch to start the ranks, but {setup.launch.reason}. "

@@ -1,4 +1,4 @@
-"""What ssh runs on each host: start its agent, and leave nothing behind once the launch is gone."""
+"""This module runs on each host under ssh. It starts the agent, and cleans up after the launch."""
 
 from ddplaunch.base.own_path import drop_working_directory
 
@@ -24,7 +24,7 @@ from ddplaunch.launch.starters import agent_command
 from ddplaunch.plan.network import is_routable
 
 _REPORT_S = 5  # beyond --shutdown-timeout
-_BEATS_S = 2  # the shortest silence that says anything
+_BEATS_S = 2  # the shortest silence that can mean a lost connection
 
 
 def _get_ready(order: Prepare) -> HostReady:
@@ -53,7 +53,8 @@ def _supervise(plan: SshPlan, start: StartAgent) -> int:
     except OSError as error:
         host = os.uname().nodename
         sys.exit(f"ddplaunch: error: {host} cannot run {command[0]}: {error.strerror}. Install it.")
-    news: queue.SimpleQueue[Beat | None] = queue.SimpleQueue()  # None: either side has ended
+    # None means that the agent or the launch has ended.
+    news: queue.SimpleQueue[Beat | None] = queue.SimpleQueue()
 
     def tell_agent(number: int) -> None:
         if not control.signal_agent("", env[OUTER_VARIABLE], number):
@@ -87,4 +88,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    os._exit(main())  # a thread is still reading
+    os._exit(main())  # A thread is still reading.

@@ -1,4 +1,7 @@
-"""Outside the agents, as in a batch script: pass signals in, join their lines, and report last."""
+"""This module is the outer launcher, which runs outside the agents, as in a batch script.
+
+It passes signals to the agents, joins their lines of output, and reports the result last.
+"""
 
 import asyncio
 import signal
@@ -20,7 +23,7 @@ from ddplaunch.report.result import Failure, NodesLost, Observer, RunResult
 from ddplaunch.schedulers.interface import Starter
 
 _STRAGGLER_S = 6  # after the result; srun would wait for a lost node until Slurm gives it up
-_AFTER_LOSS_S = 1.5  # it is sure to wait then, so this is only for the last output
+_AFTER_LOSS_S = 1.5  # After a loss srun is sure to wait, so this is only for the last output.
 _GATHER_S, _DROP_S = 2, 10
 _TICK_S, _RETRY_S = 0.25, 2
 
@@ -34,11 +37,12 @@ def watch_starter(
     env: Mapping[str, str],
     observer: Observer,
 ) -> RunResult:
+    """Follow the process that starts the agents until it ends, and return the job's result."""
     return asyncio.run(_OuterLauncher(process, mark, starter, launch, env).run(options, observer))
 
 
 class _Losses:
-    """Nodes that fail together leave the job together: some Slurms shrink a job only once."""
+    """The lost nodes, which are dropped in batches because some Slurms shrink a job only once."""
 
     def __init__(self, drop: Callable[[Sequence[str]], None]) -> None:
         self.tasks: set[int] = set()
@@ -55,7 +59,7 @@ class _Losses:
         self._timer = loop.call_later(_GATHER_S, self._drop_now) if news.run_goes_on else None
 
     async def settle(self) -> None:
-        """A job that ends with a dead node is COMPLETING until that is DOWN."""
+        """Drop the lost nodes now, or the ended job would be COMPLETING until they are DOWN."""
         if self._timer:
             self._timer.cancel()
             self._drop_now()
@@ -86,10 +90,10 @@ class _OuterLauncher:
         self._hears_agents, self._passes_signals = starter.carries_output, starter.passes_signals
         self._is_schedulers = launch.agents == "by scheduler"
         self._console = Console(env)
-        self._console.make_room()  # a blocked log should not keep the result from us
+        self._console.make_room()  # A blocked log should not keep the result from us.
         self._signals = Signals(self._on_signal)
         self._results: dict[int, RunResult] = {}
-        self._blame = b""  # shown only if no agent has a better story
+        self._blame = b""  # srun's own errors, shown only if no agent gives a result
         self._heard_at = time.monotonic()
         self._agents_listen = not starter.carries_output
         self._warning = None if FRAMES_VARIABLE in env else allocation.steps.warning()
@@ -115,7 +119,7 @@ class _OuterLauncher:
         while (await asyncio.wait(copying, timeout=_TICK_S))[1]:
             patience_s = _AFTER_LOSS_S if self._losses.tasks else _STRAGGLER_S
             if self._results and time.monotonic() > self._heard_at + patience_s:
-                for each in copying:  # its complaints would follow the job's last words
+                for each in copying:  # The starter's complaints would follow the job's last output.
                     each.cancel()
                 process.terminate()
                 with ignoring(subprocess.TimeoutExpired):
@@ -160,7 +164,7 @@ class _OuterLauncher:
             self._losses.take(piece)
             self._results = {n: each for n, each in self._results.items() if n not in piece.tasks}
         elif isinstance(piece, RunResult):
-            if node not in self._losses.tasks:  # one that is cut off takes the lead for lost
+            if node not in self._losses.tasks:  # A node that is cut off takes the lead for lost.
                 self._results[node or 0] = piece
         elif not piece:
             self._agents_listen = True
@@ -177,7 +181,8 @@ class _OuterLauncher:
 
     async def _relay(self, number: int) -> None:
         allocation, process, told = self._allocation, self._process, False
-        while number in WARNING_SIGNALS and not self._agents_listen:  # it would kill them
+        # A warning would kill agents that have no handlers yet.
+        while number in WARNING_SIGNALS and not self._agents_listen:
             await asyncio.sleep(_TICK_S)
         while process.poll() is None and not await in_thread(lambda: self._tell_agent(number)):
             if not self._is_schedulers:
@@ -185,7 +190,7 @@ class _OuterLauncher:
                 return
             delivery = await in_thread(lambda: allocation.steps.signal_agents(process.pid, number))
             if delivery != "sent" and not self._agents_listen:
-                process.terminate()  # no rank has started
+                process.terminate()  # No rank has started.
             if delivery != "try again":
                 return
             if not told:
@@ -194,6 +199,6 @@ class _OuterLauncher:
             await asyncio.sleep(_RETRY_S)
 
     def _tell_agent(self, number: int) -> bool:
-        """One on this node passes it on to all, with no need for the scheduler's controller."""
+        """Give the signal to an agent on this node, which relays it without the controller."""
         job_id = self._allocation.job_id
         return not self._passes_signals and control.signal_agent(job_id, self._mark, number)

@@ -1,4 +1,7 @@
-"""What srun is to a Slurm job: start an agent on each host, join their lines, and signal them."""
+"""This module starts an agent on each host by ssh, joins their output and signals them.
+
+It does for a list of hosts what srun does for a Slurm job.
+"""
 
 from ddplaunch.base.own_path import drop_working_directory
 
@@ -76,7 +79,7 @@ class _Host:
         self.send(Prepare(plan, os.getcwd()))
 
     def listen(self) -> None:
-        """Not before every ssh has started: a process with threads should not fork."""
+        """Start the host's threads. Start every ssh first: a process with threads must not fork."""
         in_background(self._follow)
         in_background(self._feed)
 
@@ -85,7 +88,7 @@ class _Host:
 
     def _feed(self) -> None:
         assert self._ssh.stdin
-        while True:  # until the pipe breaks
+        while True:  # A broken pipe ends the loop.
             self._ssh.stdin.write(wire.encode(self._orders.get()))
             self._ssh.stdin.flush()
 
@@ -130,7 +133,7 @@ class _Host:
 class _Launch:
     def __init__(self, plan: SshPlan) -> None:
         self._plan, self._shell = plan, os.getppid()
-        self._news: queue.SimpleQueue[int] = queue.SimpleQueue()  # a signal, or 0 for a host's
+        self._news: queue.SimpleQueue[int] = queue.SimpleQueue()  # a signal, or 0 for a host's news
         for number in RELAYED_SIGNALS:
             signal.signal(number, lambda number, _: self._news.put(number))
         self._hosts = [_Host(name, plan, self._news) for name in plan.hosts]
@@ -139,13 +142,13 @@ class _Launch:
 
     def _wait(self) -> int:
         if os.getppid() != self._shell:
-            os._exit(1)  # each ssh dies with us, and each host then ends its agent
+            os._exit(1)  # Each ssh dies with us, and each host then ends its agent.
         with ignoring(queue.Empty):
             return self._news.get(timeout=BEAT_S)
         return 0
 
     def connect(self) -> HostReady:
-        """Nothing starts anywhere until every host has answered. Returns the first's answer."""
+        """Wait for every host to answer before anything starts. Return the first host's answer."""
         hosts, give_up_at = self._hosts, None
         while not all(host.ready or host.ended for host in hosts):
             if (number := self._wait()) and number not in WARNING_SIGNALS:
@@ -188,4 +191,4 @@ def main(plan: str, *arguments: str) -> int:
 
 
 if __name__ == "__main__":
-    os._exit(main(*sys.argv[1:]))  # its threads may be blocked in a pipe
+    os._exit(main(*sys.argv[1:]))  # Threads may be blocked in a pipe.

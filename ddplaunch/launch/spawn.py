@@ -1,4 +1,7 @@
-"""spawn(): run a function on several ranks of this machine, through the ordinary launcher."""
+"""This module provides spawn(), which runs a function on several ranks of this machine.
+
+It goes through the ordinary launcher.
+"""
 
 import codecs
 import inspect
@@ -37,7 +40,7 @@ def spawn(
     if devices is not None:
         listed = devices if isinstance(devices, str | int) else ",".join(map(str, devices))
         flags.append(f"--devices={listed}")
-    # A file with no name, so that nothing is left if this process is killed.
+    # The file has no name, so that nothing is left if this process is killed.
     with tempfile.TemporaryFile() as exchange_file:
         exchange_file.write(_pack_call(fn, args))
         exchange_file.seek(0)
@@ -52,18 +55,18 @@ def spawn(
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, CodeType):  # cloudpickle 3.1.3 drops the file name from tracebacks
+        if isinstance(value, CodeType):  # cloudpickle 3.1.3 drops the file name from tracebacks.
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
 def _pack_call(fn: Callable[..., object], args: tuple[object, ...]) -> bytes:
-    """The counterpart is spawning/call.py."""
+    """Pickle the call, for rank/start/spawn_call.py to load in each rank."""
     name = getattr(fn, "__name__", "fn")
     try:
         inspect.signature(fn, follow_wrapped=False).bind(0, *args)
     except ValueError:
-        pass  # a function written in C may not say what it takes
+        pass  # A function written in C may not say what it takes.
     except TypeError as error:
         raise UsageError(
             f"spawn cannot call {name}(rank, *args): {error}. "
@@ -95,11 +98,11 @@ def _launch(exchange_file: IO[bytes], flags: Sequence[str]) -> int:
             *flags,
         ],
         env=without_rank_variables(os.environ),
-        stdin=subprocess.PIPE,  # it stops the ranks when this closes, however that comes about
+        stdin=subprocess.PIPE,  # The launcher stops the ranks when this closes for any reason.
         stdout=stdout,
         stderr=stderr,
         pass_fds=[exchange_file.fileno()],
-        start_new_session=True,  # to outlive a kill of our process group, and clear up
+        start_new_session=True,  # It must outlive a kill of our process group, to clear up.
     )
     assert launcher.stdin
     try:
@@ -112,7 +115,7 @@ def _launch(exchange_file: IO[bytes], flags: Sequence[str]) -> int:
 
 
 def _follow(launcher: "subprocess.Popen[bytes]") -> int:
-    """Copy its output to streams that have been replaced, as a notebook's are, until it ends."""
+    """Wait for the launcher, copying its output to any replaced streams, such as a notebook's."""
     decoder: Any = codecs.getincrementaldecoder("utf-8")
     with selectors.DefaultSelector() as selector:
         for pipe, stream in ((launcher.stdout, sys.stdout), (launcher.stderr, sys.stderr)):

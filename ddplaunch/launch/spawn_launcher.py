@@ -1,4 +1,4 @@
-"""The launcher behind spawn(). It owns the temporary folder, as its caller may be killed."""
+"""This module launches for spawn(). It owns the temporary folder, as its caller may be killed."""
 
 from ddplaunch.base.own_path import drop_working_directory
 
@@ -27,7 +27,7 @@ _GRACE_S = 2
 
 def main(exchange_descriptor: str, *flags: str) -> None:
     """Read the call from the file, and replace it with the ranks' results or with an error."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)  # until the agent has handlers
+    signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)  # They wait for the agent's handlers.
     threading.Thread(target=_stop_with_caller, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(int(exchange_descriptor), False)

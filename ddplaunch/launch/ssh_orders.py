@@ -1,5 +1,6 @@
-"""What passes between over_ssh.py and on_host.py. It goes by ssh's standard input, where `ps`
-does not show it and no shell reads it.
+"""This module defines the messages that pass between over_ssh.py and on_host.py.
+
+Orders go by ssh's standard input, where `ps` does not show them and no shell reads them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -7,12 +8,14 @@ from typing import NamedTuple
 
 from ddplaunch.base.wire import record
 
-READY_MARK = b"\x1eddplaunch is ready "  # a login script may print lines of its own before it
+READY_MARK = b"\x1eddplaunch is ready "  # A login script may print its own lines before it.
 BEAT_S = 0.5
 
 
 @record
 class SshPlan(NamedTuple):
+    """The hosts and settings of a launch over ssh."""
+
     hosts: Sequence[str]
     nodes: str  # for --nnodes
     ports: Sequence[int]  # the bounds of a range
@@ -23,12 +26,16 @@ class SshPlan(NamedTuple):
 
 @record
 class Prepare(NamedTuple):
+    """The first order to a host, which asks it to enter `folder` and find a free port."""
+
     plan: SshPlan
     folder: str
 
 
 @record
 class HostReady(NamedTuple):
+    """A host's answer to Prepare."""
+
     endpoint: str  # at which the others may reach it, should it lead
     addresses: Sequence[str]
     problem: str = ""
@@ -42,6 +49,6 @@ class StartAgent(NamedTuple):
 
 @record
 class Beat(NamedTuple):
-    """The launch is still there. sshd itself may take hours to notice that it is not."""
+    """A keepalive message from the launch, since sshd may take hours to notice that it is gone."""
 
-    signal: int = 0  # for the agent
+    signal: int = 0  # a signal to pass on to the agent, or 0

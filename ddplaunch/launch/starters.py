@@ -1,4 +1,4 @@
-"""Choose the command with which a shell starts its agents."""
+"""This module chooses the command with which the outer launcher starts its agents."""
 
 import shutil
 import sys
@@ -31,7 +31,7 @@ exit 2"""
 
 
 def agent_command(run_in: Sequence[str], arguments: Sequence[str], deaf: bool = False) -> list[str]:
-    """The container's own ddplaunch comes first, since that one has the container's torch."""
+    """Return an agent's command. A container's own ddplaunch is preferred, as it has its torch."""
     if not run_in:
         return [sys.executable, "-m", "ddplaunch", *arguments]
     outside = ["sh", "-c", _DEAF, "sh"] if deaf else []
@@ -44,7 +44,8 @@ def plan_starter(
     if launch.agents == "by scheduler":
         agent = agent_command(options.placement.run_in, arguments, deaf=True)
         return launch.allocation.steps.plan(options.placement, options.recovery, agent)
-    arguments = list(map(escape_colons, arguments))  # as an agent expects them from any shell
+    # An agent expects this escaping from any outer launcher.
+    arguments = list(map(escape_colons, arguments))
     if launch.agents == "here":
         _require(options.placement.run_in[0], options.placement.sources["run_in"], env)
         return Starter(agent_command(options.placement.run_in, arguments), dict(env), [0], 0, True)

@@ -1,6 +1,6 @@
-"""One attempt, on the lead: a state machine with no I/O and no clock of its own.
+"""This module runs one attempt on the lead, as a state machine with no I/O and no clock.
 
-It is thrown away when the attempt is over, and nothing in it reaches the next.
+An attempt is thrown away when it is over, so none of its state reaches the next one.
 """
 
 import enum
@@ -24,8 +24,8 @@ from ddplaunch.plan.assign import Assignment
 from ddplaunch.report.result import CutOff, Failure
 from ddplaunch.report.text import describe_stall
 
-_COLLECT_S = 0.2  # for the same error from other ranks
-_SEEK_CAUSE_S = 0.5  # for the error behind a communication error
+_COLLECT_S = 0.2  # to wait for the same error from other ranks
+_SEEK_CAUSE_S = 0.5  # to wait for the error behind a communication error
 _STACKS_S = 1.5
 _PREPARE_S = 30
 _PATIENT_S = 1  # before we say why Ctrl-C has not ended the job yet
@@ -34,6 +34,8 @@ RESTART_REAP_S = 300  # if a restart depends on it: freeing pinned memory can ta
 
 
 class Phase(enum.Enum):
+    """The stage that an attempt has reached."""
+
     PREPARING = "the last attempt's store is being dropped"
     RUNNING = "no rank has failed"
     COLLECTING = "one has, and the evidence is coming in"
@@ -45,6 +47,8 @@ class Phase(enum.Enum):
 
 
 class Limits(NamedTuple):
+    """The time limits and recovery settings that the lead applies to a run."""
+
     shutdown_s: float  # for work that is under way, and for stopping after Ctrl-C
     grace_s: float  # for stopping after TERM
     max_restarts: int  # in an attempt's own limits, those that are left
@@ -53,7 +57,7 @@ class Limits(NamedTuple):
     watches: bool = True
     requeue_on: Sequence[str] = ()
     fences: bool = False  # a lost node's ranks may be started again elsewhere
-    hosts_may_leave: bool = False  # a signal to one of them is meant for that one
+    hosts_may_leave: bool = False  # a signal to one host is meant for that host alone
 
     @classmethod
     def of(cls, recovery: Recovery, grace_s: float | None, hosts_may_leave: bool) -> "Limits":
@@ -71,11 +75,15 @@ class Limits(NamedTuple):
 
 
 class Node(NamedTuple):
+    """One node's host name and its part in an attempt."""
+
     host: str
     assignment: Assignment
 
 
 class Attempt:
+    """One try at running all the ranks, from their start until they are gone."""
+
     def __init__(
         self,
         number: int,
@@ -84,11 +92,11 @@ class Attempt:
         emit: Callable[[Effect], None],
         now: float,
     ) -> None:
-        """The first of `nodes` is the lead's own, which has the store."""
+        """Begin the attempt. The first of `nodes` is the lead's own, which has the store."""
         self.owners = {r: t for t, node in nodes.items() for r in node.assignment.layout.ranks}
         self.number, self.phase, self.started_at = number, Phase.PREPARING, now
         self.hosts = {rank: nodes[token].host for rank, token in self.owners.items()}
-        self.busy = set(nodes)  # those on which something of this attempt may still run
+        self.busy = set(nodes)  # the nodes on which this attempt may still have processes
         self.wants_requeue = False
         self.signals: list[OutsideSignal] = []
         self.cut_off: list[CutOff] = []
@@ -105,15 +113,15 @@ class Attempt:
         self._forced = self._started_over = self._confirming_stall = False
         self._stalls, self._stalled_s = StallDetector(limits.stall_s, now), 0.0
         self._stragglers = Stragglers(self.hosts, now)
-        self.slow: dict[int, float] = {}  # by rank, the share of the time that it costs
+        self.slow: dict[int, float] = {}  # by rank, the share of the time that it costs the others
         self._end_by, self._fenced_at = math.inf, now
-        self.is_held = False  # it may not end yet
+        self.is_held = False  # True while the attempt must not end
         if number:
             emit(Send(next(iter(nodes)), protocol.DropStore(number)))
         else:
             self._start()
 
-    # What happens to it. Each of these is followed by `advance`.
+    # These methods take in events. The caller follows each with `advance`.
 
     def hear(self, node: str, news: protocol.AttemptNews) -> None:
         match news:
@@ -138,21 +146,21 @@ class Attempt:
                 self._leave(node)
 
     def lose(self, node: str, how: str, fence_s: float) -> None:
-        """A node whose ranks have all ended takes nothing with it."""
+        """Record the loss of a node, unless all its ranks had already ended."""
         if node in self.busy:
             self._losses[node] = NodeFault(self._ranks_of(node), how)
             self._fenced_at = max(self._fenced_at, self._now + fence_s * self._limits.fences)
             self._leave(node)
 
     def make_way(self) -> bool:
-        """For an attempt with more nodes, unless this one is about to end anyway."""
+        """Stop for an attempt with more nodes. Return False if this one is about to end anyway."""
         if self.phase is not Phase.RUNNING or self._exits or self.signals or self._has_cause():
             return False
         self._stop(self._limits.shutdown_s)
         return True
 
     def blame_lead(self, how: str) -> None:
-        """It was the lead's host that was lost, and not those that seemed to be."""
+        """Record that the lead's host was lost, in place of the hosts that seemed to be."""
         host = next(iter(self._nodes.values())).host
         if self._losses or len(self._exits) < len(self.hosts):
             ranks = [rank for rank in self.hosts if self.hosts[rank] == host]
@@ -163,15 +171,16 @@ class Attempt:
             self.signals.append(OutsideSignal(number, host))
         if self.phase is Phase.PREPARING:
             self._unsent_signals.append(number)
-        elif self.phase is not Phase.STOPPING or number != signal.SIGTERM:  # else they have had one
+        # Ranks that are being stopped have had a TERM already.
+        elif self.phase is not Phase.STOPPING or number != signal.SIGTERM:
             self._tell_busy(protocol.PassSignal(self.number, number))
 
     def force(self) -> None:
-        """A second Ctrl-C."""
+        """Stop waiting for the ranks, as a second Ctrl-C asks."""
         self._forced = True
 
     def end_by(self, deadline: float) -> None:
-        """After a signal: the ranks must be gone by then, for there to be time for a requeue."""
+        """Set a time by which signalled ranks must be gone, to leave time for a requeue."""
         self._end_by = min(self._end_by, deadline)
 
     def ask_for_stacks(
@@ -185,12 +194,13 @@ class Attempt:
         for node in nodes:
             self._emit(Send(node, protocol.SendStacks(self.number, request, has_failed)))
 
-    # What it makes of that
+    # These methods move the attempt from phase to phase.
 
     def set_time(self, now: float) -> None:
         self._now = now
 
     def advance(self) -> None:
+        """Move through the phases as far as the events so far allow."""
         while True:
             self._requests.close_finished(self._now)
             before = self.phase
@@ -200,7 +210,7 @@ class Attempt:
 
     @property
     def deadline(self) -> float:
-        """The next time at which `advance` may do something, even if nothing has happened."""
+        """Return the next time at which `advance` may act, even if no event arrives."""
         times = [self._requests.deadline, self._notice_at]
         if self.phase is Phase.PREPARING:
             times.append(self._since + _PREPARE_S)
@@ -265,7 +275,10 @@ class Attempt:
             self._tell_busy(protocol.PassSignal(self.number, number))
 
     def _is_watched(self) -> bool:
-        """Not while ranks may be answering a signal, or only their exit handlers are left."""
+        """Tell whether the stall detector applies.
+
+        It does not while ranks may be answering a signal, or only their exit handlers are left.
+        """
         if not self._limits.watches:
             return False
         return not (self.signals or self._confirming_stall) and len(self._exits) < len(self.hosts)
@@ -280,7 +293,10 @@ class Attempt:
             self.ask_for_stacks(_STACKS_S, self._warn_of_stall)
 
     def _confirm_stall(self, stacks: Mapping[int, RankStack]) -> None:
-        """Progress may have been on its way, as after the whole job was suspended."""
+        """Fail the attempt if it is still stalled now that the stacks have arrived.
+
+        Progress may have been on its way, as it is after the whole job was suspended.
+        """
         self._confirming_stall = False
         if self.phase is Phase.RUNNING and self._is_watched() and self._now >= self._stalls.fail_at:
             self._stalled_s, self._stacks = self._stalls.limit_s, stacks
@@ -381,7 +397,7 @@ class Attempt:
     def _is_interrupted(self) -> bool:
         return not self.signal_numbers.isdisjoint(INTERRUPT_SIGNALS)
 
-    # How it went
+    # These methods describe the outcome.
 
     @property
     def signal_numbers(self) -> frozenset[int]:
@@ -389,7 +405,7 @@ class Attempt:
 
     @property
     def progressed(self) -> bool:
-        """Whether the training has come further. Unwatched ranks get the benefit of the doubt."""
+        """Tell whether training has come further. Unwatched ranks are assumed to have trained."""
         return (self._stalls.has_trained or not self._limits.watches) and not self._started_over
 
     @property
@@ -401,7 +417,7 @@ class Attempt:
         return group_live_stacks(stacks, running, self.hosts, full)[0]
 
     def failure(self, stacks: Mapping[int, RankStack] | None = None) -> Failure | None:
-        """None only if every rank returned, and every node saw its ranks to their end."""
+        """Return the failure, or None if every rank returned and every node saw its ranks end."""
         faults = (list(self._losses.values()), self._helper_faults)
         exits, known = list(self._exits.values()), stacks or self._stacks or {}
         evidence = Evidence(self.hosts, exits, *faults, known, self.signals, self._stalled_s)

@@ -1,4 +1,4 @@
-"""Decide the cause of a failure. Pure: clocks are never compared across nodes."""
+"""This module decides the cause of a failure. It has no I/O, and never compares nodes' clocks."""
 
 import re
 import signal
@@ -16,7 +16,7 @@ OWN_FAULTS = ("error", "refused", "exit", "signal")
 
 _NOTE_LENGTH = 300
 _SHOWN = 3
-# In the words of torch, Gloo, Python and the kernel.
+# These patterns match the messages of torch, Gloo, Python and the kernel.
 _HINTS: dict[str, Hint] = {
     r"(CUDA|HIP) out of memory|CUDA error: out of memory": "gpu memory",
     r"mismatch between collectives|op\.(preamble\.length|nread)|Received data size": "mismatch",
@@ -28,23 +28,29 @@ _WORKER_DIED = "DataLoader worker"  # how torch passes on a signal that reached 
 
 
 class NodeFault(NamedTuple):
+    """A failure of a node or of its helper, with the ranks that it affects."""
+
     ranks: Sequence[int]
     how: str
 
 
 class OutsideSignal(NamedTuple):
+    """A signal that reached the job from outside."""
+
     number: int
     host: str  # where it was first seen
 
 
 class Evidence(NamedTuple):
+    """Everything that the lead knows about how an attempt ended."""
+
     hosts: Mapping[int, str]  # by rank
     exits: Sequence[RankExit] = ()  # in order of arrival, which only breaks ties
     losses: Sequence[NodeFault] = ()
     helper_faults: Sequence[NodeFault] = ()
     stacks: Mapping[int, RankStack] = {}  # from the moment of failure
     signals: Sequence[OutsideSignal] = ()
-    stalled_s: float = 0  # it was stopped after this long with no progress
+    stalled_s: float = 0  # the time with no progress after which the attempt was stopped
 
     def who(self, ranks: Sequence[int]) -> str:
         return f"{ranks_named(ranks)} on {compress_hosts(self.hosts[rank] for rank in ranks)}"
@@ -57,7 +63,7 @@ class Evidence(NamedTuple):
 
 
 def blame(evidence: Evidence) -> Failure:
-    """For an attempt that did not succeed. The order of these tests is the order of blame."""
+    """Return the cause of an attempt that did not succeed. An earlier test takes precedence."""
     expected = {128 + each.number for each in evidence.signals}
     own = [
         each
@@ -82,7 +88,7 @@ def blame(evidence: Evidence) -> Failure:
 
 
 def lost_lead(host: str, ranks: Sequence[int], how: str) -> Failure:
-    """The one verdict that the lead cannot give."""
+    """Return the failure for a lost lead, which is the one that the lead cannot report itself."""
     where = f"with {ranks_named(ranks)} on {host}" if ranks else f"on {host}"
     summary = f"the lead, {where}, was lost: {how}"
     return Failure("lost node", 1, ranks, [host], summary, hint="bad node")
@@ -138,6 +144,7 @@ def _signalled(evidence: Evidence) -> Failure:
 
 
 def stall(evidence: Evidence, seconds: float, limit: str = "") -> Failure:
+    """Return the failure for ranks that have made no progress for `seconds`."""
     returned = _ranks(evidence.of_kind("returned"))
     running = [rank for rank in evidence.hosts if rank not in returned or rank in evidence.stacks]
     phrases, stragglers = group_live_stacks(evidence.stacks, running, evidence.hosts)
@@ -152,7 +159,7 @@ def stall(evidence: Evidence, seconds: float, limit: str = "") -> Failure:
 
 
 def _alike(exits: Sequence[RankExit]) -> list[list[RankExit]]:
-    """One error often differs between ranks in its numbers alone."""
+    """Group the exits that show the same error, which often differs only in its numbers."""
     groups: dict[object, list[RankExit]] = {}
     for each in exits:
         last_frame = tuple(each.frames[-1]) if each.frames else None
@@ -190,9 +197,9 @@ def _own_fault(evidence: Evidence, own: Sequence[RankExit]) -> Failure:
 
 
 def _victims(evidence: Evidence) -> list[RankExit]:
-    """The ranks that were waiting for another when the attempt failed.
+    """Return the exits of the ranks that were waiting for another when the attempt failed.
 
-    One that was elsewhere then, and only later found its peers gone, is not among them.
+    A rank that was elsewhere then, and only later found its peers gone, is not among them.
     """
     handling = (stack.handling for stack in evidence.stacks.values() if stack.handling)
     victims = {each.rank: each for each in handling if each.kind == "communication"}
@@ -204,14 +211,14 @@ def _victims(evidence: Evidence) -> list[RankExit]:
 
 
 def _pending(evidence: Evidence, victims: Sequence[RankExit]) -> list[RankExit]:
-    """Errors that ranks were still handling. They might have survived them."""
+    """Return the errors that ranks were still handling, and might have survived."""
     handled = [stack.handling for stack in evidence.stacks.values()]
     handled += [victim.pending for victim in victims]
     return list({e.rank: e for e in handled if e and e.kind in OWN_FAULTS}.values())
 
 
 def _waited_in_vain(evidence: Evidence) -> Failure:
-    """No rank has failed by itself, so the cause is whoever the victims were waiting for."""
+    """Blame the ranks that the others were waiting for, as no rank has failed by itself."""
     victims, returned = _victims(evidence), _ranks(evidence.of_kind("returned"))
     stacks = {rank: stack.frames for rank, stack in evidence.stacks.items()}
     stacks |= {each.rank: each.frames for each in victims if each.frames}
@@ -233,7 +240,7 @@ def _waited_in_vain(evidence: Evidence) -> Failure:
         what = "finished early, while other ranks still needed it"
         early = (first.status, returned[:1], what, "", with_first)
         return _failure(evidence, "early exit", *early, "early return")
-    if pending and len(pending[0]) < len(stacks):  # it took another way than its peers did
+    if pending and len(pending[0]) < len(stacks):  # It took another path than its peers.
         cause = pending[0][0]
         what = f"{cause.summary}, and then waited in vain for the others"
         notes = [*_folded(phrases), *unfinished[1:]]

@@ -1,4 +1,4 @@
-"""What the run does when a node is lost, keeps failing, leaves or comes. No I/O and no clock."""
+"""This module handles nodes that are lost, keep failing, leave or join. It has no I/O or clock."""
 
 import math
 import re
@@ -17,7 +17,7 @@ _CONTACT_S = 300  # longer than the scheduler's commands may take
 _UPSET = ("stopped", "communication", "early exit")
 
 
-# In the words of CUDA, NCCL and HIP. An illegal access or a failed assert is the script's own.
+# CUDA, NCCL and HIP print these. An illegal access or a failed assert is the script's own fault.
 _GPU_FAULT = re.compile(
     r"uncorrectable (ECC|NVLink)|ECC error|\bXid\b|fallen off the bus|GPU is lost|GPU Hang"
     r"|unspecified launch failure|CUDA (error: )?unknown error|busy or unavailable"
@@ -28,8 +28,9 @@ _TOGETHER_S = 5
 
 
 def suspect(failure: Failure | None, owners: Mapping[int, str]) -> str | None:
-    """The one node on which a crash, a hang or a GPU's error is blamed. `owners` is by rank."""
-    if failure is None or failure.hint in ("node memory", "early return"):  # as on any node
+    """Return the one node to blame for a crash, a hang or a GPU error. `owners` is by rank."""
+    # Any node would fail so.
+    if failure is None or failure.hint in ("node memory", "early return"):
         return None
     words = f"{failure.summary}\n{failure.trace.text if failure.trace else ''}"
     is_its_own = failure.kind in ("signal", "hang", "helper") or _GPU_FAULT.search(words)
@@ -38,7 +39,7 @@ def suspect(failure: Failure | None, owners: Mapping[int, str]) -> str | None:
 
 
 class Silences:
-    """When all other hosts fall silent at once, it may be the lead that was cut off."""
+    """The hosts that fell silent together. If all did, the lead itself may have been cut off."""
 
     def __init__(self) -> None:
         self._recent: dict[str, float] = {}
@@ -52,7 +53,7 @@ class Silences:
 
     @property
     def hosts(self) -> int:
-        """How many fell silent together with the last."""
+        """Return how many hosts fell silent together, the latest one included."""
         return len(self._recent)
 
 
@@ -65,6 +66,8 @@ def _counted(number: int, thing: str) -> str:
 
 
 class NodeChanges:
+    """The changes to a run's nodes during an attempt, and what they mean for the next one."""
+
     def __init__(
         self,
         membership: Membership,
@@ -72,19 +75,19 @@ class NodeChanges:
         emit: Callable[[Effect], None],
         note: Callable[[str], None],
     ) -> None:
-        """`note` is given one line for each event."""
+        """Start with no changes. `note` is called with one line for each event."""
         self._membership, self._limits, self._emit, self._note = membership, limits, emit, note
         self.deadline = math.inf  # for the answer to CheckContact
         self._silences = Silences()
         self._is_cut_off = False
         self._last_suspect: str | None = None
         # These last for one attempt.
-        self._lost: dict[str, str] = {}  # how, by token
+        self._lost: dict[str, str] = {}  # by token, how each node was lost
         self._signalled: dict[str, int] = {}
         self._making_way_for: Sequence[Member] = ()
         self._swapped: str | None = None
 
-    # While an attempt runs
+    # These methods are called while an attempt runs.
 
     def lose(self, attempt: Attempt, node: str, lost: protocol.Lost, now: float) -> None:
         membership, member = self._membership, self._membership.members[node]
@@ -107,6 +110,7 @@ class NodeChanges:
                 self._emit(CheckContact())
 
     def judge_contact(self, attempt: Attempt, reached: bool | None) -> None:
+        """Decide whether the lead was cut off, given whether it `reached` the scheduler."""
         attempt.is_held, self.deadline = False, math.inf
         seems_cut_off = (
             self._is_alone() and self._silences.hosts > 1 and not self._membership.select_nodes()
@@ -126,7 +130,7 @@ class NodeChanges:
             self._making_way_for = newcomers
 
     def takes_alone(self, node: str, number: int) -> bool:
-        """For a signal that stops a host. True if it is a spare's, which just leaves."""
+        """Note a signal that stops a host. Return True if that is a spare, which just leaves."""
         if not self._limits.hosts_may_leave:
             return False
         if self._membership.is_active(node):
@@ -136,12 +140,13 @@ class NodeChanges:
         self._note(f"{host} has left, on {signal_name(number)}; {self._spares_left()}")
         return True
 
-    # When it is over
+    # These methods are called when an attempt is over.
 
     def explain(self, failure: Failure | None) -> Failure | None:
+        """Correct an attempt's failure in the light of the node changes."""
         if failure and failure.kind == "lost node" and self._limits.fences:
-            return failure._replace(hint="bad node")  # the options need no naming
-        # Ranks that we stop to make way upset one another.
+            return failure._replace(hint="bad node")  # This hint does not name the options.
+        # Ranks that we stop for new nodes cause errors in one another.
         if self._making_way_for and failure and failure.kind in _UPSET:
             summary = f"the ranks were stopped, so that {_named(self._making_way_for)} could join"
             return Failure("stopped", 1, [], [], summary)
@@ -150,7 +155,7 @@ class NodeChanges:
     def propose(
         self, attempt: Attempt, failure: Failure | None
     ) -> tuple[NodeSelection | None, bool]:
-        """The next attempt's nodes, and whether they are the answer to this one's end."""
+        """Return the next attempt's nodes, and whether they remedy what ended this attempt."""
         membership, last = self._membership, self._last_suspect
         self._last_suspect = blamed = suspect(failure, attempt.owners)
         if self._is_cut_off:
@@ -166,7 +171,7 @@ class NodeChanges:
         return membership.select_nodes(), made_way or bool(failure and failure.kind == "lost node")
 
     def leavers(self) -> bool:
-        """Whether the signals were meant for hosts that the run can do without."""
+        """Tell whether the signals were meant for hosts that the run can do without."""
         nodes, membership = self._signalled, self._membership
         return (
             bool(nodes)
@@ -179,6 +184,7 @@ class NodeChanges:
         return self._swapped is not None
 
     def adopt(self, selection: NodeSelection) -> None:
+        """Switch to the selected nodes, and report what has changed."""
         members = self._membership.members
         causes = [f"{members[node].host} was lost: {how}" for node, how in self._lost.items()]
         causes += [

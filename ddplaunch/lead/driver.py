@@ -1,4 +1,4 @@
-"""Connect the lead's state machine to the links, the clock and the log."""
+"""This module connects the lead's state machine to the links, the clock and the log."""
 
 import asyncio
 import itertools
@@ -26,6 +26,8 @@ _ASK_AGAIN_S = 600
 
 
 class Driver:
+    """The loop that feeds events to a `Run` and carries out its effects."""
+
     def __init__(
         self,
         setup: Setup,
@@ -67,7 +69,7 @@ class Driver:
                 self._gathered.links[member.token].allow_silence(self._silence_s)
                 event = events.Admitted(member, event.site)
             elif member.token not in self.membership.members or not isinstance(event, events.Event):
-                continue  # from a member too many, which came as the rendezvous closed
+                continue  # A surplus member sent it, having come as the rendezvous closed.
             before = run.attempt.number, run.attempt.phase
             if not isinstance(event, protocol.Progress):
                 self._trace(f"from {member.host}", event)
@@ -89,6 +91,7 @@ class Driver:
         return [] if self._run.result else await answer
 
     async def end_all(self, result: RunResult, patience_s: float) -> None:
+        """Send the result to every agent, and wait up to `patience_s` for it to go out."""
         links = [
             link
             for token, link in self._gathered.links.items()
@@ -102,14 +105,14 @@ class Driver:
         )
 
     def _on_resume(self) -> None:
-        """Time in which the job was suspended is no stall."""
+        """Reset the stall detector, since time in which the job was suspended is not a stall."""
         self._post(protocol.Progress(self._run.attempt.number, trained=False))
 
     def _post(self, event: events.Event) -> None:
         self._gathered.inbox.put_nowait((self._gathered.members[0], event))
 
     async def _await_time_limit(self) -> None:
-        """The limit may be changed while the job runs, so it is asked for again."""
+        """Post OutOfTime shortly before the time limit. Keep asking, as the limit may change."""
         while self._watches_clock:
             self._warned.clear()
             left_s = await in_thread(self._job.seconds_left)
@@ -124,7 +127,7 @@ class Driver:
         async def ask() -> None:
             if (after_s := await in_thread(self._job.kill_wait_s)) is not None:
                 self._post(events.KillExpected(after_s))
-            await asyncio.sleep(1)  # the other nodes report the same TERM
+            await asyncio.sleep(1)  # The other nodes report the same TERM.
 
         if not self._asking_scheduler or self._asking_scheduler.done():
             self._asking_scheduler = asyncio.ensure_future(ask())

@@ -1,4 +1,7 @@
-"""What the lead's state machine takes in besides the agents' messages, and what it gives out."""
+"""This module defines the events and effects of the lead's state machine.
+
+The agents' messages are events too, and `comms.protocol` defines those.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +13,7 @@ from ddplaunch.report.result import NodesLost, RunResult
 
 
 class Tick(NamedTuple):
-    """Time has passed."""
+    """An event that says only that time has passed."""
 
 
 class KillExpected(NamedTuple):
@@ -20,6 +23,8 @@ class KillExpected(NamedTuple):
 
 
 class StacksWanted(NamedTuple):
+    """A request from a user to see the ranks' stacks."""
+
     query: int
     full: bool = False
 
@@ -29,12 +34,14 @@ class OutOfTime(NamedTuple):
 
 
 class Contact(NamedTuple):
-    """The answer to CheckContact; None if there is no scheduler to ask."""
+    """The answer to CheckContact, in which `reached` is None if there is no scheduler to ask."""
 
     reached: bool | None
 
 
 class Admitted(NamedTuple):
+    """A member has joined after the run began."""
+
     member: Member
     site: Site
 
@@ -53,25 +60,27 @@ class Say(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """The lines that answer a StacksWanted."""
+
     query: int
     lines: Sequence[str]
 
 
 class GoingOn(NamedTuple):
-    """Another attempt follows."""
+    """An attempt has ended, and another follows."""
 
     so_far: RunResult
-    after_fault: bool  # which is worth a report
+    after_fault: bool  # True if the attempt's failure should be reported
 
 
 class AboutToBeKilled(NamedTuple):
-    """The result as it stands, since there may be no chance to give another."""
+    """The job is about to be killed, so its result so far must be reported now."""
 
     result: RunResult
 
 
 class CheckContact(NamedTuple):
-    """Nodes have fallen silent together. Does the scheduler still hear the lead?"""
+    """A request to check that the scheduler still hears the lead, after nodes fell silent."""
 
 
 Effect = Send | Say | Answer | GoingOn | AboutToBeKilled | CheckContact | NodesLost

@@ -1,4 +1,4 @@
-"""Which members train and which wait, and who takes whose place. Pure."""
+"""This module decides which members train, which wait and who replaces whom. It has no I/O."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from ddplaunch.schedulers.node_count import NodeCount
 
 
 class NodeSelection(NamedTuple):
-    """The members of a next attempt."""
+    """The members chosen to train in the next attempt."""
 
     active: Sequence[Member]  # by node rank
     stand_ins: Sequence[Member]  # spares that take over another's rank numbers
@@ -22,8 +22,10 @@ def _kind(member: Member) -> tuple[bool, ...]:
 
 
 class Membership:
+    """The members of a run, divided into those that train, spares and those that are gone."""
+
     def __init__(self, members: Sequence[Member], count: NodeCount | None) -> None:
-        """The first member is the lead. It always trains, since its ranks' parent has the store."""
+        """Divide up the members. The first is the lead, which always trains: it has the store."""
         self.lead, self.members = members[0], {member.token: member for member in members}
         self.gone: set[str] = set()
         self.renumbers, self.count = count is not None, count or NodeCount(*[len(members)] * 2)
@@ -46,6 +48,7 @@ class Membership:
         return any(member.token == token for member in self.active)
 
     def warning(self) -> str | None:
+        """Return a warning if there are spares, but none could replace some node."""
         kinds = {_kind(spare) for spare in self.spares}
         alone = [m.host for m in self.active if m is not self.lead and _kind(m) not in kinds]
         if not kinds or not alone or self.count.least < self.count.most:
@@ -64,11 +67,11 @@ class Membership:
         self._loading.discard(token)
 
     def newcomers(self) -> list[Member]:
-        """Spares for which there is room, and whose imports will hold nobody up."""
+        """Return the spares for which there is room, and whose imports will hold nobody up."""
         return [spare for spare in self.spares if spare.token not in self._loading][: self.room]
 
     def select_nodes(self, without: Collection[str] = ()) -> NodeSelection | None:
-        """None if too few would be left."""
+        """Choose the next attempt's members, or return None if too few would be left."""
         spares = [spare for spare in self.spares if spare.token not in without]
         active, stand_ins = [], []
         for member in self.active:
@@ -88,13 +91,13 @@ class Membership:
         )
 
     def adopt(self, selection: NodeSelection) -> None:
-        """Whoever trained and is not in it has been swapped out, and is not used again."""
+        """Make the selected members the active ones. One that is swapped out is not used again."""
         self.active = list(selection.active)
         chosen = {member.token for member in self.active}
         self._spares = [spare for spare in self._spares if spare.token not in chosen]
 
     def assignments(self, site: Site) -> Mapping[str, Assignment]:
-        """By token, the lead's first. Those who wait get no ranks."""
+        """Return each member's assignment by token, the lead's first. Spares get no ranks."""
         active = self.active
         if self.renumbers:
             active = [

@@ -1,4 +1,4 @@
-"""Decide what follows an attempt: the run finishes, restarts, changes its nodes, or is requeued."""
+"""This module decides whether a run finishes, restarts, changes its nodes or is requeued."""
 
 from typing import Literal, NamedTuple
 
@@ -8,10 +8,12 @@ Step = Literal["finish", "restart", "change nodes", "requeue"]
 
 
 class Situation(NamedTuple):
+    """The facts that decide what follows an attempt."""
+
     facts: RequeueFacts
-    nodes_ready: bool  # there are enough, and all have ended this attempt's ranks
+    nodes_ready: bool  # there are enough nodes, and all have ended this attempt's ranks
     restarts_left: int
-    other_nodes_help: bool = False  # it ended because of a node that is now to go, or to come
+    other_nodes_help: bool = False  # the attempt ended for a node that is to leave or join
 
 
 def next_step(now: Situation) -> Step:

@@ -1,4 +1,4 @@
-"""The run, on the lead: its members, its signals and one attempt after another. No I/O."""
+"""This module tracks a run's members, signals and attempts on the lead. It has no I/O."""
 
 import math
 import signal
@@ -18,19 +18,22 @@ from ddplaunch.plan.assign import Site
 from ddplaunch.plan.requeue import RequeueFacts
 from ddplaunch.report.result import AttemptResult, Failure, NodeEvent, RunResult
 
-SAME_SIGNAL_S = 2  # a scheduler signals every node at once; that is one signal, not many
+SAME_SIGNAL_S = 2  # A scheduler signals every node at once, which counts as one signal.
 _QUERY_S = 5
 _LAST_STACKS_S = 1
 _REPORT_BEFORE_KILL_S, _REQUEUE_BEFORE_KILL_S = 4, 8
 
 
 class Run:
-    """Give it each event, and a Tick at its `deadline`; carry out what `take_effects` returns."""
+    """The lead's state machine for a whole run.
+
+    Give it each event, and a Tick at its `deadline`. Then carry out what `take_effects` returns.
+    """
 
     def __init__(
         self, membership: Membership, site: Site, limits: Limits, now: float, epoch_s: float
     ) -> None:
-        """`now` is on a clock that never jumps; `epoch_s` added to it gives the time of day."""
+        """Begin the first attempt. `now` is monotonic, and `now + epoch_s` is the time of day."""
         self.result: RunResult | None = None
         self._membership, self._changes = (
             membership,
@@ -95,7 +98,7 @@ class Run:
             case protocol.Loaded():
                 self._membership.note_loaded(node)
             case events.KillExpected() if self._expects_kill:
-                pass  # Slurm may repeat its TERM, which does not put off its KILL
+                pass  # Slurm may repeat its TERM, which does not put off its KILL.
             case events.KillExpected(after_s):
                 self._expects_kill = True
                 termed_at = self._passed_at.get(signal.SIGTERM, self._now)
@@ -144,7 +147,7 @@ class Run:
             self.attempt.pass_signal(number, host)
 
     def _remind(self, stacks: Mapping[int, RankStack]) -> None:
-        """TERM has no deadline of ours while no rank fails: the script may be saving."""
+        """Say where the ranks are after TERM. We set no deadline, as the script may be saving."""
         if self.attempt.phase is Phase.RUNNING:
             places = "; ".join(self.attempt.describe(stacks)[:3])
             self._emit(Say(f"still running {self._limits.shutdown_s:g} s after SIGTERM: {places}"))
@@ -202,7 +205,8 @@ class Run:
 
     def _go_on(self, selection: NodeSelection, is_restart: bool) -> None:
         self._restarts += is_restart
-        is_fault = is_restart or self._changes.swaps  # else the event's own line says it all
+        # Otherwise the node event's own line is enough.
+        is_fault = is_restart or self._changes.swaps
         self._emit(events.GoingOn(self._result_of(self._attempts), is_fault))
         if is_restart:
             self._emit(Say(f"restart {self._restarts} of {self._limits.max_restarts}"))

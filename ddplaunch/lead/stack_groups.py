@@ -1,4 +1,4 @@
-"""Say where ranks stand, and who waits for whom."""
+"""This module groups the ranks' stacks, to say where each rank is and who waits for whom."""
 
 import os
 from collections import Counter
@@ -15,7 +15,7 @@ from ddplaunch.comms.stacks import (
 
 
 def place(frames: Frames) -> tuple[str, str | None, bool]:
-    """The user's innermost line, the library call made there, and whether that is a collective."""
+    """Return the user's innermost line, the library call there, and whether it is a collective."""
     files = [frame[0] for frame in frames]
     not_torch = [
         n for n, f in enumerate(files) if "/torch/" not in f and not is_in_standard_library(f)
@@ -30,12 +30,12 @@ def place(frames: Frames) -> tuple[str, str | None, bool]:
 
 
 def _spot(frames: Frames) -> object:
-    """Equal for a traceback and a stack that end at one line, although the first may be shorter."""
+    """Return a key that is equal for a stack and a shorter traceback that end at the same line."""
     return (place(frames), *frames[-1][:2]) if frames else None
 
 
 def _groups(stacks: Mapping[int, Frames], victims: Collection[int]) -> list[tuple[bool, list[int]]]:
-    """Ranks with the same whole stack, and whether they wait for others; those that do first."""
+    """Group the ranks by stack, and tell whether each group waits. Waiting groups come first."""
     spots = {rank: _spot(frames) for rank, frames in stacks.items()}
     # Where a rank timed out, the others at that line wait too; under NCCL it is no collective.
     waiting = {spots[rank] for rank in victims if rank in spots}
@@ -55,7 +55,7 @@ def group_stacks(
     victims: Collection[int] = (),
     full: bool = False,
 ) -> tuple[list[str], list[int]]:
-    """One phrase for each group, the waiting ranks first; and the ranks that are not waiting."""
+    """Return a phrase for each group, waiting ones first, and the ranks that are not waiting."""
     groups = _groups(stacks, victims)
     places = Counter(place(stacks[ranks[0]]) for _, ranks in groups if stacks[ranks[0]])
     phrases, stragglers = [], []
@@ -70,7 +70,7 @@ def group_stacks(
         verb = ("wait" if many else "waits") if waits else ("are" if many else "is")
         line, call, _ = place(frames)
         phrase = f"{who} {verb}{f' in {call}' if call else ''} at {line}"
-        if places[place(frames)] > 1:  # a library's frames are all that tells them apart
+        if places[place(frames)] > 1:  # Only a library's frames tell these groups apart.
             phrase += f" ({frames[-1][2]} at {os.path.basename(frames[-1][0])}:{frames[-1][1]})"
         if any(frame[2] == WORKER_LOOP for frame in frames):
             phrase += ", in a DataLoader worker"
@@ -84,6 +84,7 @@ def group_live_stacks(
     hosts: Mapping[int, str],
     full: bool = False,
 ) -> tuple[list[str], list[int]]:
+    """Group the stacks of running ranks as `group_stacks` does, working out which ones wait."""
     frames = {rank: stacks[rank].frames if rank in stacks else () for rank in running}
     known = {rank: stacks.get(rank, RankStack(rank, ())) for rank in frames}
     return group_stacks(frames, hosts, known.keys() - _held_up_by(known), full)

@@ -1,4 +1,4 @@
-"""Requests for the ranks' stacks. Several may be open at once, and none sees another's answers."""
+"""This module tracks the lead's requests for the ranks' stacks."""
 
 import itertools
 import math
@@ -16,6 +16,8 @@ class _Request(NamedTuple):
 
 
 class StackRequests:
+    """The open requests for stacks, each of which collects only its own answers."""
+
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._open: dict[int, _Request] = {}
@@ -36,6 +38,7 @@ class StackRequests:
             request.stacks.update((stack.rank, stack) for stack in stacks)
 
     def excuse(self, node: str) -> None:
+        """Stop waiting for this node's answers."""
         for request in self._open.values():
             request.awaited.discard(node)
 

@@ -1,4 +1,4 @@
-"""When a pause in an attempt's progress is a stall. Pure."""
+"""This module decides when a pause in an attempt's progress is a stall. It has no I/O."""
 
 import math
 
@@ -8,6 +8,8 @@ _START_UP = 10  # times the limit, before the first progress
 
 
 class StallDetector:
+    """A record of an attempt's progress that gives the times at which to warn and to fail."""
+
     def __init__(self, limit_s: float | None, now: float) -> None:
         self.has_trained = False
         self.last_progress_at = now
@@ -18,7 +20,7 @@ class StallDetector:
         self.training_s = 0.0
 
     def note_progress(self, trained: bool, now: float) -> None:
-        """Writing alone does not end the start-up: downloads and caches write too."""
+        """Record progress. Writing alone does not end start-up: downloads and caches write too."""
         if self.has_trained:
             self._longest_pause_s = max(self._longest_pause_s, now - self.last_progress_at)
         self.has_trained |= trained

@@ -1,4 +1,4 @@
-"""Find ranks that are steadily slow: they wait for a smaller share of their time. Pure."""
+"""This module finds steadily slow ranks, which wait less than the others. It has no I/O."""
 
 import math
 from collections import deque
@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 _WINDOW_S, _WINDOWS, _MIN_SAMPLES = 10, 4, 20
-_LOST, _LOST_IN_EACH = 0.1, 0.02  # a rank that is 30% slower costs 0.23
-_SIGMAS = 4.5  # chance must not name any of a thousand ranks in a day
+_LOST, _LOST_IN_EACH = 0.1, 0.02  # A rank that is 30% slower costs 0.23.
+_SIGMAS = 4.5  # Chance must not name any of a thousand ranks in a day.
 
 
 class _Count(NamedTuple):
@@ -28,13 +28,15 @@ def _total(counts: Iterable[_Count]) -> _Count:
 
 
 class Stragglers:
+    """A count of how often each rank was found waiting, over the last few windows of time."""
+
     def __init__(self, ranks: Iterable[int], now: float) -> None:
         self._open = dict.fromkeys(ranks, _Count())
         self._windows: deque[dict[int, _Count]] = deque(maxlen=_WINDOWS)
         self._closes_at = now + _WINDOW_S
 
     def take(self, shares: Sequence[Sequence[int]], now: float) -> dict[int, float]:
-        """Returns the slow ranks, each with the share of the time that it costs the others."""
+        """Add samples. Return the slow ranks, each with the share of time that it costs others."""
         for rank, samples, waits in shares:
             self._open[rank] = _total([self._open[rank], _Count(samples, waits)])
         if now < self._closes_at:
