@@ -71,7 +71,8 @@ class Finish:
             )
             return result
         if refusal := await self._requeue(result):
-            return await self._amend(result._replace(requeue=False), *refusal)
+            status, error = refusal
+            return await self._amend(result._replace(requeue=False), status, error)
         self.observer.ended(result._replace(status=0))
         return result._replace(status=0)
 

@@ -39,7 +39,7 @@ from ddplaunch.report.report_json import write_report
 from ddplaunch.report.result import AttemptResult, Observer, RunResult
 from ddplaunch.report.text import describe_run
 
-_LAST_WORD_S = 5
+_SEND_END_S = 5
 _REPORT_S = 10
 _REJOIN_S = 60  # unless --join-timeout is given
 
@@ -120,7 +120,7 @@ class _Agent(_Member):
         self._assignment: Assignment | None = None  # the latest one; it has no ranks on a spare
         self._stores: dict[str, socket.socket] = {}
         self._driver: Driver | None = None
-        self._told_unheeded = self._progressed_before = False
+        self._warned_of_unhandled = self._progressed_before = False
         self._tasks: list[asyncio.Future[Any]] = []
 
     async def run(self) -> RunResult:
@@ -164,7 +164,7 @@ class _Agent(_Member):
         await self._write_report(result)
         # The report comes before any agent exits, which could make srun kill the others.
         result = await self._finish.conclude(result._replace(warnings=warnings))
-        await driver.end_all(result, _LAST_WORD_S)
+        await driver.end_all(result, _SEND_END_S)
         return result
 
     async def _follow(self, meeting: Meeting) -> RunResult:
@@ -173,10 +173,10 @@ class _Agent(_Member):
         try:
             result = await self._obey(link)
         except LinkLost as lost:
-            result = await self._outlive_lead(met, lost.silent)
+            result = await self._stop_without_lead(met, lost.silent)
             await link.give_up()  # The lead may have heard us again, just too late.
             if launch.shares_log:
-                return await self._speak_for_lead(result, met, lost.silent)
+                return await self._report_lost_lead(result, met, lost.silent)
             if lost.silent and met.readmits and not self._signals.stops:
                 self._console.say(f"{met.lead_host} does not answer; trying to join it again")
                 if isinstance(again := await self._meet(again=True), Meeting):
@@ -187,7 +187,7 @@ class _Agent(_Member):
             self._console.print(describe_run(result, launch.allocation.advice))
         return result
 
-    async def _outlive_lead(self, met: protocol.Met, silent: bool) -> RunResult:
+    async def _stop_without_lead(self, met: protocol.Met, silent: bool) -> RunResult:
         host, attempt, part = self._setup.host, self._attempt, self._assignment
         how = f"no answer to {host} for {met.silence_s:g} s" if silent else "its agent died"
         failure = blame.lost_lead(met.lead_host, part.lead_ranks if part else (), how)
@@ -201,9 +201,9 @@ class _Agent(_Member):
             (attempt.started_at, attempt.cut_off) if attempt else (time.time(), ())
         )
         record = AttemptResult(started_at, time.time(), (), failure, cut_off)
-        return RunResult(failure.status, False, part.run_id if part else "", [record])
+        return RunResult(failure.status, run_id=part.run_id if part else "", attempts=[record])
 
-    async def _speak_for_lead(
+    async def _report_lost_lead(
         self, result: RunResult, met: protocol.Met, silent: bool
     ) -> RunResult:
         """Report the lead's loss, if this is the one node that is to do so in a shared log."""
@@ -253,7 +253,7 @@ class _Agent(_Member):
                 case protocol.PassSignal(number, which) if attempt and attempt.number == number:
                     attempt.pass_signal(which)
                     if self._driver and which in WARNING_SIGNALS and attempt.ignores(which):
-                        self._start(self._take_unheeded(which))
+                        self._start(self._on_unhandled_warning(which))
                 case protocol.Stop(number, term, wait_s) if attempt and attempt.number == number:
                     attempt.stop(term, wait_s)
                 case _:
@@ -282,7 +282,7 @@ class _Agent(_Member):
         await self._supervisor.loaded.wait()
         link.send(protocol.Loaded())
 
-    async def _take_unheeded(self, number: int) -> None:
+    async def _on_unhandled_warning(self, number: int) -> None:
         """Stop the job if an unhandled warning signal means pre-emption, or else warn of it.
 
         A site may send the job's warning signal in place of pre-emption's TERM.
@@ -291,8 +291,8 @@ class _Agent(_Member):
         if await in_thread(allocation.job.is_preempted):
             self._signals.take(signal.SIGTERM)
         heeded = "time-limit" in options.recovery.requeue_on or self._plan.start.will_heed_warning
-        if allocation.job_id and not heeded and not self._told_unheeded:
-            self._told_unheeded = True
+        if allocation.job_id and not heeded and not self._warned_of_unhandled:
+            self._warned_of_unhandled = True
             self._console.say(
                 f"warning: nothing handles {signal_name(number)}, so the job will end at its time "
                 "limit, and lose all work since its last checkpoint. Use --requeue-on time-limit."

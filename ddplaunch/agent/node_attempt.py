@@ -124,7 +124,7 @@ class NodeAttempt:
         is_program = self._plan.entry.kind == "program"
         watched = self._ranks.values() if self._setup.options.recovery.watch else ()
         watching = self._start(self._progress.watch(watched, is_program))
-        self._bound_teardown()
+        self._limit_teardown()
         for number in set(self.assignment.layout.ranks) - self._ranks.keys():
             self._send(protocol.RankEnded(self.number, RankExit(number, "stopped")))
         for rank in self._ranks.values():
@@ -238,7 +238,7 @@ class NodeAttempt:
             case protocol.StartedOver():
                 self._send(news)
             case protocol.Leaving():
-                self._bound_teardown()
+                self._limit_teardown()
             case protocol.AskRequeue():
                 self._send(protocol.WantsRequeue(self.number))
             case protocol.RankWarning(text):
@@ -250,9 +250,9 @@ class NodeAttempt:
             self._ranks[news.rank].started(news.pid)
         else:
             self._ranks[news.rank].died(news.code)
-            self._bound_teardown()
+            self._limit_teardown()
 
-    def _bound_teardown(self) -> None:
+    def _limit_teardown(self) -> None:
         """Start the time limit on teardown once the node's last rank has reached it.
 
         Under NCCL, a rank's teardown waits for the other ranks of its node.

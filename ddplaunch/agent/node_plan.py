@@ -30,10 +30,10 @@ class NodePlan(NamedTuple):
 
     def log_folder(self, assignment: Assignment) -> Path | None:
         """Return the folder for the ranks' log files, or None if there are to be none."""
-        options = self.setup.options
-        if options.logging.log_dir:
-            return Path(self.setup.launch.allocation.log_folder(options.logging.log_dir))
-        if any((*options.logging.tee.values(), *options.logging.redirects.values())):
+        logging = self.setup.options.logging
+        if logging.log_dir:
+            return Path(self.setup.launch.allocation.log_folder(logging.log_dir))
+        if any(logging.tee.values()) or any(logging.redirects.values()):
             # torchrun also uses a temporary folder for these.
             name = f"ddplaunch-{os.getuid()}-{assignment.launch_id.replace('/', '_')}"
             return Path(self.setup.env.get("TMPDIR", "/tmp"), name)

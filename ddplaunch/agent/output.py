@@ -44,7 +44,7 @@ def plan_routes(config: RankConfig, logging: Logging, role: str) -> dict[int, Ro
         stream: Route(
             shown=selected and (stream in teed or stream not in redirected),
             tag=os.fsencode(tag) if logging.tag_output or stream in teed else b"",
-            logged="log_dir" in logging.sources or stream in (*teed, *redirected),
+            logged="log_dir" in logging.sources or stream in teed or stream in redirected,
         )
         for stream in (1, 2)
     }
@@ -80,7 +80,9 @@ class Output:
             if file and not file.loss:
                 file.put(data)
 
-        sinks = [self._console.sinks[stream]] * route.shown + ([file] if file else [])
+        sinks = [self._console.sinks[stream]] if route.shown else []
+        if file:
+            sinks.append(file)
         self._streams.append(
             _Stream(reader, stream, route, self._console, sinks, keep, self._alone)
         )
@@ -89,7 +91,7 @@ class Output:
         if self._file:
             self._file.put(text.encode(errors="backslashreplace") + b"\n")
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """Return the end of what the process has written to standard error so far."""
         for stream in self._streams:
             stream.catch_up()

@@ -9,7 +9,9 @@ from ddplaunch.comms.stacks import as_traceback, parse_dump, without_ours
 from ddplaunch.detect.torch_facts import COMMUNICATION_ERROR, TIMEOUT_ERROR
 
 _WATCHDOG = re.compile(r".*(Watchdog caught collective operation timeout|ncclRemoteError).*")
-_LAST_WORDS = re.compile(r"(?m)^\s*(?:what\(\):\s*|(?=.*(?:Assertion.*failed|Fatal error)))(.+)$")
+_ABORT_MESSAGE = re.compile(
+    r"(?m)^\s*(?:what\(\):\s*|(?=.*(?:Assertion.*failed|Fatal error)))(.+)$"
+)
 _EXCEPTION = re.compile(r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|PeerGone): .*)$")
 _DUMPED = (
     signal.SIGSEGV,
@@ -51,13 +53,13 @@ def nccl_victim(stack: RankStack, stderr_tail: str) -> RankExit | None:
         return None
     summary, frames = "was reported by NCCL's watchdog", without_ours(stack.frames)
     return RankExit(
-        stack.rank,
-        "communication",
-        128 + signal.SIGABRT,
-        summary,
-        watchdog[0],
-        frames,
-        "timeout" in watchdog[1],
+        rank=stack.rank,
+        kind="communication",
+        status=128 + signal.SIGABRT,
+        summary=summary,
+        detail=watchdog[0],
+        frames=frames,
+        timed_out="timeout" in watchdog[1],
     )
 
 
@@ -79,7 +81,8 @@ def exit_of_code(
         summary, timed_out = "was aborted by NCCL's watchdog", "timeout" in watchdog[1]
         return RankExit(rank, "communication", status, summary, detail, frames, timed_out)
     out_of_memory &= -code == signal.SIGKILL
-    summary += " from the out-of-memory killer" * out_of_memory
-    last_words = _LAST_WORDS.findall(stderr_tail)[-1:] if -code == signal.SIGABRT else []
-    detail = "\n".join([as_traceback(frames), *last_words]).strip()
+    if out_of_memory:
+        summary += " from the out-of-memory killer"
+    abort_message = _ABORT_MESSAGE.findall(stderr_tail)[-1:] if -code == signal.SIGABRT else []
+    detail = "\n".join([as_traceback(frames), *abort_message]).strip()
     return RankExit(rank, "signal", status, summary, detail, frames, out_of_memory=out_of_memory)

@@ -19,7 +19,7 @@ from ddplaunch.comms.stacks import WORKER_LOOP, is_ours, parse_dump
 
 _WORKER_S = 0.1
 _DUMP_BYTES = 1 << 18
-_ANSWER_S, _PATIENT_S = 0.3, 1
+_ANSWER_S, _SLOW_ANSWER_S = 0.3, 1
 _DUMP_TICK_S, _DUMP_TICKS = 0.03, 15
 
 
@@ -75,7 +75,7 @@ class Rank:
         self._leaving = False  # the script's exit handlers have run
         self._ended_by_us = False
         self._unsent_signals: list[int] = []
-        self._watch_thread: int | None = None
+        self._monitor_thread: int | None = None
         self._answer: asyncio.Future[RankStack] | None = None
         self._decoder, self._dump = wire.Decoder(), b""
         self._oom_kills = _oom_kills()
@@ -91,7 +91,7 @@ class Rank:
 
     @property
     def is_watched(self) -> bool:
-        return self._watch_thread is not None
+        return self._monitor_thread is not None
 
     @property
     def has_failed(self) -> bool:
@@ -137,12 +137,12 @@ class Rank:
                 with ignoring(OSError):
                     os.write(self._to_rank, wire.encode(protocol.WantStack(self.number)))
             answer = self._answer
-            await asyncio.wait([answer], timeout=_ANSWER_S if by_force else _PATIENT_S)
+            await asyncio.wait([answer], timeout=_ANSWER_S if by_force else _SLOW_ANSWER_S)
             if by_force and not answer.done():
                 stack = stack._replace(frames=await self._dump_stack(answer))
             if answer.done():
                 stack = answer.result()
-        victim = nccl_victim(stack, self.output.last_words())
+        victim = nccl_victim(stack, self.output.stderr_tail())
         return stack._replace(handling=victim or stack.handling)
 
     async def _dump_stack(self, answer: "asyncio.Future[RankStack]") -> protocol.Frames:
@@ -152,8 +152,8 @@ class Rank:
         """
         self._dump = b""
         with ignoring(ProcessLookupError):
-            if self.is_busy and self._watch_thread:
-                os.kill(self._watch_thread, STACK_SIGNAL)
+            if self.is_busy and self._monitor_thread:
+                os.kill(self._monitor_thread, STACK_SIGNAL)
         for _ in range(_DUMP_TICKS):
             seen = self._dump
             await asyncio.wait([answer], timeout=_DUMP_TICK_S)
@@ -172,10 +172,10 @@ class Rank:
                     self._take_exit(message)
                 case RankStack(handling=handling):
                     self._answer_with(
-                        message._replace(handling=handling and self._signed(handling))
+                        message._replace(handling=handling and self._with_own_rank(handling))
                     )
                 case protocol.Watching(thread):
-                    self._watch_thread = thread
+                    self._monitor_thread = thread
                 case protocol.Leaving(in_teardown):
                     self._leaving, self.in_teardown = True, in_teardown
                     self._on_news(self, message)
@@ -186,15 +186,17 @@ class Rank:
         if self._answer and not self._answer.done():
             self._answer.set_result(stack)
 
-    def _signed(self, exit: RankExit) -> RankExit:
-        return exit._replace(rank=self.number, pending=exit.pending and self._signed(exit.pending))
+    def _with_own_rank(self, exit: RankExit) -> RankExit:
+        return exit._replace(
+            rank=self.number, pending=exit.pending and self._with_own_rank(exit.pending)
+        )
 
     def _take_exit(self, exit: RankExit) -> None:
         self.reported_exit = True
         if self.exit is None and self._ended_by_us:  # Its answer to our TERM is not a cause.
             self._conclude(RankExit(self.number, "stopped"))
         elif self.exit is None:
-            self._conclude(in_light_of_output(self._signed(exit), self.output.last_words()))
+            self._conclude(in_light_of_output(self._with_own_rank(exit), self.output.stderr_tail()))
 
     def _conclude(self, exit: RankExit) -> None:
         self.exit = exit
@@ -212,9 +214,9 @@ class Rank:
             if self.exit is None:
                 self._conclude(RankExit(self.number, "stopped"))
         elif self.exit is None or (code and self.exit.kind == "returned"):
-            dump, last_words = self._dump.decode(errors="replace"), self.output.last_words()
+            dump, stderr_tail = self._dump.decode(errors="replace"), self.output.stderr_tail()
             out_of_memory = _oom_kills() > self._oom_kills
-            self._conclude(exit_of_code(self.number, code, dump, last_words, out_of_memory))
+            self._conclude(exit_of_code(self.number, code, dump, stderr_tail, out_of_memory))
         self._answer_with(RankStack(self.number, ()))
         self.exited.set()
 
@@ -242,6 +244,7 @@ def _busy_worker(rank_pid: int) -> protocol.Frames:
             for n, (file, _, name) in enumerate(frames)
             if name == WORKER_LOOP and not is_ours(file)
         ]
-        if starts and (own := frames[starts[-1] :])[1:] and "/multiprocessing/" not in own[1][0]:
+        own = frames[starts[-1] :] if starts else []
+        if len(own) > 1 and "/multiprocessing/" not in own[1][0]:
             return own
     return []

@@ -35,8 +35,8 @@ def any_come(launch: Launch) -> bool:
     """Tell a node's first task whether the second one runs ddplaunch too, waiting briefly."""
     give_up_at = time.monotonic() + _LATE_S
     while time.monotonic() < give_up_at:
-        with socket.socket(socket.AF_UNIX) as visitor:
-            if visitor.connect_ex(_name(launch, 1)) == 0:
+        with socket.socket(socket.AF_UNIX) as client:
+            if client.connect_ex(_name(launch, 1)) == 0:
                 return True
         time.sleep(0.02)
     return False

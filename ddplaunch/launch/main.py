@@ -37,10 +37,10 @@ from ddplaunch.plan.shape import (
 from ddplaunch.plan.start import plan_start
 from ddplaunch.report.result import Observer, RunResult
 
-_NEED_AN_AGENT = (
-    *("max-restarts", "log-dir", "tag-output", "tee", "redirects", "local-ranks-filter"),
-    *("srun-args", "virtual-local-rank", "stall-timeout", "requeue-on", "spare-nodes"),
-)
+_NEED_AN_AGENT = """
+    max-restarts log-dir tag-output tee redirects local-ranks-filter
+    srun-args virtual-local-rank stall-timeout requeue-on spare-nodes
+""".split()
 
 
 def launch(
@@ -61,13 +61,14 @@ def launch(
         return RunResult()
     # Warnings wait for our handlers. Other signals must end us while a file server hangs.
     signal.pthread_sigmask(signal.SIG_BLOCK, WARNING_SIGNALS)
-    if (plan := where_starter_is_missing(plan, options.placement)).shape == "shell":
-        if not (options.placement.srun_args or options.placement.run_in):
-            # Otherwise the script may exist only in the container.
+    placement = options.placement
+    if (plan := where_starter_is_missing(plan, placement)).shape == "shell":
+        # With either of these, the script may exist only in a container.
+        if not (placement.srun_args or placement.run_in):
             check_exists(entry, env)
         return _start_agents(plan, options, arguments, env, observer)
-    if may_be_only_task(plan, options.placement):
-        plan = plan if siblings.any_come(plan) else as_only_task(plan, options.placement)
+    if may_be_only_task(plan, placement):
+        plan = plan if siblings.any_come(plan) else as_only_task(plan, placement)
     return _become_agent(prepare(plan, options, env), entry, observer)
 
 
@@ -77,8 +78,8 @@ def through_python_exec(entry: Entry, startup: Startup, env: Mapping[str, str]) 
     is_ours_alone = entry.function or startup.init == "always"  # torchrun has neither.
     if python in ("", sys.executable) or entry.kind == "program" or is_ours_alone:
         return entry
-    words = ["-u", *["-m"] * (entry.kind == "module"), entry.target, *entry.arguments]
-    return Entry("program", python, None, words)
+    flags = ["-u", "-m"] if entry.kind == "module" else ["-u"]
+    return Entry("program", python, arguments=[*flags, entry.target, *entry.arguments])
 
 
 def _start_agents(
@@ -96,10 +97,13 @@ def _start_agents(
     starter = plan_starter(plan, options, arguments, env)
     mark = os.urandom(4).hex()
     their_env = {SECRET_VARIABLE: os.urandom(32).hex(), **starter.env, OUTER_VARIABLE: mark}
-    their_env |= {TERMINAL_VARIABLE: "1"} if os.isatty(1) else {}
+    if os.isatty(1):
+        their_env[TERMINAL_VARIABLE] = "1"
+    if starter.carries_output:
+        their_env[FRAMES_VARIABLE] = mark
     process = subprocess.Popen(
         starter.command,
-        env=their_env | ({FRAMES_VARIABLE: mark} if starter.carries_output else {}),
+        env=their_env,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         start_new_session=True,

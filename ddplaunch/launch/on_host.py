@@ -24,7 +24,7 @@ from ddplaunch.launch.starters import agent_command
 from ddplaunch.plan.network import is_routable
 
 _REPORT_S = 5  # beyond --shutdown-timeout
-_BEATS_S = 2  # the shortest silence that can mean a lost connection
+_MIN_SILENCE_S = 2  # the shortest silence that can mean a lost connection
 
 
 def _get_ready(order: Prepare) -> HostReady:
@@ -33,7 +33,8 @@ def _get_ready(order: Prepare) -> HostReady:
     except OSError as error:
         why = f"{order.folder} cannot be entered ({error.strerror})"
         return HostReady("", (), f"{why}. Start from a folder that every host has.")
-    ports = range(*order.plan.ports)
+    start, stop = order.plan.ports
+    ports = range(start, stop)
     if not (listener := listen("", random.sample(ports, min(len(ports), 100)))):
         return HostReady("", (), "no port is free. Give a wider --port-range.")
     with listener:
@@ -69,7 +70,7 @@ def _supervise(plan: SshPlan, start: StartAgent) -> int:
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, lambda *_: news.put(None))
     with ignoring(queue.Empty):
-        while beat := news.get(timeout=max(plan.silence_s, _BEATS_S)):
+        while beat := news.get(timeout=max(plan.silence_s, _MIN_SILENCE_S)):
             if beat.signal:
                 tell_agent(beat.signal)
     if agent.returncode is None:

@@ -22,7 +22,7 @@ from ddplaunch.plan.shape import Launch
 from ddplaunch.report.result import Failure, NodesLost, Observer, RunResult
 from ddplaunch.schedulers.interface import Starter
 
-_STRAGGLER_S = 6  # after the result; srun would wait for a lost node until Slurm gives it up
+_AFTER_RESULT_S = 6  # Without a limit, srun would wait for a lost node until Slurm gives it up.
 _AFTER_LOSS_S = 1.5  # After a loss srun is sure to wait, so this is only for the last output.
 _GATHER_S, _DROP_S = 2, 10
 _TICK_S, _RETRY_S = 0.25, 2
@@ -88,12 +88,12 @@ class _OuterLauncher:
         allocation = launch.allocation
         self._process, self._mark, self._allocation = process, mark, allocation
         self._hears_agents, self._passes_signals = starter.carries_output, starter.passes_signals
-        self._is_schedulers = launch.agents == "by scheduler"
+        self._uses_scheduler = launch.agents == "by scheduler"
         self._console = Console(env)
         self._console.make_room()  # A blocked log should not keep the result from us.
         self._signals = Signals(self._on_signal)
         self._results: dict[int, RunResult] = {}
-        self._blame = b""  # srun's own errors, shown only if no agent gives a result
+        self._srun_errors = b""  # shown only if no agent gives a result
         self._heard_at = time.monotonic()
         self._agents_listen = not starter.carries_output
         self._warning = None if FRAMES_VARIABLE in env else allocation.steps.warning()
@@ -117,7 +117,7 @@ class _OuterLauncher:
         pipes = {1: process.stdout, 2: process.stderr}
         copying = [asyncio.ensure_future(self._copy(pipe, n)) for n, pipe in pipes.items()]
         while (await asyncio.wait(copying, timeout=_TICK_S))[1]:
-            patience_s = _AFTER_LOSS_S if self._losses.tasks else _STRAGGLER_S
+            patience_s = _AFTER_LOSS_S if self._losses.tasks else _AFTER_RESULT_S
             if self._results and time.monotonic() > self._heard_at + patience_s:
                 for each in copying:  # The starter's complaints would follow the job's last output.
                     each.cancel()
@@ -136,9 +136,9 @@ class _OuterLauncher:
         status = exit_status(code)
         if status == 0 or not self._hears_agents:
             return RunResult(status)
-        self._console.write(2, self._blame, None, report_if_lost=False)
+        self._console.write(2, self._srun_errors, None, report_if_lost=False)
         how = f"by {signal_name(status - 128)}" if status > 128 else f"with status {status}"
-        summary = f"the {'step' if self._is_schedulers else 'launch'} ended {how}; see above."
+        summary = f"the {'step' if self._uses_scheduler else 'launch'} ended {how}; see above."
         return RunResult.of_failure(Failure("stopped", status, [], [], summary))
 
     async def _copy(self, pipe: IO[bytes], stream: int) -> None:
@@ -172,8 +172,8 @@ class _OuterLauncher:
                 self._console.say(f"warning: {self._warning}")
         else:
             if stream == 2:
-                piece, blame = self._allocation.steps.filter_srun_errors(piece)
-                self._blame += blame
+                piece, errors = self._allocation.steps.filter_srun_errors(piece)
+                self._srun_errors += errors
             self._console.write(stream, piece, writer=node)
 
     def _on_signal(self, number: int, again: bool) -> None:
@@ -185,7 +185,7 @@ class _OuterLauncher:
         while number in WARNING_SIGNALS and not self._agents_listen:
             await asyncio.sleep(_TICK_S)
         while process.poll() is None and not await in_thread(lambda: self._tell_agent(number)):
-            if not self._is_schedulers:
+            if not self._uses_scheduler:
                 process.send_signal(number)
                 return
             delivery = await in_thread(lambda: allocation.steps.signal_agents(process.pid, number))

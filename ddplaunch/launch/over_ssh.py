@@ -132,7 +132,7 @@ class _Host:
 
 class _Launch:
     def __init__(self, plan: SshPlan) -> None:
-        self._plan, self._shell = plan, os.getppid()
+        self._plan, self._outer_launcher_pid = plan, os.getppid()
         self._news: queue.SimpleQueue[int] = queue.SimpleQueue()  # a signal, or 0 for a host's news
         for number in RELAYED_SIGNALS:
             signal.signal(number, lambda number, _: self._news.put(number))
@@ -141,7 +141,7 @@ class _Launch:
             host.listen()
 
     def _wait(self) -> int:
-        if os.getppid() != self._shell:
+        if os.getppid() != self._outer_launcher_pid:
             os._exit(1)  # Each ssh dies with us, and each host then ends its agent.
         with ignoring(queue.Empty):
             return self._news.get(timeout=BEAT_S)

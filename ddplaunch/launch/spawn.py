@@ -20,6 +20,7 @@ from typing import IO, Any, TypeVar
 
 import cloudpickle
 
+from ddplaunch.base.debug import debug
 from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
@@ -65,8 +66,8 @@ def _pack_call(fn: Callable[..., object], args: tuple[object, ...]) -> bytes:
     name = getattr(fn, "__name__", "fn")
     try:
         inspect.signature(fn, follow_wrapped=False).bind(0, *args)
-    except ValueError:
-        pass  # A function written in C may not say what it takes.
+    except ValueError as error:  # A function written in C may not say what it takes.
+        debug(f"cannot check the arguments of {name}: {error}")
     except TypeError as error:
         raise UsageError(
             f"spawn cannot call {name}(rank, *args): {error}. "

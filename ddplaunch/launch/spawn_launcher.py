@@ -55,10 +55,8 @@ def _stop_with_caller(callers_pipe: int) -> None:
 def _launch(folder: Path, flags: Sequence[str]) -> list[bytes]:
     given = {"standalone": "1", "quiet": "1", "init": "always"}
     given |= {name: text for name, _, text in (flag[2:].partition("=") for flag in flags)}
-    entry, env = (
-        Entry("module", "ddplaunch.rank.start.spawn_call", None, [str(folder)]),
-        dict(os.environ),
-    )
+    entry = Entry("module", "ddplaunch.rank.start.spawn_call", arguments=[str(folder)])
+    env = dict(os.environ)
     arguments = [f"--{name}={text}" for name, text in given.items() if OPTIONS[name].metavar]
     arguments += ["--standalone", "--quiet", "-m", entry.target, *entry.arguments]
     result = launch(read_options(given, env), given, entry, arguments, env, Observer())

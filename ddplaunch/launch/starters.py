@@ -13,7 +13,7 @@ from ddplaunch.plan.shape import OUR_PORTS, Launch
 from ddplaunch.schedulers.interface import Starter
 
 # Slurm signals every process of a step, and a runtime that died of that would take the agent along.
-_DEAF = 'trap "" USR1 USR2 TERM INT; exec "$@"'
+_IGNORE_SIGNALS = 'trap "" USR1 USR2 TERM INT; exec "$@"'
 # Without its variables, each agent would take itself for a whole job.
 _INSIDE = f"""\
 if [ -z "${OUTER_VARIABLE}" ]; then
@@ -30,39 +30,52 @@ echo "ddplaunch: error: on $(uname -n), there is no ddplaunch inside --run-in." 
 exit 2"""
 
 
-def agent_command(run_in: Sequence[str], arguments: Sequence[str], deaf: bool = False) -> list[str]:
+def agent_command(
+    run_in: Sequence[str], arguments: Sequence[str], ignore_signals: bool = False
+) -> list[str]:
     """Return an agent's command. A container's own ddplaunch is preferred, as it has its torch."""
     if not run_in:
         return [sys.executable, "-m", "ddplaunch", *arguments]
-    outside = ["sh", "-c", _DEAF, "sh"] if deaf else []
+    outside = ["sh", "-c", _IGNORE_SIGNALS, "sh"] if ignore_signals else []
     return [*outside, *run_in, "sh", "-c", _INSIDE, sys.executable, *arguments]
 
 
 def plan_starter(
     launch: Launch, options: Options, arguments: Sequence[str], env: Mapping[str, str]
 ) -> Starter:
+    placement = options.placement
     if launch.agents == "by scheduler":
-        agent = agent_command(options.placement.run_in, arguments, deaf=True)
-        return launch.allocation.steps.plan(options.placement, options.recovery, agent)
+        agent = agent_command(placement.run_in, arguments, ignore_signals=True)
+        return launch.allocation.steps.plan(placement, options.recovery, agent)
     # An agent expects this escaping from any outer launcher.
     arguments = list(map(escape_colons, arguments))
     if launch.agents == "here":
-        _require(options.placement.run_in[0], options.placement.sources["run_in"], env)
-        return Starter(agent_command(options.placement.run_in, arguments), dict(env), [0], 0, True)
-    _require("ssh", options.placement.sources["hosts"], env)
+        _require(placement.run_in[0], placement.sources["run_in"], env)
+        command = agent_command(placement.run_in, arguments)
+        return Starter(command, dict(env), tasks_per_node=[0], gpus=0, carries_output=True)
+    _require("ssh", placement.sources["hosts"], env)
     command = [sys.executable, "-m", "ddplaunch.launch.over_ssh", _plan(options), *arguments]
     return Starter(
-        command, dict(env), [0] * len(options.placement.hosts), 0, True, passes_signals=True
+        command,
+        dict(env),
+        tasks_per_node=[0] * len(placement.hosts),
+        gpus=0,
+        carries_output=True,
+        passes_signals=True,
     )
 
 
 def _plan(options: Options) -> str:
-    count = len(options.placement.hosts)
-    nodes = f"{options.placement.min_nodes or count}:{count}"
+    placement, recovery = options.placement, options.recovery
+    count = len(placement.hosts)
     ports = options.network.port_range or OUR_PORTS
-    limits = (options.recovery.node_timeout, options.recovery.shutdown_timeout)
     plan = SshPlan(
-        options.placement.hosts, nodes, (ports.start, ports.stop), options.placement.run_in, *limits
+        hosts=placement.hosts,
+        nodes=f"{placement.min_nodes or count}:{count}",
+        ports=(ports.start, ports.stop),
+        run_in=placement.run_in,
+        silence_s=recovery.node_timeout,
+        shutdown_s=recovery.shutdown_timeout,
     )
     return wire.encode(plan).decode().rstrip()
 

@@ -28,7 +28,7 @@ _COLLECT_S = 0.2  # to wait for the same error from other ranks
 _SEEK_CAUSE_S = 0.5  # to wait for the error behind a communication error
 _STACKS_S = 1.5
 _PREPARE_S = 30
-_PATIENT_S = 1  # before we say why Ctrl-C has not ended the job yet
+_NOTICE_S = 1  # before we say why Ctrl-C has not ended the job yet
 REAP_S = 10  # after KILL, for a node to confirm that its ranks are gone
 RESTART_REAP_S = 300  # if a restart depends on it: freeing pinned memory can take long
 
@@ -149,7 +149,8 @@ class Attempt:
         """Record the loss of a node, unless all its ranks had already ended."""
         if node in self.busy:
             self._losses[node] = NodeFault(self._ranks_of(node), how)
-            self._fenced_at = max(self._fenced_at, self._now + fence_s * self._limits.fences)
+            wait_s = fence_s if self._limits.fences else 0
+            self._fenced_at = max(self._fenced_at, self._now + wait_s)
             self._leave(node)
 
     def make_way(self) -> bool:
@@ -330,7 +331,7 @@ class Attempt:
         self._enter(Phase.GRACE)
         self._grace_until = self._now + self._limits.grace_s
         if signal.SIGINT in self.signal_numbers:
-            self._notice_at = self._now + _PATIENT_S
+            self._notice_at = self._now + _NOTICE_S
 
     def _wait_out_grace(self) -> None:
         shutdown_s = self._limits.shutdown_s
@@ -418,8 +419,14 @@ class Attempt:
 
     def failure(self, stacks: Mapping[int, RankStack] | None = None) -> Failure | None:
         """Return the failure, or None if every rank returned and every node saw its ranks end."""
-        faults = (list(self._losses.values()), self._helper_faults)
-        exits, known = list(self._exits.values()), stacks or self._stacks or {}
-        evidence = Evidence(self.hosts, exits, *faults, known, self.signals, self._stalled_s)
+        evidence = Evidence(
+            hosts=self.hosts,
+            exits=list(self._exits.values()),
+            losses=list(self._losses.values()),
+            helper_faults=self._helper_faults,
+            stacks=stacks or self._stacks or {},
+            signals=self.signals,
+            stalled_s=self._stalled_s,
+        )
         is_whole = evidence.finished() == self.hosts.keys() and not self.busy and not self._losses
         return None if is_whole else blame(evidence)

@@ -81,7 +81,7 @@ def blame(evidence: Evidence) -> Failure:
     if evidence.signals:
         return _signalled(evidence)
     if evidence.of_kind("communication"):
-        return _waited_in_vain(evidence)
+        return _blame_awaited_ranks(evidence)
     finished = evidence.finished()
     unfinished = [rank for rank in evidence.hosts if rank not in finished] or [*evidence.hosts]
     return _failure(evidence, "stopped", 1, unfinished, "did not finish")
@@ -109,13 +109,16 @@ def _failure(
     return Failure(kind, status, ranks, hosts, f"{evidence.who(ranks)} {what}", trace, notes, hint)
 
 
-def _folded(phrases: Sequence[str]) -> list[str]:
+def _as_notes(phrases: Sequence[str]) -> list[str]:
     if len(phrases) <= _SHOWN:
         return ["; ".join(phrases)] if phrases else []
-    return [*phrases[:8], *([f"and {len(phrases) - 8} more places"] if phrases[8:] else [])]
+    lines = list(phrases[:8])
+    if len(phrases) > 8:
+        lines.append(f"and {len(phrases) - 8} more places")
+    return lines
 
 
-def _followed(evidence: Evidence, culprits: Sequence[int]) -> list[str]:
+def _consequences(evidence: Evidence, culprits: Sequence[int]) -> list[str]:
     ranks = {each.rank for each in evidence.of_kind("communication")} - set(culprits)
     return [f"{ranks_named(ranks)} then failed to communicate, as a result"] if ranks else []
 
@@ -123,11 +126,11 @@ def _followed(evidence: Evidence, culprits: Sequence[int]) -> list[str]:
 def _node_fault(evidence: Evidence, kind: FailureKind, faults: Sequence[NodeFault]) -> Failure:
     how = faults[0].how
     ranks = [rank for fault in faults if fault.how == how for rank in fault.ranks]
-    notes = _followed(evidence, ranks)
+    notes = _consequences(evidence, ranks)
     if kind == "helper":
-        return _failure(evidence, kind, 1, ranks, f"could not go on: {how}", "", notes)
+        return _failure(evidence, kind, 1, ranks, f"could not go on: {how}", notes=notes)
     what = f"{'were' if len(ranks) > 1 else 'was'} lost: {how}"
-    return _failure(evidence, kind, 1, ranks, what, "", notes, "lost node")
+    return _failure(evidence, kind, 1, ranks, what, notes=notes, hint="lost node")
 
 
 def _signalled(evidence: Evidence) -> Failure:
@@ -136,11 +139,12 @@ def _signalled(evidence: Evidence) -> Failure:
     stacks = {rank: stack.frames for rank, stack in evidence.stacks.items()}
     stacks |= {e.rank: e.frames for e in evidence.exits if e.frames and e.kind != "returned"}
     stacks = {rank: frames for rank, frames in stacks.items() if rank not in finished}
-    notes = _folded(group_stacks(stacks, evidence.hosts)[0])
-    notes += [f"{ranks_named(finished)} had finished"] if finished else []
+    notes = _as_notes(group_stacks(stacks, evidence.hosts)[0])
+    if finished:
+        notes.append(f"{ranks_named(finished)} had finished")
     summary = f"the job was stopped by {signal_name(number)} from outside, first seen on {host}"
     hint: Hint | None = "terminated" if number == signal.SIGTERM else None
-    return Failure("stopped", 128 + number, [], [host], summary, None, notes, hint)
+    return Failure("stopped", 128 + number, [], [host], summary, notes=notes, hint=hint)
 
 
 def stall(evidence: Evidence, seconds: float, limit: str = "") -> Failure:
@@ -149,13 +153,15 @@ def stall(evidence: Evidence, seconds: float, limit: str = "") -> Failure:
     running = [rank for rank in evidence.hosts if rank not in returned or rank in evidence.stacks]
     phrases, stragglers = group_live_stacks(evidence.stacks, running, evidence.hosts)
     blamed = stragglers or running or [*evidence.hosts]
-    hint: Hint | None = "different collectives" if not stragglers and phrases[1:] else None
+    hint: Hint | None = "different collectives" if not stragglers and len(phrases) > 1 else None
     what = "held up the others" if len(blamed) < len(running) else "made no progress"
     if not stragglers and (gone := [rank for rank in returned if rank not in running]):
         blamed, what, hint = gone, "finished early, and the others waited", "early return"
     frames = evidence.stacks[blamed[0]].frames if blamed[0] in evidence.stacks else ()
     what += f" for {seconds:g} s{limit}"
-    return _failure(evidence, "hang", 1, blamed, what, as_traceback(frames), _folded(phrases), hint)
+    return _failure(
+        evidence, "hang", 1, blamed, what, as_traceback(frames), _as_notes(phrases), hint
+    )
 
 
 def _alike(exits: Sequence[RankExit]) -> list[list[RankExit]]:
@@ -172,8 +178,8 @@ def _ranks(exits: Sequence[RankExit]) -> list[int]:
     return [each.rank for each in exits]
 
 
-def _said_of(alike: Sequence[RankExit]) -> str:
-    return re.sub("^was ", "were ", alike[0].summary) if alike[1:] else alike[0].summary
+def _summary_of(alike: Sequence[RankExit]) -> str:
+    return re.sub("^was ", "were ", alike[0].summary) if len(alike) > 1 else alike[0].summary
 
 
 def _hint_for(cause: RankExit) -> Hint | None:
@@ -187,13 +193,17 @@ def _hint_for(cause: RankExit) -> Hint | None:
 def _own_fault(evidence: Evidence, own: Sequence[RankExit]) -> Failure:
     same, *others = _alike(own)
     cause, shown = same[0], others[:_SHOWN]
-    notes = [f"{evidence.who(_ranks(group))} also {_said_of(group)}" for group in shown]
-    notes += [f"and {len(others) - _SHOWN} other errors"] if others[_SHOWN:] else []
-    notes += _followed(evidence, _ranks(own))
+    notes = [f"{evidence.who(_ranks(group))} also {_summary_of(group)}" for group in shown]
+    if len(others) > _SHOWN:
+        notes.append(f"and {len(others) - _SHOWN} other errors")
+    notes += _consequences(evidence, _ranks(own))
     assert cause.kind not in ("returned", "communication", "stopped")
-    what = (cause.status, _ranks(same), _said_of(same), cause.detail, notes, _hint_for(cause))
+    what, hint = _summary_of(same), _hint_for(cause)
+    failure = _failure(
+        evidence, cause.kind, cause.status, _ranks(same), what, cause.detail, notes, hint
+    )
     traces = [Trace(evidence.who([g[0].rank]), g[0].detail) for g in shown if g[0].detail]
-    return _failure(evidence, cause.kind, *what)._replace(other_traces=traces)
+    return failure._replace(other_traces=traces)
 
 
 def _victims(evidence: Evidence) -> list[RankExit]:
@@ -217,7 +227,7 @@ def _pending(evidence: Evidence, victims: Sequence[RankExit]) -> list[RankExit]:
     return list({e.rank: e for e in handled if e and e.kind in OWN_FAULTS}.values())
 
 
-def _waited_in_vain(evidence: Evidence) -> Failure:
+def _blame_awaited_ranks(evidence: Evidence) -> Failure:
     """Blame the ranks that the others were waiting for, as no rank has failed by itself."""
     victims, returned = _victims(evidence), _ranks(evidence.of_kind("returned"))
     stacks = {rank: stack.frames for rank, stack in evidence.stacks.items()}
@@ -230,7 +240,7 @@ def _waited_in_vain(evidence: Evidence) -> Failure:
         f"{evidence.who(_ranks(group))} {group[0].summary[:_NOTE_LENGTH]}, and was handling that"
         for group in pending[:_SHOWN]
     ]
-    notes = [*_folded(phrases), *unfinished]
+    notes = [*_as_notes(phrases), *unfinished]
     with_first = [f"{evidence.who([first.rank])} {first.summary}"[:_NOTE_LENGTH], *notes]
     if first.timed_out and stragglers:
         what = "held up the others until a collective timed out"
@@ -238,16 +248,21 @@ def _waited_in_vain(evidence: Evidence) -> Failure:
         return _failure(evidence, "hang", first.status, stragglers, what, detail, with_first)
     if returned:
         what = "finished early, while other ranks still needed it"
-        early = (first.status, returned[:1], what, "", with_first)
-        return _failure(evidence, "early exit", *early, "early return")
+        ranks = returned[:1]
+        return _failure(
+            evidence, "early exit", first.status, ranks, what, notes=with_first, hint="early return"
+        )
     if pending and len(pending[0]) < len(stacks):  # It took another path than its peers.
         cause = pending[0][0]
         what = f"{cause.summary}, and then waited in vain for the others"
-        notes = [*_folded(phrases), *unfinished[1:]]
-        blamed = (first.status, _ranks(pending[0]), what, cause.detail, notes, _hint_for(cause))
-        return _failure(evidence, "error", *blamed)
+        notes = [*_as_notes(phrases), *unfinished[1:]]
+        ranks = _ranks(pending[0])
+        return _failure(
+            evidence, "error", first.status, ranks, what, cause.detail, notes, _hint_for(cause)
+        )
     what = "timed out in a collective" if first.timed_out else first.summary
     apart = first.timed_out and len(phrases) > 1
     hint: Hint | None = "different collectives" if apart else _hint_for(first)
-    blamed = (first.status, [first.rank], what, first.detail, notes, hint)
-    return _failure(evidence, "communication", *blamed)
+    return _failure(
+        evidence, "communication", first.status, [first.rank], what, first.detail, notes, hint
+    )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from ddplaunch.base.processes import signal_name
-from ddplaunch.base.ranges import compress_hosts
+from ddplaunch.base.ranges import compress_hosts, counted
 from ddplaunch.comms import protocol
 from ddplaunch.lead.attempt_state import Attempt, Limits
 from ddplaunch.lead.events import CheckContact, Effect, Send
@@ -14,7 +14,7 @@ from ddplaunch.plan.members import Member
 from ddplaunch.report.result import Failure, NodesLost, RunResult
 
 _CONTACT_S = 300  # longer than the scheduler's commands may take
-_UPSET = ("stopped", "communication", "early exit")
+_CAUSED_BY_STOPPING = ("stopped", "communication", "early exit")
 
 
 # CUDA, NCCL and HIP print these. An illegal access or a failed assert is the script's own fault.
@@ -57,12 +57,8 @@ class Silences:
         return len(self._recent)
 
 
-def _named(members: Sequence[Member]) -> str:
+def _host_list(members: Sequence[Member]) -> str:
     return compress_hosts(member.host for member in members)
-
-
-def _counted(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"
 
 
 class NodeChanges:
@@ -147,8 +143,10 @@ class NodeChanges:
         if failure and failure.kind == "lost node" and self._limits.fences:
             return failure._replace(hint="bad node")  # This hint does not name the options.
         # Ranks that we stop for new nodes cause errors in one another.
-        if self._making_way_for and failure and failure.kind in _UPSET:
-            summary = f"the ranks were stopped, so that {_named(self._making_way_for)} could join"
+        if self._making_way_for and failure and failure.kind in _CAUSED_BY_STOPPING:
+            summary = (
+                f"the ranks were stopped, so that {_host_list(self._making_way_for)} could join"
+            )
             return Failure("stopped", 1, [], [], summary)
         return failure
 
@@ -212,18 +210,20 @@ class NodeChanges:
         if not self._membership.renumbers or self._is_cut_off:
             return ""
         spares = self._membership.spares
-        no_spare = f"{_named(spares)} would run other ranks" if spares else "no spare is left"
-        return f"{no_spare}, and it needs {_counted(self._membership.count.least, 'node')}"
+        no_spare = f"{_host_list(spares)} would run other ranks" if spares else "no spare is left"
+        return f"{no_spare}, and it needs {counted(self._membership.count.least, 'node')}"
 
     def _outcomes(self, selection: NodeSelection) -> list[str]:
         outcomes = []
-        if stand_ins := selection.stand_ins:
-            outcomes.append(f"{_named(stand_ins)} {'take' if stand_ins[1:] else 'takes'} over")
+        if replacements := selection.replacements:
+            outcomes.append(
+                f"{_host_list(replacements)} {'take' if len(replacements) > 1 else 'takes'} over"
+            )
         if added := selection.added:
-            outcomes.append(f"{_named(added)} {'have' if added[1:] else 'has'} joined")
+            outcomes.append(f"{_host_list(added)} {'have' if len(added) > 1 else 'has'} joined")
         if added or len(selection.active) != len(self._membership.active):
-            ranks = _counted(sum(len(member.gpus) for member in selection.active), "rank")
-            outcomes.append(f"going on with {ranks} on {_counted(len(selection.active), 'node')}")
+            ranks = counted(sum(len(member.gpus) for member in selection.active), "rank")
+            outcomes.append(f"going on with {ranks} on {counted(len(selection.active), 'node')}")
         return outcomes
 
     def _dismiss(self, node: str, number: int) -> str:
@@ -239,7 +239,7 @@ class NodeChanges:
         self._emit(NodesLost([member.host for member in members], tasks, run_goes_on))
 
     def _spares_left(self) -> str:
-        return f"{_counted(len(self._membership.spares), 'spare')} left"
+        return f"{counted(len(self._membership.spares), 'spare')} left"
 
     def _is_alone(self) -> bool:
         membership = self._membership

@@ -21,7 +21,7 @@ from ddplaunch.report.result import NodesLost, RunResult
 from ddplaunch.report.text import describe_attempt
 
 _TRACE_LENGTH = 200
-_LAST_S = 15  # of the job's time, in which the ranks answer TERM and we requeue
+_RESERVED_S = 15  # of the job's time, in which the ranks answer TERM and we requeue
 _ASK_AGAIN_S = 600
 
 
@@ -116,11 +116,13 @@ class Driver:
         while self._watches_clock:
             self._warned.clear()
             left_s = await in_thread(self._job.seconds_left)
-            if left_s is not None and left_s <= _LAST_S + 1:
+            if left_s is not None and left_s <= _RESERVED_S + 1:
                 self._post(events.OutOfTime())
                 return
             with ignoring(asyncio.TimeoutError):
-                pause_s = _ASK_AGAIN_S if left_s is None else min(left_s - _LAST_S, _ASK_AGAIN_S)
+                pause_s = (
+                    _ASK_AGAIN_S if left_s is None else min(left_s - _RESERVED_S, _ASK_AGAIN_S)
+                )
                 await asyncio.wait_for(self._warned.wait(), pause_s)
 
     def _ask_scheduler(self) -> None:

@@ -13,7 +13,7 @@ class NodeSelection(NamedTuple):
     """The members chosen to train in the next attempt."""
 
     active: Sequence[Member]  # by node rank
-    stand_ins: Sequence[Member]  # spares that take over another's rank numbers
+    replacements: Sequence[Member]  # spares that take over another's rank numbers
     added: Sequence[Member]  # spares that get new ones
 
 
@@ -28,7 +28,8 @@ class Membership:
         """Divide up the members. The first is the lead, which always trains: it has the store."""
         self.lead, self.members = members[0], {member.token: member for member in members}
         self.gone: set[str] = set()
-        self.renumbers, self.count = count is not None, count or NodeCount(*[len(members)] * 2)
+        self.renumbers = count is not None
+        self.count = count or NodeCount(least=len(members), most=len(members))
         ordered = in_node_order(members) if count else members
         others = [member for member in ordered if member is not self.lead]
         self._spares = others[self.count.most - 1 :]
@@ -73,19 +74,19 @@ class Membership:
     def select_nodes(self, without: Collection[str] = ()) -> NodeSelection | None:
         """Choose the next attempt's members, or return None if too few would be left."""
         spares = [spare for spare in self.spares if spare.token not in without]
-        active, stand_ins = [], []
+        active, replacements = [], []
         for member in self.active:
             if member.token not in self.gone and member.token not in without:
                 active.append(member)
             elif spare := next((each for each in spares if _kind(each) == _kind(member)), None):
                 spares.remove(spare)
                 active.append(spare)
-                stand_ins.append(spare)
+                replacements.append(spare)
         least, most = self.count
         # With a fixed count, a spare of another size would change the world's size unasked.
         added = spares[: most - len(active)] if least < most else []
         return (
-            NodeSelection(active + added, stand_ins, added)
+            NodeSelection(active + added, replacements, added)
             if len(active + added) >= least
             else None
         )

@@ -35,10 +35,8 @@ class Run:
     ) -> None:
         """Begin the first attempt. `now` is monotonic, and `now + epoch_s` is the time of day."""
         self.result: RunResult | None = None
-        self._membership, self._changes = (
-            membership,
-            NodeChanges(membership, limits, self._emit, self._note),
-        )
+        self._membership = membership
+        self._changes = NodeChanges(membership, limits, self._emit, self._note)
         self._site, self._limits, self._now, self._epoch_s = site, limits, now, epoch_s
         self._effects: list[Effect] = []
         self._attempts: list[AttemptResult] = []
@@ -125,7 +123,7 @@ class Run:
             self._named_slow.update(ranks)
             who = f"{ranks_named(ranks)} on {compress_hosts(hosts[rank] for rank in ranks)}"
             lost = f"{max(slow[rank] for rank in ranks):.0%} of the time"
-            verb = "are" if ranks[1:] else "is"
+            verb = "are" if len(ranks) > 1 else "is"
             self._emit(
                 Say(f"warning: {who} {verb} steadily slower than the rest, which costs {lost}")
             )
@@ -204,7 +202,8 @@ class Run:
         )
 
     def _go_on(self, selection: NodeSelection, is_restart: bool) -> None:
-        self._restarts += is_restart
+        if is_restart:
+            self._restarts += 1
         # Otherwise the node event's own line is enough.
         is_fault = is_restart or self._changes.swaps
         self._emit(events.GoingOn(self._result_of(self._attempts), is_fault))
@@ -231,9 +230,14 @@ class Run:
 
     def _record(self, failure: Failure | None) -> AttemptResult:
         attempt = self.attempt
-        times = self._time_of_day(attempt.started_at), self._time_of_day(self._now)
-        hosts = [attempt.hosts[rank] for rank in sorted(attempt.hosts)]
-        return AttemptResult(*times, hosts, failure, attempt.cut_off, round(attempt.training_s, 3))
+        return AttemptResult(
+            started_at=self._time_of_day(attempt.started_at),
+            ended_at=self._time_of_day(self._now),
+            hosts=[attempt.hosts[rank] for rank in sorted(attempt.hosts)],
+            failure=failure,
+            cut_off=attempt.cut_off,
+            training_s=round(attempt.training_s, 3),
+        )
 
     def _time_of_day(self, when: float) -> float:
         return round(when + self._epoch_s, 3)

@@ -24,24 +24,24 @@ def place(frames: Frames) -> tuple[str, str | None, bool]:
     depth = (own or not_torch or [len(frames) - 1])[-1]
     inner = frames[depth + 1 :]
     collective = next((f[2] for f in inner if f[0].endswith("/distributed_c10d.py")), None)
-    plumbing = ("wrapper", "_wrapped_call_impl", "_call_impl", "decorate_context")
-    call = collective or next((f[2] for f in inner if f[2] not in plumbing), None)
+    wrappers = ("wrapper", "_wrapped_call_impl", "_call_impl", "decorate_context")
+    call = collective or next((f[2] for f in inner if f[2] not in wrappers), None)
     return f"{os.path.basename(files[depth])}:{frames[depth][1]}", call, collective is not None
 
 
-def _spot(frames: Frames) -> object:
+def _location_key(frames: Frames) -> object:
     """Return a key that is equal for a stack and a shorter traceback that end at the same line."""
     return (place(frames), *frames[-1][:2]) if frames else None
 
 
 def _groups(stacks: Mapping[int, Frames], victims: Collection[int]) -> list[tuple[bool, list[int]]]:
     """Group the ranks by stack, and tell whether each group waits. Waiting groups come first."""
-    spots = {rank: _spot(frames) for rank, frames in stacks.items()}
+    spots = {rank: _location_key(frames) for rank, frames in stacks.items()}
     # Where a rank timed out, the others at that line wait too; under NCCL it is no collective.
     waiting = {spots[rank] for rank in victims if rank in spots}
     elsewhere = [frames for rank, frames in stacks.items() if spots[rank] not in waiting]
     if not waiting or any(not (frames and place(frames)[2]) for frames in elsewhere):
-        waiting |= {_spot(frames) for frames in elsewhere if frames and place(frames)[2]}
+        waiting |= {_location_key(frames) for frames in elsewhere if frames and place(frames)[2]}
     groups: dict[tuple[bool, object], list[int]] = {}
     for rank, frames in sorted(stacks.items()):
         waits = spots[rank] in waiting

@@ -3,8 +3,8 @@
 import math
 
 WARN_S = 300
-_USUAL = 3  # times the longest pause that has come to an end
-_START_UP = 10  # times the limit, before the first progress
+_PAUSE_FACTOR = 3  # times the longest pause that has come to an end
+_START_UP_FACTOR = 10  # times the limit, before the first progress
 
 
 class StallDetector:
@@ -34,12 +34,12 @@ class StallDetector:
 
     @property
     def warn_at(self) -> float:
-        patience_s = max(WARN_S, _USUAL * self._longest_pause_s)
+        patience_s = max(WARN_S, _PAUSE_FACTOR * self._longest_pause_s)
         return math.inf if self._warned else self.last_progress_at + patience_s
 
     @property
     def limit_s(self) -> float:
-        return self._limit_s * (1 if self.has_trained else _START_UP)
+        return self._limit_s * (1 if self.has_trained else _START_UP_FACTOR)
 
     @property
     def fail_at(self) -> float:

@@ -23,8 +23,8 @@ class _Count(NamedTuple):
         return self.share * (1 - self.share) / self.samples
 
 
-def _total(counts: Iterable[_Count]) -> _Count:
-    return _Count(*map(sum, zip(*counts, strict=True)))
+def _total(counts: Sequence[_Count]) -> _Count:
+    return _Count(sum(each.samples for each in counts), sum(each.waits for each in counts))
 
 
 class Stragglers:
@@ -51,7 +51,7 @@ class Stragglers:
         return self._judge() if len(self._windows) == _WINDOWS else {}
 
     def _judge(self) -> dict[int, float]:
-        totals = {rank: _total(window[rank] for window in self._windows) for rank in self._open}
+        totals = {rank: _total([window[rank] for window in self._windows]) for rank in self._open}
         usual = sorted(totals.values(), key=lambda count: count.share)[len(totals) // 2]
         medians = [sorted(c.share for c in each.values())[len(each) // 2] for each in self._windows]
         slow = {}
