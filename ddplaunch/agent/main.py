@@ -1,4 +1,7 @@
-"""One agent, from the rendezvous to the job's end. It obeys the lead, which may be itself."""
+"""This module runs one agent, from the rendezvous to the job's end.
+
+The agent obeys the lead, which may be in the same process.
+"""
 
 import asyncio
 import signal
@@ -36,23 +39,23 @@ from ddplaunch.report.report_json import write_report
 from ddplaunch.report.result import AttemptResult, Observer, RunResult
 from ddplaunch.report.text import describe_run
 
-_LAST_WORD_S = 5
+_SEND_END_S = 5
 _REPORT_S = 10
 _REJOIN_S = 60  # unless --join-timeout is given
 
 
 def run_agent(plan: NodePlan, preloader: Preloader, observer: Observer) -> RunResult:
-    allow_many_files()  # the preloader has started, so the ranks keep the original limit
+    allow_many_files()  # The preloader has started, so the ranks keep the original limit.
     return asyncio.run(_Agent(plan, preloader, observer).run())
 
 
 def spread_error(setup: Setup, observer: Observer) -> RunResult:
-    """This member cannot run. Tell the others, so that they do not wait for it."""
+    """Tell the other members that this one cannot run, so that they do not wait for it."""
     return asyncio.run(_Member(setup, observer).spread_error())
 
 
 class _Member:
-    """The part of an agent that takes signals, meets the others and has a last word."""
+    """The part of an agent that takes signals, joins the rendezvous and reports the result."""
 
     def __init__(self, setup: Setup, observer: Observer) -> None:
         self._setup, self._console = setup, Console(setup.env, setup.launch.writer)
@@ -69,7 +72,7 @@ class _Member:
         assert problem
         result = RunResult.of_error(problem)
         with self._signals:
-            if not shares_log:  # somebody is watching this host's own terminal
+            if not shares_log:  # Somebody is watching this host's own terminal.
                 await self._finish.conclude(result)
             shared = await self._meet()
             if shares_log and isinstance(shared, RunResult):
@@ -114,10 +117,10 @@ class _Agent(_Member):
         super().__init__(plan.setup, observer)
         self._plan, self._preloader = plan, preloader
         self._attempt: NodeAttempt | None = None
-        self._assignment: Assignment | None = None  # its last, which has no ranks while it waits
+        self._assignment: Assignment | None = None  # the latest one; it has no ranks on a spare
         self._stores: dict[str, socket.socket] = {}
         self._driver: Driver | None = None
-        self._told_unheeded = self._progressed_before = False
+        self._warned_of_unhandled = self._progressed_before = False
         self._tasks: list[asyncio.Future[Any]] = []
 
     async def run(self) -> RunResult:
@@ -132,7 +135,8 @@ class _Agent(_Member):
     async def _take_part(self) -> RunResult:
         job_id, mark = self._setup.launch.allocation.job_id, self._setup.env.get(OUTER_VARIABLE, "")
         self._supervisor.control_socket = await control.serve(job_id, mark, self._answer)
-        if mark and not self._setup.launch.task:  # a container's runtime may outlive our shell
+        # A container's runtime may outlive the outer launcher.
+        if mark and not self._setup.launch.task:
             self._console.when_reader_leaves(lambda: self._signals.take(signal.SIGHUP))
         meeting = await self._meet()
         if isinstance(meeting, RunResult):
@@ -160,7 +164,7 @@ class _Agent(_Member):
         await self._write_report(result)
         # The report comes before any agent exits, which could make srun kill the others.
         result = await self._finish.conclude(result._replace(warnings=warnings))
-        await driver.end_all(result, _LAST_WORD_S)
+        await driver.end_all(result, _SEND_END_S)
         return result
 
     async def _follow(self, meeting: Meeting) -> RunResult:
@@ -169,10 +173,10 @@ class _Agent(_Member):
         try:
             result = await self._obey(link)
         except LinkLost as lost:
-            result = await self._outlive_lead(met, lost.silent)
-            await link.give_up()  # the lead may have heard us again, just too late
+            result = await self._stop_without_lead(met, lost.silent)
+            await link.give_up()  # The lead may have heard us again, just too late.
             if launch.shares_log:
-                return await self._speak_for_lead(result, met, lost.silent)
+                return await self._report_lost_lead(result, met, lost.silent)
             if lost.silent and met.readmits and not self._signals.stops:
                 self._console.say(f"{met.lead_host} does not answer; trying to join it again")
                 if isinstance(again := await self._meet(again=True), Meeting):
@@ -183,7 +187,7 @@ class _Agent(_Member):
             self._console.print(describe_run(result, launch.allocation.advice))
         return result
 
-    async def _outlive_lead(self, met: protocol.Met, silent: bool) -> RunResult:
+    async def _stop_without_lead(self, met: protocol.Met, silent: bool) -> RunResult:
         host, attempt, part = self._setup.host, self._attempt, self._assignment
         how = f"no answer to {host} for {met.silence_s:g} s" if silent else "its agent died"
         failure = blame.lost_lead(met.lead_host, part.lead_ranks if part else (), how)
@@ -197,18 +201,18 @@ class _Agent(_Member):
             (attempt.started_at, attempt.cut_off) if attempt else (time.time(), ())
         )
         record = AttemptResult(started_at, time.time(), (), failure, cut_off)
-        return RunResult(failure.status, False, part.run_id if part else "", [record])
+        return RunResult(failure.status, run_id=part.run_id if part else "", attempts=[record])
 
-    async def _speak_for_lead(
+    async def _report_lost_lead(
         self, result: RunResult, met: protocol.Met, silent: bool
     ) -> RunResult:
-        """Where all share one log, one node does."""
+        """Report the lead's loss, if this is the one node that is to do so in a shared log."""
         setup, allocation = self._setup, self._setup.launch.allocation
         if self._assignment and not self._assignment.reports_lost_lead:
             return result
         reporter = lost_lead.LeadLossReporter(setup, self._signals, met.lead_host)
         may_be_replaced = silent and met.fences and bool(allocation.job_id)
-        # Only a shell, which hears the lead too, can tell that a silent one is really gone.
+        # Only an outer launcher, which hears the lead too, can tell that a silent one is gone.
         is_heard = self._console.is_read_by_us or not silent
         facts = RequeueFacts(
             setup.options.recovery.requeue_on, "lost node", signals=self._signals.stops
@@ -249,7 +253,7 @@ class _Agent(_Member):
                 case protocol.PassSignal(number, which) if attempt and attempt.number == number:
                     attempt.pass_signal(which)
                     if self._driver and which in WARNING_SIGNALS and attempt.ignores(which):
-                        self._start(self._take_unheeded(which))
+                        self._start(self._on_unhandled_warning(which))
                 case protocol.Stop(number, term, wait_s) if attempt and attempt.number == number:
                     attempt.stop(term, wait_s)
                 case _:
@@ -278,14 +282,17 @@ class _Agent(_Member):
         await self._supervisor.loaded.wait()
         link.send(protocol.Loaded())
 
-    async def _take_unheeded(self, number: int) -> None:
-        """A site may send the job's warning signal in place of pre-emption's TERM."""
+    async def _on_unhandled_warning(self, number: int) -> None:
+        """Stop the job if an unhandled warning signal means pre-emption, or else warn of it.
+
+        A site may send the job's warning signal in place of pre-emption's TERM.
+        """
         allocation, options = self._setup.launch.allocation, self._setup.options
         if await in_thread(allocation.job.is_preempted):
             self._signals.take(signal.SIGTERM)
         heeded = "time-limit" in options.recovery.requeue_on or self._plan.start.will_heed_warning
-        if allocation.job_id and not heeded and not self._told_unheeded:
-            self._told_unheeded = True
+        if allocation.job_id and not heeded and not self._warned_of_unhandled:
+            self._warned_of_unhandled = True
             self._console.say(
                 f"warning: nothing handles {signal_name(number)}, so the job will end at its time "
                 "limit, and lose all work since its last checkpoint. Use --requeue-on time-limit."
@@ -296,7 +303,7 @@ class _Agent(_Member):
         link.send(protocol.StoreDropped(attempt))
 
     async def _answer(self, request: object, pid: int) -> object:
-        """For the control socket."""
+        """Answer a request that has come through the control socket."""
         match request:
             case protocol.DescribeStacks() | protocol.DescribeFullStacks() if self._driver:
                 full = isinstance(request, protocol.DescribeFullStacks)

@@ -1,4 +1,4 @@
-"""How one rank ended, where it has not said so itself, or has not said all."""
+"""This module works out how a rank ended, where the rank has not reported that in full."""
 
 import re
 import signal
@@ -9,7 +9,9 @@ from ddplaunch.comms.stacks import as_traceback, parse_dump, without_ours
 from ddplaunch.detect.torch_facts import COMMUNICATION_ERROR, TIMEOUT_ERROR
 
 _WATCHDOG = re.compile(r".*(Watchdog caught collective operation timeout|ncclRemoteError).*")
-_LAST_WORDS = re.compile(r"(?m)^\s*(?:what\(\):\s*|(?=.*(?:Assertion.*failed|Fatal error)))(.+)$")
+_ABORT_MESSAGE = re.compile(
+    r"(?m)^\s*(?:what\(\):\s*|(?=.*(?:Assertion.*failed|Fatal error)))(.+)$"
+)
 _EXCEPTION = re.compile(r"(?m)^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|PeerGone): .*)$")
 _DUMPED = (
     signal.SIGSEGV,
@@ -27,7 +29,7 @@ def _last_lines(stderr_tail: str) -> str:
 
 
 def in_light_of_output(exit: RankExit, stderr_tail: str) -> RankExit:
-    """A bare status says little, but the last exception that was printed may show a victim."""
+    """Turn a bare exit status into a communication error, if the last exception printed is one."""
     if exit.kind != "exit" or exit.pending:
         return exit
     last_lines = _last_lines(stderr_tail)
@@ -43,25 +45,28 @@ def in_light_of_output(exit: RankExit, stderr_tail: str) -> RankExit:
 
 
 def nccl_victim(stack: RankStack, stderr_tail: str) -> RankExit | None:
-    """NCCL's calls return at once, so a rank may wait at any line. Its watchdog knows better."""
+    """Return a communication error if NCCL's watchdog has reported one for this rank.
+
+    The stack cannot show this: NCCL's calls return at once, so a rank may wait at any line.
+    """
     if not (watchdog := _WATCHDOG.search(stderr_tail)):
         return None
     summary, frames = "was reported by NCCL's watchdog", without_ours(stack.frames)
     return RankExit(
-        stack.rank,
-        "communication",
-        128 + signal.SIGABRT,
-        summary,
-        watchdog[0],
-        frames,
-        "timeout" in watchdog[1],
+        rank=stack.rank,
+        kind="communication",
+        status=128 + signal.SIGABRT,
+        summary=summary,
+        detail=watchdog[0],
+        frames=frames,
+        timed_out="timeout" in watchdog[1],
     )
 
 
 def exit_of_code(
     rank: int, code: int, dump: str, stderr_tail: str, out_of_memory: bool
 ) -> RankExit:
-    """For a rank that left without a word. A negative `code` is a signal's number."""
+    """Describe the exit of a rank that reported none. A negative `code` is a signal's number."""
     if code == 0:
         return RankExit(rank, "returned")
     if code > 0:
@@ -76,7 +81,8 @@ def exit_of_code(
         summary, timed_out = "was aborted by NCCL's watchdog", "timeout" in watchdog[1]
         return RankExit(rank, "communication", status, summary, detail, frames, timed_out)
     out_of_memory &= -code == signal.SIGKILL
-    summary += " from the out-of-memory killer" * out_of_memory
-    last_words = _LAST_WORDS.findall(stderr_tail)[-1:] if -code == signal.SIGABRT else []
-    detail = "\n".join([as_traceback(frames), *last_words]).strip()
+    if out_of_memory:
+        summary += " from the out-of-memory killer"
+    abort_message = _ABORT_MESSAGE.findall(stderr_tail)[-1:] if -code == signal.SIGABRT else []
+    detail = "\n".join([as_traceback(frames), *abort_message]).strip()
     return RankExit(rank, "signal", status, summary, detail, frames, out_of_memory=out_of_memory)

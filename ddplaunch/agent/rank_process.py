@@ -1,4 +1,4 @@
-"""One rank's process, as its agent sees it: hear it, look at it, end it."""
+"""This module lets an agent hear from one rank's process, get its stack and end it."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ from ddplaunch.comms.stacks import WORKER_LOOP, is_ours, parse_dump
 
 _WORKER_S = 0.1
 _DUMP_BYTES = 1 << 18
-_ANSWER_S, _PATIENT_S = 0.3, 1
+_ANSWER_S, _SLOW_ANSWER_S = 0.3, 1
 _DUMP_TICK_S, _DUMP_TICKS = 0.03, 15
 
 
@@ -31,7 +31,7 @@ def _oom_kills() -> int:
 
 
 class _Pipe:
-    """Collects what a rank writes. `drain` takes in whatever is there right now."""
+    """A pipe that collects what a rank writes. `drain` reads whatever is there right now."""
 
     def __init__(self, on_data: Callable[[bytes], None]) -> None:
         self._reader, self.writer = os.pipe()
@@ -52,7 +52,11 @@ class _Pipe:
 
 
 class Rank:
-    """It gives `on_news` its RankExit once, or twice if it returned and then did not end well."""
+    """One rank's process, as its agent sees it.
+
+    It gives `on_news` its RankExit once, or twice if the script returned and the process then
+    failed.
+    """
 
     def __init__(
         self,
@@ -71,7 +75,7 @@ class Rank:
         self._leaving = False  # the script's exit handlers have run
         self._ended_by_us = False
         self._unsent_signals: list[int] = []
-        self._watch_thread: int | None = None
+        self._monitor_thread: int | None = None
         self._answer: asyncio.Future[RankStack] | None = None
         self._decoder, self._dump = wire.Decoder(), b""
         self._oom_kills = _oom_kills()
@@ -82,12 +86,12 @@ class Rank:
 
     @property
     def is_busy(self) -> bool:
-        """Whether the script, its threads or its exit handlers may still run."""
+        """Tell whether the script, its threads or its exit handlers may still run."""
         return not self.exited.is_set() and not self._leaving
 
     @property
     def is_watched(self) -> bool:
-        return self._watch_thread is not None
+        return self._monitor_thread is not None
 
     @property
     def has_failed(self) -> bool:
@@ -102,13 +106,14 @@ class Rank:
             self.end(number)
 
     def end(self, number: int | None) -> None:
-        """A death from now on is our doing, and never counts as a cause."""
+        """Send the signal, if any. From now on the rank's death is our doing, and never a cause."""
         self._ended_by_us = True
         if number and self.pid:
             with ignoring(ProcessLookupError, PermissionError):
-                # KILL spares its children for the sweep, since some of them free shared memory.
+                # KILL spares the children until later, since some of them free shared memory.
                 (os.kill if number == signal.SIGKILL else os.killpg)(self.pid, number)
-                os.killpg(self.pid, signal.SIGCONT)  # a stopped process would not act on it
+                # A stopped process would not act on the signal.
+                os.killpg(self.pid, signal.SIGCONT)
         elif number:
             self._unsent_signals.append(number)
 
@@ -132,20 +137,23 @@ class Rank:
                 with ignoring(OSError):
                     os.write(self._to_rank, wire.encode(protocol.WantStack(self.number)))
             answer = self._answer
-            await asyncio.wait([answer], timeout=_ANSWER_S if by_force else _PATIENT_S)
+            await asyncio.wait([answer], timeout=_ANSWER_S if by_force else _SLOW_ANSWER_S)
             if by_force and not answer.done():
                 stack = stack._replace(frames=await self._dump_stack(answer))
             if answer.done():
                 stack = answer.result()
-        victim = nccl_victim(stack, self.output.last_words())
+        victim = nccl_victim(stack, self.output.stderr_tail())
         return stack._replace(handling=victim or stack.handling)
 
     async def _dump_stack(self, answer: "asyncio.Future[RankStack]") -> protocol.Frames:
-        """Have faulthandler answer. Only our thread is signalled, so no call is cut short."""
+        """Get the stack from faulthandler, signalling only the monitor thread to spare others.
+
+        A signal to another thread could cut one of the script's calls short.
+        """
         self._dump = b""
         with ignoring(ProcessLookupError):
-            if self.is_busy and self._watch_thread:
-                os.kill(self._watch_thread, STACK_SIGNAL)
+            if self.is_busy and self._monitor_thread:
+                os.kill(self._monitor_thread, STACK_SIGNAL)
         for _ in range(_DUMP_TICKS):
             seen = self._dump
             await asyncio.wait([answer], timeout=_DUMP_TICK_S)
@@ -164,10 +172,10 @@ class Rank:
                     self._take_exit(message)
                 case RankStack(handling=handling):
                     self._answer_with(
-                        message._replace(handling=handling and self._signed(handling))
+                        message._replace(handling=handling and self._with_own_rank(handling))
                     )
                 case protocol.Watching(thread):
-                    self._watch_thread = thread
+                    self._monitor_thread = thread
                 case protocol.Leaving(in_teardown):
                     self._leaving, self.in_teardown = True, in_teardown
                     self._on_news(self, message)
@@ -178,15 +186,17 @@ class Rank:
         if self._answer and not self._answer.done():
             self._answer.set_result(stack)
 
-    def _signed(self, exit: RankExit) -> RankExit:
-        return exit._replace(rank=self.number, pending=exit.pending and self._signed(exit.pending))
+    def _with_own_rank(self, exit: RankExit) -> RankExit:
+        return exit._replace(
+            rank=self.number, pending=exit.pending and self._with_own_rank(exit.pending)
+        )
 
     def _take_exit(self, exit: RankExit) -> None:
         self.reported_exit = True
-        if self.exit is None and self._ended_by_us:  # its answer to our TERM is not a cause
+        if self.exit is None and self._ended_by_us:  # Its answer to our TERM is not a cause.
             self._conclude(RankExit(self.number, "stopped"))
         elif self.exit is None:
-            self._conclude(in_light_of_output(self._signed(exit), self.output.last_words()))
+            self._conclude(in_light_of_output(self._with_own_rank(exit), self.output.stderr_tail()))
 
     def _conclude(self, exit: RankExit) -> None:
         self.exit = exit
@@ -204,9 +214,9 @@ class Rank:
             if self.exit is None:
                 self._conclude(RankExit(self.number, "stopped"))
         elif self.exit is None or (code and self.exit.kind == "returned"):
-            dump, last_words = self._dump.decode(errors="replace"), self.output.last_words()
+            dump, stderr_tail = self._dump.decode(errors="replace"), self.output.stderr_tail()
             out_of_memory = _oom_kills() > self._oom_kills
-            self._conclude(exit_of_code(self.number, code, dump, last_words, out_of_memory))
+            self._conclude(exit_of_code(self.number, code, dump, stderr_tail, out_of_memory))
         self._answer_with(RankStack(self.number, ()))
         self.exited.set()
 
@@ -217,6 +227,7 @@ class Rank:
 
 
 async def with_worker(stack: RankStack, pid: int | None) -> RankStack:
+    """Add a busy DataLoader worker's frames to the stack of a rank that waits for data."""
     files = [frame[0] for frame in stack.frames]
     if not pid or not any(file.endswith("/utils/data/dataloader.py") for file in files):
         return stack
@@ -233,6 +244,7 @@ def _busy_worker(rank_pid: int) -> protocol.Frames:
             for n, (file, _, name) in enumerate(frames)
             if name == WORKER_LOOP and not is_ours(file)
         ]
-        if starts and (own := frames[starts[-1] :])[1:] and "/multiprocessing/" not in own[1][0]:
+        own = frames[starts[-1] :] if starts else []
+        if len(own) > 1 and "/multiprocessing/" not in own[1][0]:
             return own
     return []

@@ -1,4 +1,4 @@
-"""The launcher behind spawn(). It owns the temporary folder, as its caller may be killed."""
+"""This module launches for spawn(). It owns the temporary folder, as its caller may be killed."""
 
 from ddplaunch.base.own_path import drop_working_directory
 
@@ -27,7 +27,7 @@ _GRACE_S = 2
 
 def main(exchange_descriptor: str, *flags: str) -> None:
     """Read the call from the file, and replace it with the ranks' results or with an error."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)  # until the agent has handlers
+    signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)  # They wait for the agent's handlers.
     threading.Thread(target=_stop_with_caller, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(int(exchange_descriptor), False)
@@ -55,10 +55,8 @@ def _stop_with_caller(callers_pipe: int) -> None:
 def _launch(folder: Path, flags: Sequence[str]) -> list[bytes]:
     given = {"standalone": "1", "quiet": "1", "init": "always"}
     given |= {name: text for name, _, text in (flag[2:].partition("=") for flag in flags)}
-    entry, env = (
-        Entry("module", "ddplaunch.rank.start.spawn_call", None, [str(folder)]),
-        dict(os.environ),
-    )
+    entry = Entry("module", "ddplaunch.rank.start.spawn_call", arguments=[str(folder)])
+    env = dict(os.environ)
     arguments = [f"--{name}={text}" for name, text in given.items() if OPTIONS[name].metavar]
     arguments += ["--standalone", "--quiet", "-m", entry.target, *entry.arguments]
     result = launch(read_options(given, env), given, entry, arguments, env, Observer())

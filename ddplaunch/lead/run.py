@@ -1,4 +1,4 @@
-"""The run, on the lead: its members, its signals and one attempt after another. No I/O."""
+"""This module tracks a run's members, signals and attempts on the lead. It has no I/O."""
 
 import math
 import signal
@@ -18,24 +18,25 @@ from ddplaunch.plan.assign import Site
 from ddplaunch.plan.requeue import RequeueFacts
 from ddplaunch.report.result import AttemptResult, Failure, NodeEvent, RunResult
 
-SAME_SIGNAL_S = 2  # a scheduler signals every node at once; that is one signal, not many
+SAME_SIGNAL_S = 2  # A scheduler signals every node at once, which counts as one signal.
 _QUERY_S = 5
 _LAST_STACKS_S = 1
 _REPORT_BEFORE_KILL_S, _REQUEUE_BEFORE_KILL_S = 4, 8
 
 
 class Run:
-    """Give it each event, and a Tick at its `deadline`; carry out what `take_effects` returns."""
+    """The lead's state machine for a whole run.
+
+    Give it each event, and a Tick at its `deadline`. Then carry out what `take_effects` returns.
+    """
 
     def __init__(
         self, membership: Membership, site: Site, limits: Limits, now: float, epoch_s: float
     ) -> None:
-        """`now` is on a clock that never jumps; `epoch_s` added to it gives the time of day."""
+        """Begin the first attempt. `now` is monotonic, and `now + epoch_s` is the time of day."""
         self.result: RunResult | None = None
-        self._membership, self._changes = (
-            membership,
-            NodeChanges(membership, limits, self._emit, self._note),
-        )
+        self._membership = membership
+        self._changes = NodeChanges(membership, limits, self._emit, self._note)
         self._site, self._limits, self._now, self._epoch_s = site, limits, now, epoch_s
         self._effects: list[Effect] = []
         self._attempts: list[AttemptResult] = []
@@ -95,7 +96,7 @@ class Run:
             case protocol.Loaded():
                 self._membership.note_loaded(node)
             case events.KillExpected() if self._expects_kill:
-                pass  # Slurm may repeat its TERM, which does not put off its KILL
+                pass  # Slurm may repeat its TERM, which does not put off its KILL.
             case events.KillExpected(after_s):
                 self._expects_kill = True
                 termed_at = self._passed_at.get(signal.SIGTERM, self._now)
@@ -122,7 +123,7 @@ class Run:
             self._named_slow.update(ranks)
             who = f"{ranks_named(ranks)} on {compress_hosts(hosts[rank] for rank in ranks)}"
             lost = f"{max(slow[rank] for rank in ranks):.0%} of the time"
-            verb = "are" if ranks[1:] else "is"
+            verb = "are" if len(ranks) > 1 else "is"
             self._emit(
                 Say(f"warning: {who} {verb} steadily slower than the rest, which costs {lost}")
             )
@@ -144,7 +145,7 @@ class Run:
             self.attempt.pass_signal(number, host)
 
     def _remind(self, stacks: Mapping[int, RankStack]) -> None:
-        """TERM has no deadline of ours while no rank fails: the script may be saving."""
+        """Say where the ranks are after TERM. We set no deadline, as the script may be saving."""
         if self.attempt.phase is Phase.RUNNING:
             places = "; ".join(self.attempt.describe(stacks)[:3])
             self._emit(Say(f"still running {self._limits.shutdown_s:g} s after SIGTERM: {places}"))
@@ -201,8 +202,10 @@ class Run:
         )
 
     def _go_on(self, selection: NodeSelection, is_restart: bool) -> None:
-        self._restarts += is_restart
-        is_fault = is_restart or self._changes.swaps  # else the event's own line says it all
+        if is_restart:
+            self._restarts += 1
+        # Otherwise the node event's own line is enough.
+        is_fault = is_restart or self._changes.swaps
         self._emit(events.GoingOn(self._result_of(self._attempts), is_fault))
         if is_restart:
             self._emit(Say(f"restart {self._restarts} of {self._limits.max_restarts}"))
@@ -227,9 +230,14 @@ class Run:
 
     def _record(self, failure: Failure | None) -> AttemptResult:
         attempt = self.attempt
-        times = self._time_of_day(attempt.started_at), self._time_of_day(self._now)
-        hosts = [attempt.hosts[rank] for rank in sorted(attempt.hosts)]
-        return AttemptResult(*times, hosts, failure, attempt.cut_off, round(attempt.training_s, 3))
+        return AttemptResult(
+            started_at=self._time_of_day(attempt.started_at),
+            ended_at=self._time_of_day(self._now),
+            hosts=[attempt.hosts[rank] for rank in sorted(attempt.hosts)],
+            failure=failure,
+            cut_off=attempt.cut_off,
+            training_s=round(attempt.training_s, 3),
+        )
 
     def _time_of_day(self, when: float) -> float:
         return round(when + self._epoch_s, 3)

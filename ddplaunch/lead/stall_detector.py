@@ -1,13 +1,15 @@
-"""When a pause in an attempt's progress is a stall. Pure."""
+"""This module decides when a pause in an attempt's progress is a stall. It has no I/O."""
 
 import math
 
 WARN_S = 300
-_USUAL = 3  # times the longest pause that has come to an end
-_START_UP = 10  # times the limit, before the first progress
+_PAUSE_FACTOR = 3  # times the longest pause that has come to an end
+_START_UP_FACTOR = 10  # times the limit, before the first progress
 
 
 class StallDetector:
+    """A record of an attempt's progress that gives the times at which to warn and to fail."""
+
     def __init__(self, limit_s: float | None, now: float) -> None:
         self.has_trained = False
         self.last_progress_at = now
@@ -18,7 +20,7 @@ class StallDetector:
         self.training_s = 0.0
 
     def note_progress(self, trained: bool, now: float) -> None:
-        """Writing alone does not end the start-up: downloads and caches write too."""
+        """Record progress. Writing alone does not end start-up: downloads and caches write too."""
         if self.has_trained:
             self._longest_pause_s = max(self._longest_pause_s, now - self.last_progress_at)
         self.has_trained |= trained
@@ -32,12 +34,12 @@ class StallDetector:
 
     @property
     def warn_at(self) -> float:
-        patience_s = max(WARN_S, _USUAL * self._longest_pause_s)
+        patience_s = max(WARN_S, _PAUSE_FACTOR * self._longest_pause_s)
         return math.inf if self._warned else self.last_progress_at + patience_s
 
     @property
     def limit_s(self) -> float:
-        return self._limit_s * (1 if self.has_trained else _START_UP)
+        return self._limit_s * (1 if self.has_trained else _START_UP_FACTOR)
 
     @property
     def fail_at(self) -> float:
