@@ -13,6 +13,8 @@ from support.meetings import ENDPOINT, run_on_hosts
 from support.processes import UNTIL_GO, Running, ddplaunch, run, succeeded, write
 from support.reports import HOST, verdict_of
 
+pytestmark = pytest.mark.local
+
 SAY_ID = "import os, ddplaunch; ddplaunch.init(); os.system('echo id $DDPLAUNCH_RUN_ID')"
 
 

@@ -3,6 +3,8 @@
 import pytest
 from support.processes import ddplaunch, run, write
 
+pytestmark = pytest.mark.local
+
 ENDPOINT = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
 TASK = {
     "SLURM_JOB_ID": "1",

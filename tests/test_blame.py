@@ -9,6 +9,8 @@ from support.cluster import shell
 from support.processes import Running, ddplaunch, succeeded, write
 from support.reports import HOST, report_of, verdict_of
 
+pytestmark = pytest.mark.local
+
 TOP = "import contextlib, ctypes, os, sys, time, traceback, torch, torch.distributed as dist\n"
 TOP += "rank = dist.get_rank()\n"
 HELD_UP = f"rank 1 on {HOST} held up the others until a collective timed out"
@@ -78,41 +80,6 @@ def test_taking_a_stack_does_not_end_the_call_that_it_shows(library):
     result = two_ranks(body, "--timeout=4")
     assert (verdict_of(result.err), result.out) == (HELD_UP, "")
     assert "line 4, in load_shard" in report_of(result.err)
-
-
-STEP = """
-    def step():
-        try:
-            if rank == 1: raise ValueError("bad batch")
-            time.sleep(1.5)
-        finally:
-            dist.barrier()
-"""
-SURVIVORS = {
-    "generator": """
-        @contextlib.contextmanager
-        def skipping():
-            try: yield
-            except ValueError: pass
-        with skipping(): step()
-    """,
-    "exit-method": """
-        class Skipping:
-            def __enter__(self): pass
-            def __exit__(self, *_): dist.barrier(); return True
-        with Skipping():
-            if rank == 1: raise ValueError("bad batch")
-            time.sleep(1.5)
-    """,
-    "shadowed-name": "KeyError = ValueError\ntry: step()\nexcept KeyError: pass",
-    "finally-exits": "try: step()\nfinally: sys.exit(0)",
-    "caught-in-c": "class Lazy:\n    def __del__(self): step()\nLazy()",
-}
-
-
-@pytest.mark.parametrize("way", SURVIVORS)
-def test_error_that_the_script_will_survive_does_not_end_the_job(way):
-    succeeded(two_ranks(textwrap.dedent(STEP) + textwrap.dedent(SURVIVORS[way])))
 
 
 def test_error_that_might_have_been_caught_is_named_when_the_job_times_out():

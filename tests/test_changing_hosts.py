@@ -4,9 +4,12 @@ import re
 import signal
 from pathlib import Path
 
+import pytest
 from support.ledger import LEDGER, assert_no_two_copies, await_hosts, our_lines
 from support.meetings import ENDPOINT, errors, run_on_hosts
 from support.processes import succeeded, write
+
+pytestmark = pytest.mark.local
 
 
 def starter(hosts, *flags):

@@ -14,6 +14,8 @@ from support.processes import EXAMPLES, Running, ddplaunch, run, succeeded, writ
 
 from ddplaunch import LaunchError, load_checkpoint, save_checkpoint
 
+pytestmark = pytest.mark.local
+
 
 def test_newest_two_are_kept_as_plain_torch_files_and_other_files_are_left():
     assert load_checkpoint("new/folder") is None

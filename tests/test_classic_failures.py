@@ -16,6 +16,8 @@ from support.processes import (
     write,
 )
 
+pytestmark = pytest.mark.local
+
 ON_CPU = {"DDPLAUNCH_DEVICE": "cpu"}
 
 

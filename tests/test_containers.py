@@ -12,6 +12,8 @@ from support.meetings import errors
 from support.processes import ROOT, Running, ddplaunch, succeeded, write
 from support.reports import verdict_of
 
+pytestmark = pytest.mark.local
+
 APPTAINER = Path("/var/tmp/ddplaunch-apptainer/bin")  # filled by scripts/install-slurm
 WAITS = ["--no-python", "sh", "-c", "echo up; sleep 300"]
 

@@ -5,6 +5,8 @@ import re
 import pytest
 from support.processes import SCRIPTS, ddplaunch, run, succeeded, write
 
+pytestmark = pytest.mark.local
+
 MISMATCH = """
     import torch, torch.distributed as dist
     dist.init_process_group("gloo")

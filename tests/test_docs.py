@@ -11,6 +11,8 @@ from ddplaunch.base.options import read_options
 from ddplaunch.cli.parser import parse
 from ddplaunch.cli.run import build_parser
 
+pytestmark = pytest.mark.local
+
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_CPU = {"DDPLAUNCH_DEVICE": "cpu"}
 IMPORTS = "import torch, torch.distributed as dist, ddplaunch\n"

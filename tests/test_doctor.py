@@ -10,6 +10,8 @@ from support.processes import ddplaunch, run, succeeded, write
 
 from ddplaunch.doctor.diagnosis import diagnose, ring_rounds
 
+pytestmark = pytest.mark.local
+
 STEPS = ["group start", "all-reduce", "scatter", "send/recv"]
 CARD = {"name": "ib0", "addresses": ["10.0.0.1"], "speed_mbps": 100_000, "infiniband": True}
 

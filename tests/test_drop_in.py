@@ -9,6 +9,8 @@ import pytest
 from support.processes import UNTIL_GO, Running, ddplaunch, run, succeeded, write
 from support.reports import HOST, verdict_of
 
+pytestmark = pytest.mark.local
+
 POOL = """
     import dataclasses, multiprocessing, torch
     @dataclasses.dataclass

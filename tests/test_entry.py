@@ -11,6 +11,8 @@ import pytest
 from support.processes import SCRIPTS, Running, ddplaunch, run, succeeded, write
 from support.ranks import WHERE, ranks_seen
 
+pytestmark = pytest.mark.local
+
 TWO = "--nproc-per-node=2"
 
 

@@ -14,6 +14,8 @@ from support.cluster import shell
 from support.processes import SCRIPTS, Running, ddplaunch, succeeded, wait_until, write
 from support.reports import HOST, report_of, verdict_of
 
+pytestmark = pytest.mark.local
+
 FAULT = SCRIPTS / "fault.py"
 
 
@@ -43,7 +45,6 @@ def on_two_nodes(cluster, *words, **env):
         ("segfault", 139, "was killed by SIGSEGV", f"line {line_of('string_at')}, in segfault"),
         ("sigkill", 137, "was killed by SIGKILL", "hint: something outside killed it"),
         ("early_return", 1, "finished early, while other ranks still needed it", "in all_reduce"),
-        ("finally_waits", 1, "raised KeyError: 'lost key'", "in finally_waits"),
     ],
 )
 def test_fault_on_the_second_node_is_the_last_word(cluster, fault, status, verdict, shown):
@@ -60,7 +61,6 @@ def test_fault_on_the_second_node_is_the_last_word(cluster, fault, status, verdi
     [
         ("abort", 134, f"line {line_of('os.abort')}, in abort"),
         ("hard_exit", 7, "about to go"),
-        ("finally_lingers", 1, "KeyError: 'lost key'"),
         ("cuda_memory", 1, "hint: the GPU's memory ran out"),
         ("full_shm", 1, "hint: /dev/shm may be full"),
     ],
@@ -70,6 +70,21 @@ def test_fault_on_one_node(fault, status, shown):
     assert result.status == status
     assert verdict_of(result.err).startswith(f"rank 1 on {HOST} ")
     assert shown in report_of(result.err)
+
+
+def test_error_whose_finally_block_waits_gets_a_warning_and_the_job_goes_on():
+    script = """
+        import os, time, torch.distributed as dist
+        try:
+            if dist.get_rank() == 1: raise KeyError("lost key")
+            while not os.path.exists("go"): time.sleep(0.05)
+        finally:
+            dist.barrier()
+    """
+    launch = Running(["ddplaunch", "--nproc-per-node=2", write("t.py", script)])
+    launch.wait_for(f"warning: rank 1 on {HOST} raised KeyError: 'lost key', and has waited 10 s")
+    write("go", "")
+    assert verdict_of(launch.finish().err) == f"rank 1 on {HOST} raised KeyError: 'lost key'"
 
 
 def test_mismatched_collective_gets_a_hint():
@@ -167,26 +182,6 @@ def test_rank_that_leaves_before_the_group_starts_does_not_make_the_others_wait(
     result = ddplaunch("--nproc-per-node=2", write("t.py", script))
     assert result.status == 1
     assert verdict_of(result.err).startswith(f"rank 1 on {HOST} finished early")
-
-
-def test_handled_error_that_waits_in_a_barrier_is_no_failure():
-    script = """
-        import time, torch.distributed as dist
-        def load():
-            try:
-                raise FileNotFoundError
-            finally:
-                if dist.get_rank() == 0:
-                    time.sleep(1)
-                dist.barrier()
-        try:
-            load()
-        except OSError:
-            if dist.get_rank() == 0:
-                time.sleep(1)
-            dist.barrier()
-    """
-    succeeded(ddplaunch("--nproc-per-node=2", write("t.py", script)))
 
 
 def test_hang_names_the_straggler_even_in_c_code(cluster):
@@ -312,9 +307,10 @@ def test_signal_to_the_agent_leaves_no_process(number):
 
 
 def test_ctrl_c_while_torch_is_loading_never_starts_the_script():
-    write("torch.py", "import time; print('loading', flush=True); time.sleep(600)")
-    launch = Running(["ddplaunch", "--shutdown-timeout=600", write("t.py", "print('ran')")])
-    launch.wait_for("loading")
+    write("site-packages/torch.py", "import time; open('loading', 'w'); time.sleep(600)")
+    script, env = write("t.py", "import torch; print('ran')"), {"PYTHONPATH": "site-packages"}
+    launch = Running(["ddplaunch", "--shutdown-timeout=600", script], env)
+    wait_until(lambda: os.path.exists("loading"), "the import")
     launch.wait_for("1 rank on 1 node")
     launch.process.send_signal(signal.SIGINT)
     assert launch.finish()[:2] == (130, "")

@@ -8,6 +8,8 @@ from support.gpus import FAKE_CUDA, REAL_GPU, cuda_calls, fake_gpus, needs_gpu
 from support.processes import EXAMPLES, ddplaunch, succeeded, write
 from support.ranks import WHERE, ranks_seen
 
+pytestmark = pytest.mark.local
+
 FOR_TORCHRUN = """
     import os, torch, torch.distributed as dist
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

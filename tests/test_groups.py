@@ -9,6 +9,8 @@ from support.processes import ddplaunch, succeeded, write
 from ddplaunch import LaunchError
 from ddplaunch.plan.groups import GroupRequest, plan_groups
 
+pytestmark = pytest.mark.local
+
 labels = st.lists(st.sampled_from([None, *"abcd"]), min_size=1, max_size=12)
 
 

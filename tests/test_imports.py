@@ -7,6 +7,8 @@ import re
 import pytest
 from support.processes import ROOT
 
+pytestmark = pytest.mark.unit
+
 PACKAGE = ROOT / "ddplaunch"
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -24,7 +26,7 @@ ALSO_NOT = {
 }
 RUN_IN_RANKS = ("rank", "doctor.checks", "doctor.traffic")
 # Job files and their history are Slurm's by nature, as is the id that `ddplaunch stacks` takes.
-KNOW_SLURM = ("schedulers.slurm", "jobfile", "history", "cli.sbatch")
+KNOW_SLURM = ("schedulers.slurm", "jobs", "cli.sbatch")
 
 
 def nodes(module):

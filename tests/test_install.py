@@ -1,7 +1,6 @@
 """The package as users install it, run from outside the checkout."""
 
 import json
-import os
 import re
 import shutil
 import sys
@@ -11,6 +10,8 @@ from pathlib import Path
 import pytest
 from support.history import History, commit_all
 from support.processes import EXAMPLES, ROOT, run, write
+
+pytestmark = pytest.mark.local
 
 OFFLINE = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir", "--quiet"]
 
@@ -87,7 +88,7 @@ def test_installed_wheels_job_trains_on_slurm(cluster, from_wheel, shape, hosts)
     assert ranks_in(log) == [f"rank {n} of {len(hosts)} on {host}" for n, host in enumerate(hosts)]
 
 
-@pytest.mark.skipif("LONG_TESTS" not in os.environ, reason="set LONG_TESTS=1")
+@pytest.mark.full
 def test_installed_wheels_sweep_trains_on_slurm(cluster, from_wheel):
     sweep = "--sweep lr=1e-3,3e-4 --sweep steps=1,2"
     train(cluster, from_wheel, f"{sweep} --gpus-per-node 1 -w gpu11 --output logs/%a.out train.py")

@@ -1,6 +1,5 @@
 """The lead's state machine through seeded orders of events, and the rule for what comes next."""
 
-import os
 import re
 import signal
 from collections import Counter
@@ -21,7 +20,9 @@ from ddplaunch.plan.requeue import RequeueFacts, decide
 from ddplaunch.report.text import describe_run
 from ddplaunch.schedulers.interface import Advice
 
-BATCHES, ORDERS_PER_BATCH = 5 if "LONG_TESTS" in os.environ else 1, 2000
+pytestmark = pytest.mark.unit
+
+ORDERS_PER_BATCH = 1000
 
 
 def check(seed):
@@ -46,7 +47,9 @@ def check(seed):
     return "requeue" if result.requeue else result.failure and result.failure.kind, last > 0
 
 
-@pytest.mark.parametrize("batch", range(BATCHES))
+@pytest.mark.parametrize(
+    "batch", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in range(1, 10))]
+)
 def test_every_order_of_events_ends_with_a_true_status_and_nothing_crosses_attempts(batch):
     endings = Counter()
     for seed in range(batch * ORDERS_PER_BATCH, (batch + 1) * ORDERS_PER_BATCH):

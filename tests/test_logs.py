@@ -7,6 +7,8 @@ import pytest
 from support.cluster import shell
 from support.processes import UNTIL_GO, Running, ddplaunch, run, succeeded, write
 
+pytestmark = pytest.mark.local
+
 TWO = "--nproc-per-node=2"
 BOTH_STREAMS = ["--no-python", "sh", "-c", "echo out$RANK; echo err$RANK >&2"]
 IN_PIECES = """

@@ -12,6 +12,8 @@ from support.confined import UnshrinkableCluster
 from support.ledger import LEDGER, assert_no_two_copies, await_hosts, our_lines
 from support.processes import EXAMPLES, ddplaunch, marked, succeeded, wait_until, write
 
+pytestmark = pytest.mark.local
+
 SILENT = "no answer to gpu08 for 4 s"
 SHARE = r"\d+% of the run's time was spent training"
 

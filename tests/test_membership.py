@@ -24,6 +24,8 @@ from ddplaunch.report.result import Failure
 from ddplaunch.schedulers.node_count import NodeCount
 from ddplaunch.schedulers.slurm.exclusion import parse_nodes, why_needed
 
+pytestmark = pytest.mark.unit
+
 HOSTS = [f"n{number}" for number in range(8)]
 SITE = Site("run", "launch", "", 0, dict.fromkeys(HOSTS, InterfaceSettings("lo", {})))
 WORK_S = 20

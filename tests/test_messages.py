@@ -8,6 +8,8 @@ from support.processes import SCRIPTS, ddplaunch, run, succeeded, write
 
 from ddplaunch import LaunchError, recv
 
+pytestmark = pytest.mark.local
+
 
 # Like NCCL, cuda:gloo leaves the world with no backend for CPU tensors.
 @pytest.mark.parametrize("backend", ["gloo", "cuda:gloo"])

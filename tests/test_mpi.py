@@ -10,6 +10,8 @@ from support.cluster import shell
 from support.processes import SCRIPTS, run, succeeded, wait_until, write
 from support.ranks import WHERE, column, ranks_seen
 
+pytestmark = pytest.mark.local
+
 MPIRUNS = {
     "openmpi": ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"],
     "mpich": ["mpirun.mpich"],

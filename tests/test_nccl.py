@@ -9,6 +9,8 @@ from support.gpus import cuda_calls, fake_gpus
 from support.processes import ddplaunch, run, succeeded, write
 from support.reports import HOST, report_of, verdict_of
 
+pytestmark = pytest.mark.local
+
 TOP = "import os, time, torch, torch.distributed as dist, sitecustomize as nccl\n"
 TOP += "rank = int(os.environ['RANK'])\n"
 

@@ -18,6 +18,8 @@ from support.meetings import (
 from support.processes import wait_until, write
 from support.ranks import WHERE, column, ranks_seen
 
+pytestmark = pytest.mark.local
+
 TWO = "-N2 -w gpu08,gpu09"
 THREE = "-N3 -w gpu[08-10]"
 NO_SRUN_ADDRESS, NO_SCONTROL = "env -u SLURM_LAUNCH_NODE_IPADDR", "env SLURM_CONF=/dev/null"

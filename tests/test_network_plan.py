@@ -11,6 +11,8 @@ from ddplaunch.detect.interfaces import Interface, Setting
 from ddplaunch.plan import network
 from ddplaunch.plan.members import Member
 
+pytestmark = pytest.mark.unit
+
 LOOPBACK = Interface("lo", ["127.0.0.1", "::1"], 8)
 
 

@@ -19,6 +19,8 @@ from ddplaunch.plan.devices import plan_devices
 from ddplaunch.plan.shape import Launch
 from ddplaunch.schedulers.interface import Allocation
 
+pytestmark = pytest.mark.local
+
 MODES = ("node", "socket", "exclusive", "core-complex")
 # Cores, NUMA nodes, cores to a cache, and each GPU's node, as lscpu and `nvidia-smi topo -m` have
 # recorded them on public trackers. All have two sockets, and two threads to a core.

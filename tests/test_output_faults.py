@@ -9,6 +9,8 @@ import pytest
 from support.processes import Running, run, succeeded, wait_until, write
 from support.reports import verdict_of
 
+pytestmark = pytest.mark.local
+
 
 @pytest.fixture
 def unread():

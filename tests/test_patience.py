@@ -10,6 +10,8 @@ from support.reports import HOST, verdict_of
 
 from ddplaunch import load_checkpoint
 
+pytestmark = pytest.mark.local
+
 CLEANS_UP = """
     import atexit, signal, sys, time, torch.distributed as dist
     def save(*_):

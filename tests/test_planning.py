@@ -20,6 +20,8 @@ from ddplaunch.report.result import RunResult
 from ddplaunch.schedulers.interface import Allocation
 from ddplaunch.schedulers.slurm.srun_line import count_gpus
 
+pytestmark = pytest.mark.unit
+
 NODE_LISTS = (ROOT / "tests/cases/node-lists.tsv").read_text().splitlines()[1:]
 TOO_MANY = ["n[1-60000],m[1-60000]", "n[1-400]x[1-400]", "n[" + "1-99999," * 5000 + "1]"]
 

@@ -12,6 +12,8 @@ from support.processes import Running, ddplaunch, run, succeeded, write
 
 from ddplaunch.detect.preload_list import PACKAGES
 
+pytestmark = pytest.mark.local
+
 TWO = "--nproc-per-node=2"
 SITE = {"PYTHONPATH": "site-packages"}
 BEFORE = "import sys\nbefore = set(sys.modules)\n"

@@ -1,7 +1,6 @@
 """Every block of docs/recipes.md runs as it is written there, with the real tools."""
 
 import json
-import os
 import pstats
 import re
 import shutil
@@ -28,6 +27,8 @@ from support.processes import (
     write,
 )
 
+pytestmark = pytest.mark.local
+
 PAGE = (ROOT / "docs/recipes.md").read_text()
 # A block that is added to the page fails here, until it has a name and a test.
 (
@@ -45,8 +46,6 @@ PAGE = (ROOT / "docs/recipes.md").read_text()
     CPROFILE,
     TORCH_PROFILER,
 ) = re.findall(r"(?ms)^```\w+\n(.*?)^```$", PAGE)
-
-long = pytest.mark.skipif("LONG_TESTS" not in os.environ, reason="set LONG_TESTS=1")
 
 
 def need(tool):
@@ -113,7 +112,7 @@ def test_hydra_takes_overrides_and_gives_all_ranks_one_folder():
     }
 
 
-@long
+@pytest.mark.full
 def test_hydra_sweep_keeps_each_tasks_folder_across_a_requeue(cluster):
     write_hydra_project()
     job = submit(cluster, HYDRA_SWEEP)
@@ -172,7 +171,7 @@ def what_ranks_see(cluster, recipe, **env):
     return re.findall(r"seen: (.*)", log)
 
 
-@long
+@pytest.mark.full
 @pytest.mark.parametrize("tool", ["conda", "micromamba"])
 @pytest.mark.parametrize(
     ("recipe", "code"),
@@ -195,7 +194,7 @@ def test_ranks_run_in_the_conda_environment(cluster, tool, recipe, code):
 
 @pytest.mark.parametrize(
     ("recipe", "code"),
-    [pytest.param(UV_JOB_FILE, "edited", marks=long), (UV_SBATCH, "submitted")],
+    [pytest.param(UV_JOB_FILE, "edited", marks=pytest.mark.full), (UV_SBATCH, "submitted")],
     ids=["job file", "snapshot"],
 )
 def test_ranks_run_in_uvs_environment(cluster, recipe, code):
@@ -269,7 +268,7 @@ def test_breakpoint_stops_one_rank_of_two():
     assert continue_from_breakpoint(start, "ddplaunch --nproc-per-node 2 train.py") == ["107"] * 2
 
 
-@long
+@pytest.mark.full
 def test_breakpoint_on_another_node_reads_the_terminal_of_salloc(cluster):
     def start(*command, **how):
         return cluster.start("head", *command, **how)
@@ -305,7 +304,7 @@ class Debugger:
         return self.wait_for(command)
 
 
-@long
+@pytest.mark.full
 def test_debugpy_attaches_to_one_rank_on_loopback():
     pytest.importorskip("debugpy")
     write("on-rank.sh", ON_RANK)
@@ -335,7 +334,7 @@ def test_debugpy_attaches_to_one_rank_on_loopback():
     assert re.findall(r"total (\d+)", succeeded(launch.finish()).out) == ["107"] * 2
 
 
-@long
+@pytest.mark.full
 def test_cprofile_records_one_rank():
     script = """
         import torch
@@ -352,7 +351,7 @@ def test_cprofile_records_one_rank():
     assert [name for name in called if name.startswith("work_of")] == ["work_of_rank_1"]
 
 
-@long
+@pytest.mark.full
 def test_torch_profiler_records_one_ranks_operators_and_collectives():
     scene = """\
 import torch

@@ -20,6 +20,8 @@ from ddplaunch.schedulers.slurm.env import read_components
 from ddplaunch.schedulers.slurm.inherited import without_inherited
 from ddplaunch.schedulers.slurm.srun_line import guess_gpus, plan_step
 
+pytestmark = pytest.mark.unit
+
 CASES = sorted((ROOT / "tests/cases/slurm-env").glob("*/*.json"))
 OPTIONS = read_options({}, {})
 

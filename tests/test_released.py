@@ -11,6 +11,8 @@ from ddplaunch.cli.run import build_parser
 from ddplaunch.cli.sbatch import HELP
 from ddplaunch.jobs.jobfile.directives import KNOWN
 
+pytestmark = pytest.mark.local
+
 RELEASES = sorted((ROOT / "tests/cases").glob("released-*"))
 WORKS = "the released interface works {job} %j $HOME\n"
 

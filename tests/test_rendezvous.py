@@ -21,6 +21,8 @@ from support.meetings import (
 from support.processes import succeeded, wait_until, write
 from support.ranks import WHERE, column, ranks_seen
 
+pytestmark = pytest.mark.local
+
 TWO = "-N2 -w gpu08,gpu09"
 
 

@@ -1,5 +1,6 @@
 """The order of blame, for evidence that is hard to stage without GPUs or many nodes."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,6 +10,8 @@ from ddplaunch.lead.blame import Evidence, NodeFault, blame
 from ddplaunch.report.result import RunResult
 from ddplaunch.report.text import describe_run
 from ddplaunch.schedulers.interface import Advice
+
+pytestmark = pytest.mark.unit
 
 HOSTS = {rank: f"gpu{8 + rank // 2:02}" for rank in range(4)}
 

@@ -9,6 +9,8 @@ import pytest
 from support.cluster import shell
 from support.processes import Running, marked, run, succeeded, wait_until, write
 
+pytestmark = pytest.mark.local
+
 SAVES = """
     import os, sys, time, ddplaunch
     def wait_for(name):

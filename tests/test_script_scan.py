@@ -15,6 +15,8 @@ from ddplaunch.detect.script import scan
 from ddplaunch.detect.top_imports import find_top_imports
 from ddplaunch.plan.start import plan_start
 
+pytestmark = pytest.mark.local
+
 
 def plan_of(*words, **how):
     return json.loads(succeeded(ddplaunch("--dry-run", "--json", *words, **how)).out)

@@ -10,6 +10,8 @@ from support.gpus import GPU_MARKS, REAL_GPU, needs_gpu
 from support.processes import Running, write
 from support.reports import verdict_of
 
+pytestmark = pytest.mark.local
+
 TRAIN = """
     import sys, time, torch, ddplaunch
     ctx, fault = ddplaunch.init(), sys.argv[1]

@@ -9,6 +9,8 @@ from support.cluster import shell
 from support.meetings import TELL, launch_line, told
 from support.processes import UNTIL_GO, ddplaunch, run, succeeded, wait_until, write
 
+pytestmark = pytest.mark.local
+
 SAY_GPU = ["--no-python", "sh", "-c", "echo gpu $RANK $LOCAL_RANK ${CUDA_VISIBLE_DEVICES-all}"]
 SAVES_ON_TERM = "trap 'echo saved; exit 143' TERM; echo ready; while :; do sleep 0.1; done"
 

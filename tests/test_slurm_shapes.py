@@ -9,6 +9,8 @@ from support.cluster import shell
 from support.processes import EXAMPLES, UNTIL_GO, ddplaunch, succeeded, write
 from support.ranks import WHERE, column, ranks_seen
 
+pytestmark = pytest.mark.local
+
 LAUNCH = shell("ddplaunch", WHERE)
 PYTHON = shell("python", WHERE)
 ON_CPU = {"DDPLAUNCH_DEVICE": "cpu"}  # the GPUs are placeholders

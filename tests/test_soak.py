@@ -1,8 +1,7 @@
-"""Jobs that are ended, restarted or requeued at random moments. SOAK_JOBS=200 is the full soak."""
+"""Jobs that are ended, restarted or requeued at random moments."""
 
 import contextlib
 import json
-import os
 import random
 import re
 import signal
@@ -13,7 +12,9 @@ import psutil
 import pytest
 from support.processes import succeeded, wait_until, write
 
-JOBS = int(os.environ.get("SOAK_JOBS", 8))
+pytestmark = pytest.mark.full
+
+SOAK = [pytest.mark.soak, pytest.mark.timeout(12_000)]
 RANKS = 2
 SCRIPT = """
     import itertools, sys, torch, torch.distributed as dist
@@ -48,12 +49,14 @@ def find(victim, launch, is_lead, dice):
     return children[0] if victim == "store" else dice.choice(children[is_lead:])
 
 
-@pytest.mark.timeout(60 * JOBS)
-def test_jobs_ended_at_random_moments_leave_the_right_status_and_nothing_else(hosts, tmp_path):
+@pytest.mark.parametrize("jobs", [8, pytest.param(200, marks=SOAK)])
+def test_jobs_ended_at_random_moments_leave_the_right_status_and_nothing_else(
+    hosts, tmp_path, jobs
+):
     script, scratch = write("t.py", SCRIPT), tmp_path / "scratch"
     scratch.mkdir()
     how = {"cwd": scratch, "env": {"TMPDIR": scratch, "HOME": scratch}}
-    for job in range(JOBS):
+    for job in range(jobs):
         dice = random.Random(job)
         victim, number, status = ENDINGS[job % len(ENDINGS)]
         nodes = dice.choice([["gpu08"], ["gpu08", "gpu09"]])
@@ -106,8 +109,8 @@ TRAINING = """
 DISTURBANCES = ["kill a rank", "warn", "crash a rank", "kill a preloader", "term", "requeue"]
 
 
-@pytest.mark.timeout(120 * JOBS)
-@pytest.mark.parametrize("seed", range(max(1, JOBS // 8)))
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=SOAK) for n in range(1, 25))])
 def test_restarts_signals_and_requeues_on_two_slurm_nodes_lose_and_repeat_no_step(cluster, seed):
     dice, script = random.Random(seed), write("t.py", TRAINING)
     body = f"exec ddplaunch --max-restarts=6 --log-dir=logs {script}"

@@ -13,6 +13,8 @@ from support.processes import Running, clean_env, run, succeeded, write
 
 from ddplaunch import LaunchError, RankError, spawn
 
+pytestmark = pytest.mark.local
+
 
 @pytest.fixture(autouse=True)
 def _temporary_files_are_removed(monkeypatch, tmp_path):

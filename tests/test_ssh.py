@@ -15,6 +15,8 @@ from support.processes import assert_none_left, marked, succeeded, write
 from support.reports import verdict_of
 from support.ssh import serve_ssh
 
+pytestmark = pytest.mark.local
+
 ODD_WORDS = ["a b", "$(touch x)", "'\"", ":", "", "*", "é\udcff", "two\nlines"]
 
 

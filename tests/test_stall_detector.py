@@ -15,6 +15,8 @@ from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
 
+pytestmark = pytest.mark.unit
+
 STACKS = [
     protocol.RankStack(0, [("/w/train.py", 41, "step")], waits=True),
     protocol.RankStack(1, [("/w/data.py", 17, "load")]),

@@ -1,6 +1,5 @@
 """A stall is named long before torch's timeout, and a slow rank once. Healthy runs hear nothing."""
 
-import os
 import re
 import textwrap
 import time
@@ -9,12 +8,14 @@ import pytest
 from support.processes import SCRIPTS, Running, ddplaunch, marked, succeeded, wait_until, write
 from support.reports import HOST, report_of, verdict_of
 
+pytestmark = pytest.mark.local
+
 TOP = "import ctypes, os, signal, time, torch, torch.distributed as dist\n"
 TOP += "rank = dist.get_rank(); dist.barrier()\n"
 # Start-up gets ten times this, and importing torch on a crowded machine can take over 30 s.
 LIMIT = "--stall-timeout=6"
 HELD_UP = "rank {} on " + HOST + " held up the others for 6 s (--stall-timeout)"
-SOAK_S = int(os.environ.get("SOAK_HEALTHY_S", 0))
+SOAK_S = 600
 
 
 def script(body):
@@ -212,7 +213,7 @@ def test_slow_rank_is_named_once_and_the_job_goes_on():
     )
 
 
-@pytest.mark.skipif(not SOAK_S, reason="set SOAK_HEALTHY_S=600")
+@pytest.mark.soak
 @pytest.mark.timeout(SOAK_S + 200)
 def test_healthy_training_with_evaluation_and_saves_on_rank_0_gives_no_alarm():
     launch = Running(

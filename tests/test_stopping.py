@@ -12,6 +12,8 @@ from support.processes import EXAMPLES, Running, ddplaunch, succeeded, wait_unti
 
 from ddplaunch import load_checkpoint
 
+pytestmark = pytest.mark.local
+
 # The ranks run at different speeds, with no collective to keep them in step.
 LOOP = """
     import itertools, os, signal, sys, time, torch, ddplaunch

@@ -7,6 +7,8 @@ import pytest
 from support.cluster import shell
 from support.processes import EXAMPLES, ROOT, ddplaunch, succeeded, wait_until, write
 
+pytestmark = pytest.mark.local
+
 RECIPES = re.findall(r"(?ms)^```bash\n(.*?)^```$", (ROOT / "docs/time-limit.md").read_text())
 # Slow in its first start only. The limit is then brought forward, so that Slurm itself warns it.
 SLOW_AT_FIRST = '[ "$SLURM_RESTART_COUNT" ] || export STEP_SECONDS=0.5\n'

@@ -13,6 +13,8 @@ from ddplaunch.base.options import OPTIONS, Options, read_options
 from ddplaunch.cli.parser import parse
 from ddplaunch.cli.run import build_parser
 
+pytestmark = pytest.mark.local
+
 THEIRS = [a for a in get_args_parser()._actions if a.option_strings and a.dest != "help"]
 ALL_FLAGS = [flag for action in THEIRS for flag in action.option_strings]
 NEEDLESS = {"monitor_interval", "run_path"}  # we always do what these ask for

@@ -8,6 +8,8 @@ from support.cluster import shell
 from support.processes import ddplaunch, run, succeeded, write
 from support.ranks import WHERE, column, ranks_seen
 
+pytestmark = pytest.mark.local
+
 TWO = "--nproc-per-node=2"
 TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", TWO]
 SHOW_GROUP = """

@@ -12,6 +12,8 @@ import pytest
 from support.history import History, commit_all, program, state_files
 from support.processes import UNTIL_GO, wait_until, write
 
+pytestmark = pytest.mark.local
+
 
 @pytest.fixture
 def history(cluster):

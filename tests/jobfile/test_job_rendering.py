@@ -15,6 +15,8 @@ from support.processes import EXAMPLES, ROOT
 
 from ddplaunch.cli.sbatch import main
 
+pytestmark = pytest.mark.unit
+
 SHAPES = {
     "one-node-many-gpus.sbatch": "--nodes 1 --gpus-per-node 4",
     "many-nodes-one-gpu.sbatch": "--nodes 4 --gpus-per-node 1",

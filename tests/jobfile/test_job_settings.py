@@ -15,6 +15,8 @@ from ddplaunch.cli.sbatch import main
 from ddplaunch.jobs.jobfile.command_line import read_flags
 from ddplaunch.jobs.jobfile.settings import KEYS as ALL_KEYS
 
+pytestmark = pytest.mark.unit
+
 HERE = {"XDG_CONFIG_HOME": "."}
 ALWAYS = ["--open-mode=append", "--requeue", "--signal=B:USR1@120"]
 

@@ -11,6 +11,8 @@ import pytest
 from job_support import CASES, printed, sbatch, write
 from support.cluster import Job
 
+pytestmark = pytest.mark.local
+
 
 @pytest.fixture(autouse=True)
 def _script(_own_folder_and_processes):

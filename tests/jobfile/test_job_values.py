@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from ddplaunch.jobs.jobfile import units
 
+pytestmark = pytest.mark.unit
+
 
 @pytest.mark.parametrize(
     ("convert", "typed", "expected"),

@@ -18,6 +18,8 @@ from ddplaunch.jobs.history import records
 from ddplaunch.jobs.jobfile import placeholders, sweep
 from ddplaunch.schedulers.slurm.queue import exit_status
 
+pytestmark = pytest.mark.unit
+
 NO_SLURM = {"PATH": Path(sys.executable).parent}
 
 

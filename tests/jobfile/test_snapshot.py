@@ -10,6 +10,8 @@ from job_support import printed, sbatch
 from support.history import History, commit_all, git, program
 from support.processes import run, succeeded, write
 
+pytestmark = pytest.mark.local
+
 LIGHT = ["--snapshot", "--quiet", "--start=spawn", "--init=never"]  # torch is not the point
 
 

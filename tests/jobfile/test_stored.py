@@ -15,6 +15,8 @@ from support.processes import ROOT, ddplaunch, succeeded, write
 from ddplaunch.cli.main import COMMANDS
 from ddplaunch.jobs.history.by_hand import job_file_digest
 
+pytestmark = pytest.mark.local
+
 SAMPLE = ROOT / "tests/cases/stored-afc63dc"
 JOB_FILE = "stored-812.sbatch"
 

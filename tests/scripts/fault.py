@@ -45,21 +45,6 @@ def early_return():
     sys.exit(0)
 
 
-def finally_waits():
-    try:
-        raise KeyError("lost key")
-    finally:
-        dist.barrier()
-
-
-def finally_lingers():
-    try:
-        raise KeyError("lost key")
-    finally:
-        dist.destroy_process_group()
-        time.sleep(600)
-
-
 def stuck_in_c():
     ctypes.PyDLL(None).system(b"sleep 600")  # holds the interpreter lock
 

@@ -124,7 +124,8 @@ class Simulation:
             assert self.stopped_by_signal or self.lost or order.attempt in self.troubled
         if isinstance(order, protocol.DropStore):
             assert not self.stopped_by_signal
-            assert {(order.attempt - 1, node) for node in self.nodes} <= self._done
+            earlier = (number for number in self.started if number < order.attempt)
+            assert set(itertools.product(earlier, self.nodes)) <= self._done
 
     # The agents
 

@@ -29,7 +29,9 @@ class _Finder:
             execute = loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                sys.meta_path.remove(self)
+                del loader.exec_module  # Other modules may share this loader.
+                if self in sys.meta_path:
+                    sys.meta_path.remove(self)
                 execute(module)
                 self._callback()
 
