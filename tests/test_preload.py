@@ -174,6 +174,19 @@ def test_named_module_is_preloaded_from_anywhere_unless_the_script_prepares_for_
     assert "--preload names 'ltae'" in misspelt.err
 
 
+def test_named_modules_keep_the_scripts_order():
+    install(sets="os.environ['MODE'] = 'set'", reads="mode = os.environ.get('MODE')")
+    write("t.py", "import torch\nprint(end='')\nimport sets, reads\nprint(reads.mode)")
+    assert succeeded(ddplaunch("--preload=reads,sets", "t.py", env=SITE)).out == "set\n"
+
+
+def test_projects_module_on_pythonpath_runs_in_each_rank_even_if_torch_imports_it():
+    write("lib/tqdm/__init__.py", "import os\nRANK = os.environ.get('RANK')\ntqdm = None")
+    write("t.py", "import torch, tqdm\nprint(tqdm.RANK)")
+    result = succeeded(ddplaunch(TWO, "t.py", env={"PYTHONPATH": "lib"}))
+    assert sorted(result.out.split()) == ["0", "1"]
+
+
 def test_preload_none_leaves_torch_alone():
     plan = plan_of("--preload=none", write("t.py", "import yaml, torch, pandas"))
     assert (plan["preload"]["value"], reasons(plan)) == (

@@ -156,6 +156,22 @@ def test_watching_keeps_none_of_the_scripts_objects_alive():
     succeeded(ddplaunch(write("t.py", text)))
 
 
+def test_finalisers_of_a_steady_loop_run_in_the_scripts_own_thread():
+    text = """
+        import gc, threading, time, torch
+        main, seen = threading.get_ident(), set()
+        class Garbage:
+            def __init__(self): self.cycle = self
+            def __del__(self): seen.add(threading.get_ident() == main)
+        for _ in range(10):
+            gc.collect(0)
+            while gc.get_count()[0] < gc.get_threshold()[0] - 8: Garbage()
+            time.sleep(0.3)
+        print(seen)
+    """
+    assert ddplaunch(write("t.py", text)).out == "{True}\n"
+
+
 def test_restart_acts_on_a_stall():
     body = "time.sleep(600 * (os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'))"
     assert "restart 1 of 1" in succeeded(stalled(body, 2, "--max-restarts=1")).err

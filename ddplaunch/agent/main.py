@@ -13,8 +13,7 @@ from typing import Any
 from ddplaunch.agent import lost_lead
 from ddplaunch.agent.finish import Finish
 from ddplaunch.agent.node_attempt import NodeAttempt
-from ddplaunch.agent.node_plan import NodePlan
-from ddplaunch.agent.preloader_client import Preloader
+from ddplaunch.agent.node_plan import NodePlan, Preloader
 from ddplaunch.agent.siblings import claim_task
 from ddplaunch.agent.signals import Signals
 from ddplaunch.agent.supervisor import Supervisor

@@ -1,16 +1,72 @@
-"""This module holds what an agent knows before the rendezvous."""
+"""Hold what an agent knows before the rendezvous, and start its preloader from that."""
 
 import os
+import signal
+import socket
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ddplaunch.agent.preloader_client import Preloader, start_preloader
-from ddplaunch.comms.preloading import Order
+from ddplaunch.base import wire
+from ddplaunch.base.debug import ignoring
+from ddplaunch.base.processes import HEADER_BYTES, RELAYED_SIGNALS
+from ddplaunch.base.threads import in_background
+from ddplaunch.comms.preloading import Order, Preloaded, PreloaderOrder
 from ddplaunch.detect.entry import Entry
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.prepare import Setup
-from ddplaunch.plan.start import StartPlan
+from ddplaunch.plan.start import Preload, StartPlan
+
+
+class Preloader(NamedTuple):
+    """The agent's handle on the process that imports packages once and then starts the ranks."""
+
+    pid: int
+    channel: socket.socket
+    output: int  # the reading end of its own stdout and stderr
+
+    def send(self, order: PreloaderOrder, descriptors: Sequence[int] = ()) -> None:
+        body = wire.encode(order)
+        with ignoring(OSError):  # Its death is noticed where its answers are read.
+            socket.send_fds(self.channel, [len(body).to_bytes(HEADER_BYTES, "big")], descriptors)
+            self.channel.sendall(body)
+
+    def kill(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+        os.waitpid(self.pid, 0)
+
+
+def start_preloader(order: Order, preload: Preload, env: Mapping[str, str]) -> Preloader:
+    ours, theirs = socket.socketpair()
+    reader, writer = os.pipe()
+    theirs.set_inheritable(True)
+    command = order._replace(preload=preload, descriptors=[theirs.fileno()]).command()
+    pid = os.posix_spawn(
+        command[0],
+        command,
+        env,
+        file_actions=[(os.POSIX_SPAWN_DUP2, writer, 1), (os.POSIX_SPAWN_DUP2, writer, 2)],
+        setsigmask=RELAYED_SIGNALS,
+    )
+    theirs.close()
+    os.close(writer)
+    return Preloader(pid, ours, reader)
+
+
+def try_preload(order: Order, preload: Preload, env: Mapping[str, str]) -> Preload:
+    """Do the imports for a dry run, and return the plan as a real run would correct it."""
+    if not preload.imports:
+        return preload
+    preloader = start_preloader(order, preload, env)
+    try:
+        in_background(os.fdopen(preloader.output, "rb", buffering=0).readall)
+        if not (line := preloader.channel.makefile("rb").readline()):
+            return Preload((), "an import ends the process")
+        answer: Preloaded = wire.decode(line)
+        return answer.preload
+    finally:
+        preloader.kill()
 
 
 class NodePlan(NamedTuple):

@@ -1,6 +1,7 @@
 """This module lets an agent hear from one rank's process, get its stack and end it."""
 
 import asyncio
+import contextlib
 import os
 import re
 import signal
@@ -40,7 +41,7 @@ class _Pipe:
         asyncio.get_running_loop().add_reader(self._reader, self.drain)
 
     def drain(self) -> None:
-        with ignoring(BlockingIOError):
+        with contextlib.suppress(BlockingIOError):  # The pipe is empty for now.
             while data := os.read(self._reader, 1 << 16):
                 self.bytes_read += len(data)
                 self._on_data(data)

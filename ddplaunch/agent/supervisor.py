@@ -6,9 +6,8 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 
-from ddplaunch.agent.node_plan import NodePlan
+from ddplaunch.agent.node_plan import NodePlan, Preloader
 from ddplaunch.agent.output import Output, Route
-from ddplaunch.agent.preloader_client import Preloader
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.processes import adopt_orphans, end_descendants

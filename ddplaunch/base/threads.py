@@ -1,15 +1,18 @@
 """Run calls that may block in threads that cannot delay our exit."""
 
 import _thread
+import contextlib
+import gc
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
 from ddplaunch.base.processes import STACK_SIGNAL
 
 T = TypeVar("T")
+_OWN_OBJECTS = 400  # more than one look at a rank makes
 _OWN_SIGNALS = {STACK_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
 
@@ -41,6 +44,24 @@ def in_hidden_thread(function: Callable[[], object]) -> None:
         _thread.start_new_thread(function, ())
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
+def collection_put_off() -> Iterator[None]:
+    """Keep this thread's objects from starting a garbage collection that is nearly due.
+
+    That would run the script's finalisers in our thread. Before Python 3.11.9, one that starts
+    inside `sys._current_frames` can also deadlock.
+    """
+    usual = gc.get_threshold()[0]
+    raised = usual + 2 * _OWN_OBJECTS if 0 < usual < gc.get_count()[0] + _OWN_OBJECTS else None
+    if raised:
+        gc.set_threshold(raised)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == raised:  # Otherwise the script has set its own meanwhile.
+            gc.set_threshold(usual)
 
 
 async def in_thread(function: Callable[[], T]) -> T:

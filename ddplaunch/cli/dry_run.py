@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from ddplaunch import schedulers
-from ddplaunch.agent.preloader_client import try_preload
+from ddplaunch.agent.node_plan import try_preload
 from ddplaunch.base.errors import say
 from ddplaunch.base.options import Options, Placement
 from ddplaunch.base.ranges import compress_counts, compress_numbers

@@ -1,6 +1,5 @@
 """Read a Python stack, remove our frames from it, classify it and format it."""
 
-import gc
 import itertools
 import re
 import sys
@@ -34,10 +33,6 @@ def _unescaped(text: str) -> str:
 
 def main_thread_steps() -> list[tuple[CodeType, int]]:
     """Return the code and the line of each of the main thread's frames, the outermost first."""
-    # Before 3.11.9, a collection that starts inside _current_frames can deadlock.
-    if sys.version_info < (3, 11, 9) and gc.isenabled():
-        if 0 < gc.get_threshold()[0] < gc.get_count()[0] + _MAX_FRAMES:
-            gc.collect(0)
     # These iterators run as one call of C, during which the script cannot. A frame that we held
     # while its function returned would keep that function's objects alive, and its files open.
     threads = itertools.starmap(sys._current_frames, [()])

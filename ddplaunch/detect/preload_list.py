@@ -4,7 +4,6 @@ Each is tested in tests/test_preload.py: a rank cannot tell that it was imported
 What some of them fix on import is made again in each rank, by `after_fork`.
 """
 
-from importlib.metadata import PackageNotFoundError, version
 from typing import NamedTuple
 
 
@@ -45,6 +44,9 @@ def why_not_listed(name: str) -> str | None:
         return "is not on the list of tested packages"
     if package.tested_major is None:
         return None
+    # Each rank loads this module, and has no use for all that this import brings.
+    from importlib.metadata import PackageNotFoundError, version
+
     try:
         installed = version(package.distribution)
     except PackageNotFoundError:

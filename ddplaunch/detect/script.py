@@ -3,7 +3,7 @@
 import ast
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ddplaunch.detect import syntax
@@ -26,7 +26,7 @@ class Script(NamedTuple):
     calls_should_stop: str | None = None
     uses_lightning: str | None = None
     changes_imports: str | None = None  # the first change of the path, or of any variable
-    imported_first: Collection[str] = ()  # the packages that are imported before that change
+    imported_first: Sequence[str] = ()  # the packages that are imported before that change
 
 
 def scan(entry: Entry) -> Script:
@@ -46,7 +46,7 @@ class _Scanner:
         self._search_path = search_path
         self._seen: set[str] = set()
         self._budget_bytes = syntax.BUDGET_BYTES
-        self.imported_first: set[str] = set()
+        self.imported_first: list[str] = []
 
     def follow(self, module: str, depth: int, even_installed: bool = False) -> None:
         root = module.partition(".")[0]
@@ -100,7 +100,7 @@ class _Scanner:
     def _note_import(self, name: str, where: str) -> None:
         root = name.partition(".")[0]
         if "changes_imports" not in self.found:
-            self.imported_first.add(root)
+            self.imported_first.append(root)
         if root in ("lightning", "pytorch_lightning"):
             self._note("uses_lightning", root, where)
         if root in FRAMEWORKS:

@@ -83,7 +83,9 @@ def _preload(startup: Startup, entry: Entry, script: Script, env: Mapping[str, s
         imports = [each for each in imports if each.module.partition(".")[0] == "torch"]
         imports = imports or [Import("torch", early=True)]
         left = {LATER_IMPORTS: f"{startup.sources['preload']}=none"}
-    for name in named:
+    # One of them may prepare for the next, so they keep the script's order.
+    place = {name: n for n, name in enumerate(dict.fromkeys(script.imported_first))}
+    for name in sorted(named, key=lambda name: place.get(name.partition(".")[0], len(place))):
         if all(each.module != name for each in imports):
             add_early(name, change_before(name))
     if script.needs_dynamo:

@@ -4,19 +4,21 @@ A message is an envelope of fixed size, then whatever part of its header did not
 its tensors. All of it goes over Gloo, through the CPU's memory.
 """
 
+import base64
 import json
 import operator
 import struct
 import threading
 import weakref
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ddplaunch.base.errors import LaunchError
-from ddplaunch.rank.api import packing, peers
+from ddplaunch.rank.api import peers
 
 _ENVELOPE_TAG, _CONTENT_TAG = 0x64647000, 0x64647001  # far from any that a script would choose
 _ENVELOPE_BYTES = 1024
@@ -29,7 +31,7 @@ def send(value: object, dst: int) -> None:
     transport = _transport("send")
     dst = transport.other_rank("dst", dst)
     tensors: list[torch.Tensor] = []
-    outline = packing.outline(value, tensors)
+    outline = _outline(value, tensors)
     kinds = [(str(t.dtype).removeprefix("torch."), t.shape, t.is_cpu) for t in tensors]
     header = json.dumps([outline, kinds], separators=(",", ":")).encode()
     envelope = bytearray(
@@ -71,7 +73,7 @@ def recv(src: int | None = None) -> tuple[Any, int]:
     for index, (_, _, on_cpu) in enumerate(kinds):
         if not on_cpu:
             tensors[index] = tensors[index].to(peers.own_device())
-    return packing.rebuild(outline, tensors), sender
+    return _rebuild(outline, tensors), sender
 
 
 def _as_tensor(data: bytearray) -> torch.Tensor:
@@ -155,3 +157,50 @@ def _transport(call: str) -> _WorldTransport:
         kind = _WorldTransport if "cpu:gloo" in dist.get_backend_config() else _PairTransport
         _transports.setdefault(dist.group.WORLD, kind(job))
     return _transports[dist.group.WORLD]
+
+
+_PLAIN = (type(None), bool, int, float, str)
+
+
+def _outline(value: object, tensors: list[torch.Tensor]) -> Any:
+    """Return `value` as JSON data. Append its tensors to `tensors`, and give their positions."""
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, list):
+        return [_outline(item, tensors) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": _outline(list(value), tensors)}
+    if isinstance(value, Mapping):
+        return {"dict": [_outline(list(pair), tensors) for pair in value.items()]}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if not isinstance(value, torch.Tensor):
+        raise LaunchError(
+            f"send cannot carry a {type(value).__module__}.{type(value).__qualname__}. Convert it "
+            "to a tensor, number, string, bytes or None, or to a list, tuple or dict of those."
+        )
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or not _is_dense(value):
+        raise LaunchError(
+            "send cannot carry a sparse, quantized, nested or meta tensor, or one of a subclass. "
+            "Send a plain one, as from to_dense(), dequantize() or full_tensor()."
+        )
+    tensors.append(value)
+    return {"tensor": len(tensors) - 1}
+
+
+def _rebuild(part: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    if isinstance(part, list):
+        return [_rebuild(item, tensors) for item in part]
+    if not isinstance(part, dict):
+        return part
+    ((kind, content),) = part.items()
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "bytes":
+        return base64.b64decode(content)
+    return {"tuple": tuple, "dict": dict}[kind](_rebuild(content, tensors))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_meta
+    return tensor.layout == torch.strided and not special

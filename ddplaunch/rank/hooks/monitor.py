@@ -4,6 +4,7 @@ It only reads, and an error of its own goes no further than a debug line. `--wat
 """
 
 import functools
+import inspect
 import os
 import random
 import select
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.processes import RELAYED_SIGNALS
-from ddplaunch.base.threads import in_hidden_thread
+from ddplaunch.base.threads import collection_put_off, in_hidden_thread
 from ddplaunch.comms import protocol, stacks
 from ddplaunch.comms.preloading import Order
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
@@ -70,7 +71,7 @@ class RankMonitor:
             poll.register(from_agent, select.POLLIN)
         while True:
             ready = poll.poll(dice.uniform(0.5, 1.5) * _SAMPLE_S * 1000)
-            with self._at_work, ignoring(Exception):
+            with self._at_work, collection_put_off(), ignoring(Exception):
                 for descriptor, event in ready:
                     if event == select.POLLIN and agent_pipe.is_connected():
                         for request in decoder.feed(os.read(descriptor, 1 << 16)):
@@ -109,7 +110,8 @@ class RankMonitor:
             while isinstance(handler, functools.partial):
                 handler = handler.func
             if callable(handler):
-                for function in (handler, type(handler).__call__):
+                # A decorator's own code may stand on the stack for other functions too.
+                for function in (inspect.unwrap(handler), type(handler).__call__):
                     if isinstance(code := getattr(function, "__code__", None), CodeType):
                         self._handlers.add(code)
 

@@ -93,12 +93,17 @@ class _ProjectGuard:
     """Stops a package from importing a file of the project, which each rank must run itself."""
 
     def __init__(self, folder: str, named: Sequence[str]) -> None:
-        self._folder = folder
+        # A folder that holds torch is an installation, as `pip install --target` makes one.
+        listed = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        others = [each for each in listed if each and "-packages" not in each]
+        self._folders = [folder, *(each for each in others if not is_provided_by(each, "torch"))]
         self._allowed = {name.partition(".")[0] for name in named}
         self.problem: str | None = None
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if path is None and name not in self._allowed and is_provided_by(self._folder, name):
+        if path is not None or name in self._allowed:
+            return
+        if any(is_provided_by(folder, name) for folder in self._folders):
             self.problem = f"would load the project's own {name}"
             raise ImportError(self.problem)
 
