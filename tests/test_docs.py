@@ -13,7 +13,12 @@ from ddplaunch.cli.run import build_parser
 
 pytestmark = pytest.mark.local
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 ON_CPU = {"DDPLAUNCH_DEVICE": "cpu"}
 IMPORTS = "import torch, torch.distributed as dist, ddplaunch\n"
 # What a snippet may take for granted.
@@ -107,6 +112,13 @@ def test_launch_commands_use_flags_that_exist_and_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("name", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_source_files_that_the_developers_pages_name_exist(name):
+    named = re.findall(r"`((?!tests/)\w+/[\w/]+\.py)`", (ROOT / name).read_text())
+    assert named
+    assert not [path for path in named if not (ROOT / "ddplaunch" / path).exists()]
 
 
 def test_command_line_reference_is_current():

@@ -26,7 +26,7 @@ _TORCH_TIMEOUTS = (None, timedelta(minutes=30), timedelta(minutes=10))  # Gloo's
 
 
 def current(flags: Mapping[str, str] | None = None) -> "World":
-    """The place that an agent gave us, else the one that we find. `flags` are init()'s options."""
+    """Return the place that an agent gave us, or else find one. `flags` are init()'s options."""
     global entered
     if entered is None:
         env = without_inherited(os.environ)
@@ -45,9 +45,8 @@ def current(flags: Mapping[str, str] | None = None) -> "World":
 class World:
     def __init__(self, config: RankConfig) -> None:
         self.config = config
-        self.prefix = (
-            f"ddplaunch/{config.restart_count}"  # torchrun keeps its store across restarts
-        )
+        # torchrun keeps its store across restarts.
+        self.prefix = f"ddplaunch/{config.restart_count}"
         self.groups_started = 0
         self.group_is_ours = False  # we have started it, before the script or in init()
         self.took_gpu_first = False
@@ -64,7 +63,7 @@ class World:
 
     @functools.cached_property
     def store(self) -> dist.Store:
-        """Our own keys, apart from any other attempt's."""
+        """The job's store, under a prefix that keeps this attempt's keys apart."""
         return dist.PrefixStore(self.prefix, stores.connect_store(self.config))
 
     @functools.cached_property
@@ -72,7 +71,7 @@ class World:
         return devices.find(self.config)
 
     def choose_device(self, kind: str) -> None:
-        """init(device=...) comes after an agent has made the plan."""
+        """Apply init(device=...), which comes after an agent has made the plan."""
         if kind == "cuda" and self.config.gpu is None:
             raise LaunchError(
                 'init(device="cuda"), but this rank has no GPU. Ask for one, or drop the argument.'
@@ -90,7 +89,7 @@ class World:
         return dist.is_initialized()
 
     def next_key(self, name: str) -> str:
-        """Equal on every rank's nth call."""
+        """Return a key that is the same on every rank's nth call."""
         return stores.next_key(self.store, name, self.config.rank)
 
     def start_group(
@@ -99,7 +98,7 @@ class World:
         timeout: timedelta | None = None,
         before_script: bool = False,
     ) -> None:
-        if before_script:  # --timeout is for the script, not for a node that imports slowly
+        if before_script:  # --timeout is for the script, not for a node that imports slowly.
             stores.meet(self.store, "started", self.config.world_size)
             self.took_gpu_first = self.config.gpu is not None
         self.end_group()
@@ -113,7 +112,7 @@ class World:
         self.group_is_ours = False
 
     def _init_for_script(self, arguments: dict[str, Any]) -> None:
-        """What the script calls as init_process_group."""
+        """Serve the script's call of init_process_group, on our store if it is for all ranks."""
         if self.group_is_ours:
             self.end_group()
         scheme = str(arguments.get("init_method") or "env:").partition(":")[0]
@@ -125,8 +124,8 @@ class World:
                 f"the script starts a group of {size}, but the job has {self.config.world_size} "
                 "ranks. To use them all, pass no world_size, and leave WORLD_SIZE as it is."
             )
-        needs_no_store = own_store or arguments.get("backend") in ("mpi", "fake")
-        if needs_no_store or is_other_size or self.has_group() or not self.is_this_process():
+        skips_our_store = own_store or arguments.get("backend") in ("mpi", "fake")
+        if skips_our_store or is_other_size or self.has_group() or not self.is_this_process():
             process_group.torch_init(self._with_timeout(arguments))
             self.groups_started += 1
             return
@@ -144,7 +143,7 @@ class World:
         return int(os.environ.get(name.upper()) or getattr(self.config, name))
 
     def _with_timeout(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Frameworks pass torch's own default, which is no choice of the user's."""
+        """Put --timeout in place of torch's default, which frameworks pass on unasked."""
         if self.config.recovery.timeout and arguments.get("timeout") in _TORCH_TIMEOUTS:
             return arguments | {"timeout": timedelta(seconds=self.config.recovery.timeout)}
         return arguments
@@ -158,7 +157,7 @@ class World:
             )
         arguments = self._with_timeout(arguments)
         self.store.set_timeout(arguments.get("timeout") or dist.constants.default_pg_timeout)
-        # A new prefix each time: the keys of a destroyed group would mislead a rank that is late.
+        # The prefix is new each time, since a destroyed group's keys would mislead a late rank.
         key = self.next_key("group")
         rank = arguments.get("rank", config.rank)
         if not 0 <= rank < config.world_size or self.store.add(f"{key}/rank/{rank}", 1) > 1:
@@ -170,7 +169,7 @@ class World:
         arguments |= {"init_method": None, "rank": rank, "world_size": config.world_size}
         process_group.torch_init(arguments | {"store": dist.PrefixStore(key, self.store)})
         self.groups_started += 1
-        # Else a rank with nothing to do could leave while its peers are still connecting to it.
+        # Otherwise a rank with nothing to do could leave while its peers are still connecting.
         stores.meet(self.store, f"{key}/after", config.world_size)
         if "nccl" in str(arguments.get("backend") or config.backend).lower() and not config.no_nccl:
             process_group.give_barrier_a_device()
@@ -182,7 +181,7 @@ class World:
                 self.own_calls_until = time.monotonic() + 0.5
 
     def call_off_group(self) -> None:
-        """Peers that wait for this rank to start the group would otherwise wait out the timeout."""
+        """Tell the peers if this rank ends without a group, so that they do not wait for it."""
         if not self.groups_started and self.config.world_size > 1:
             with ignoring(RuntimeError):
                 problem = f"rank {self.config.rank} ended without starting the process group"

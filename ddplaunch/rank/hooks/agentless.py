@@ -1,4 +1,4 @@
-"""What an agent would do, for a rank that has none: under torchrun, bare srun or plain python."""
+"""Do an agent's work in a rank that has none, as under torchrun, bare srun or plain python."""
 
 import atexit
 import ctypes
@@ -35,7 +35,7 @@ class _GroupEnder:
         in_hidden_thread(self._end)  # From Python 3.12, an exit handler cannot start a thread.
 
     def __call__(self) -> None:
-        """If the deadline passes, the rank exits all the same, with the script's own status."""
+        """End the group. If the deadline passes, the rank exits with the script's own status."""
         config = self._world.config
         self._due.set()
         if not self._done.wait(max(1, config.recovery.shutdown_timeout)):
@@ -55,10 +55,10 @@ class _GroupEnder:
 
 
 def ask_for_requeue(world: World) -> None:
-    """The first rank to ask does it, once the others have left and so finished saving."""
+    """Have the first rank that asks requeue the job, once the others have saved and left."""
 
     def requeue_last() -> None:
-        with ignoring(RuntimeError):  # a rank that died never says that it left
+        with ignoring(RuntimeError):  # A rank that died never says that it left.
             world.store.wait(["left"], _SAVING)
         allocation = schedulers.detect(schedulers.without_inherited(os.environ))
         if refusal := requeue.carry_out(allocation, world.config.recovery, progressed, say):
@@ -70,7 +70,7 @@ def ask_for_requeue(world: World) -> None:
 
 
 def _exit_with(status: int) -> None:
-    """Python has fixed its status by now. An exit handler of C changes it, after Python's."""
+    """Change the exit status, which Python has fixed by now, once Python has wholly ended."""
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(status), None)
     libc["__cxa_atexit"](libc.fflush, None, None)

@@ -46,7 +46,7 @@ def shield() -> None:
 
 
 def _start_with_signals_blocked(original: Callable[..., None]) -> Callable[..., None]:
-    """A spawned worker has no handlers while it imports the script, but it inherits the mask."""
+    """Block our signals while workers start, since a spawned one has no handlers at first."""
 
     @functools.wraps(original)
     def start(*args: Any, **kwargs: Any) -> None:
@@ -60,7 +60,7 @@ def _start_with_signals_blocked(original: Callable[..., None]) -> Callable[..., 
 
 
 def _worker_loop(watched: bool, shielded: bool, *args: Any, **kwargs: Any) -> None:
-    """Found by its name in a spawned worker, where nothing is replaced yet."""
+    """Run a worker. A spawned one finds this function by name, with nothing replaced yet."""
     install()
     if shielded:
         torch_private.wrap_worker_signal_setup(_then_survive)
@@ -94,7 +94,7 @@ def _then_survive(torch_setup: Callable[[], None]) -> Callable[[], None]:
 
 
 def _dismiss() -> None:
-    """multiprocessing sends TERM to the workers that are left, and then waits for them."""
+    """End the workers that are left. multiprocessing would send TERM, and wait for ever."""
     for child in multiprocessing.active_children():
         with ignoring(ProcessLookupError):
             if child.daemon and child.pid:

@@ -1,4 +1,4 @@
-"""should_stop(): agree on one call at which all ranks stop, with no collective.
+"""Agree on one call of should_stop() at which all ranks stop, with no collective.
 
 Each call counts. When a rank is warned it sets a key in the store. On seeing the key, a thread in
 each rank closes a gate and publishes its count. The call after the highest count returns True.

@@ -1,4 +1,4 @@
-"""Every private name of torch that we rely on. Each use still works when the name is gone."""
+"""Reach the private names of torch that we rely on. Each use still works if a name is gone."""
 
 import re
 import sys
@@ -42,19 +42,19 @@ def wrap_worker_signal_setup(wrap: Callable[[Any], Any]) -> None:
 
 
 def default_store() -> Any:
-    """The store behind the default process group, or None."""
+    """Return the store behind the default process group, or None."""
     get = getattr(sys.modules["torch.distributed.distributed_c10d"], "_get_default_store", None)
     return get and get()
 
 
 def had_group() -> bool:
-    """torch keeps the last group's backend after its end."""
+    """Tell whether there has been a group. torch keeps the last one's backend after its end."""
     c10d = sys.modules["torch.distributed.distributed_c10d"]
     return bool(getattr(c10d, "_backend", "undefined") != "undefined")
 
 
 def former_rank() -> int | None:
-    """The rank in a group that has ended, which only torch's excepthook still knows."""
+    """Return the rank in a group that has ended, which only torch's excepthook still knows."""
     for cell in getattr(sys.excepthook, "__closure__", None) or ():
         if isinstance(text := cell.cell_contents, str) and (
             found := re.match(r"\[rank(\d+)", text)

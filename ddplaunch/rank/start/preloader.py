@@ -23,7 +23,7 @@ from ddplaunch.rank.hooks.main_module import prepare_main_module
 from ddplaunch.rank.start.preload import Imported, Unsafe, import_all
 
 _HANDLED = (*processes.handled_signals(), signal.SIGCHLD)
-_WITNESS_S = 10  # a signal that reached us stands for the next relay of it, within this time
+_SAME_SIGNAL_S = 10  # a signal that reached us stands for the next relay of it, within this time
 
 
 def serve(order: Order) -> tuple[Order, Collection[str]]:
@@ -116,7 +116,7 @@ class _Preloader:
                     self._answer(preloading.Exited(self._children.pop(pid), pid, code))
 
     def _relay(self, number: int, listeners: Sequence[int]) -> None:
-        if time.monotonic() - self._seen_at.pop(number, -math.inf) < _WITNESS_S:
+        if time.monotonic() - self._seen_at.pop(number, -math.inf) < _SAME_SIGNAL_S:
             return  # It came to every process here, and so to the ranks too.
         ranks = {pid for pid, rank in self._children.items() if rank is not None}
         # A warning is for the script, and would kill children that do not expect it.

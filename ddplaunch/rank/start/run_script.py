@@ -81,7 +81,7 @@ def _execute(script: str, module: ModuleType) -> None:
 def _call_function(entry: Entry, name: str) -> None:
     if entry.kind == "module":
         module = import_module(entry.target)
-    else:  # under its own name, so that its `if __name__ == "__main__"` stays out
+    else:  # It runs under its own name, so that its `if __name__ == "__main__"` stays out.
         stem = os.path.splitext(os.path.basename(entry.target))[0]
         module = ModuleType(stem)
         sys.modules.setdefault(stem, module)
