@@ -22,7 +22,7 @@ from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
 from ddplaunch.report.result import Failure
 from ddplaunch.schedulers.node_count import NodeCount
-from ddplaunch.schedulers.slurm.exclusion import parse_nodes, why_needed
+from ddplaunch.schedulers.slurm.lost_nodes import parse_nodes, why_needed
 
 pytestmark = pytest.mark.unit
 

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ddplaunch.base.errors import LaunchError, say
 from ddplaunch.cli.parser import command_parser
-from ddplaunch.jobs.history.job_index import JobIndex
-from ddplaunch.jobs.history.tasks import Task, shared_placeholders
+from ddplaunch.jobs.history.job_index import JobIndex, Task, shared_placeholders
 from ddplaunch.jobs.jobfile.follow import READ_INTERVAL_S, Tail, follow
 from ddplaunch.jobs.jobfile.log_paths import Log
 from ddplaunch.jobs.jobfile.submit import Submission

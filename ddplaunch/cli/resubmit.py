@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.cli.parser import command_parser
 from ddplaunch.cli.sbatch import announce
-from ddplaunch.jobs.history.resubmit import resubmit
+from ddplaunch.jobs.history.submission import resubmit
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:

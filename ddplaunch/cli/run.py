@@ -5,17 +5,17 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
-from ddplaunch import __version__
+from ddplaunch import __version__, schedulers
 from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.base.options import Options, read_options
 from ddplaunch.base.processes import OUTER_VARIABLE, unescape_colons
 from ddplaunch.cli.parser import launcher_parser, parse
-from ddplaunch.cli.placeholders import filled
 from ddplaunch.comms.framing import hand_over_error
 from ddplaunch.detect.entry import Entry, read_entry
 from ddplaunch.jobs.history.recorder import Recorder
-from ddplaunch.jobs.jobfile import snapshot_paths
+from ddplaunch.jobs.jobfile import placeholders, snapshot_paths
 from ddplaunch.launch.main import launch
+from ddplaunch.plan.shape import plan_launch
 
 _USAGE = """\
 ddplaunch [options] train.py [args]     also train.py:main, -m MODULE, --no-python PROGRAM
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         if snapshot := snapshot_paths.in_use(env):
             snapshot.require()
         if options.startup.placeholders:
-            entry = filled(entry, options, env, local_id)
+            entry = _filled(entry, options, env, local_id)
         if options.logging.dry_run:
             from ddplaunch.cli.dry_run import print_plan  # It is a command of its own.
 
@@ -77,3 +77,28 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         raise
     recorder.close(result)
     return result.status
+
+
+def _filled(entry: Entry, options: Options, env: Mapping[str, str], local_id: str) -> Entry:
+    """Fill in the placeholders in the script's arguments, in the same way on every node."""
+    known = placeholders.of_slurm_job(env)
+
+    def job_outside_slurm() -> str:
+        shared = (options.network.rdzv_id, env.get("TORCHELASTIC_RUN_ID"), env.get(OUTER_VARIABLE))
+        if name := next((each for each in shared if each and each != "none"), None):
+            return name
+        if plan_launch(options, env, schedulers.detect(env)).size > 1:
+            raise UsageError(
+                "{job} needs a name that all of this launch's processes know. "
+                "Give them the same --rdzv-id."
+            )
+        return local_id
+
+    def of_the_job(name: str) -> str:
+        if name == "code":
+            snapshot = snapshot_paths.in_use(env)
+            return snapshot.place_of(os.getcwd()) if snapshot else os.getcwd()
+        defaults = {"task": "0", "name": placeholders.name_of(entry)}
+        return known.get(name) or defaults.get(name) or job_outside_slurm()
+
+    return entry._replace(arguments=placeholders.fill_in(entry.arguments, of_the_job))

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError, UsageError, say
 from ddplaunch.jobs.history import submission
-from ddplaunch.jobs.jobfile.command_line import read_flags
 from ddplaunch.jobs.jobfile.follow import follow
 from ddplaunch.jobs.jobfile.job import build
 from ddplaunch.jobs.jobfile.render import render
-from ddplaunch.jobs.jobfile.settings import combine, read_files
+from ddplaunch.jobs.jobfile.settings import combine, read_files, read_flags
 from ddplaunch.jobs.jobfile.snapshot import take
 from ddplaunch.jobs.jobfile.submit import Submission, check, submit
 from ddplaunch.schedulers.slurm.commands import ControllerAway

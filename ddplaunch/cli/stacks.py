@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.comms import control, protocol
-from ddplaunch.schedulers.slurm.running_job import run_on_nodes
+from ddplaunch.schedulers.slurm.commands import run_on_nodes
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:

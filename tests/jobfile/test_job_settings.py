@@ -12,8 +12,8 @@ from support.processes import ddplaunch, run, succeeded
 
 from ddplaunch.base.errors import UsageError
 from ddplaunch.cli.sbatch import main
-from ddplaunch.jobs.jobfile.command_line import read_flags
 from ddplaunch.jobs.jobfile.settings import KEYS as ALL_KEYS
+from ddplaunch.jobs.jobfile.settings import read_flags
 
 pytestmark = pytest.mark.unit
 

@@ -9,7 +9,7 @@ from ddplaunch.base.errors import LaunchError
 from ddplaunch.jobs.history.records import JobRecord
 from ddplaunch.jobs.jobfile import project
 from ddplaunch.schedulers.slurm import commands
-from ddplaunch.schedulers.slurm.identity import JobIdentity, tasks_of_own_array
+from ddplaunch.schedulers.slurm.env import JobIdentity, tasks_of_own_array
 from ddplaunch.schedulers.slurm.queue import Row
 
 

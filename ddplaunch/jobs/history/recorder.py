@@ -22,7 +22,7 @@ from ddplaunch.report.result import Observer, RunResult
 from ddplaunch.report.text import describe_run
 from ddplaunch.schedulers.interface import Advice
 from ddplaunch.schedulers.slurm import queue
-from ddplaunch.schedulers.slurm.identity import JobIdentity
+from ddplaunch.schedulers.slurm.env import JobIdentity
 
 _WAIT_S = 2
 _CLOCKS_DIFFER_S = 600  # more than Slurm's own authentication allows

@@ -12,7 +12,7 @@ from ddplaunch.jobs.jobfile.log_paths import NO_TASK
 from ddplaunch.jobs.jobfile.submit import Submission
 from ddplaunch.jobs.jobfile.units import array_tasks
 from ddplaunch.schedulers.slurm import queue
-from ddplaunch.schedulers.slurm.identity import env_for_cluster
+from ddplaunch.schedulers.slurm.env import env_for_cluster
 from ddplaunch.schedulers.slurm.queue import TaskState
 
 _FORGOTTEN = "FORGOTTEN_BY_SLURM"  # This is no success, since nobody knows how the task ended.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ddplaunch.base.errors import UsageError
 from ddplaunch.detect.entry import Entry
-from ddplaunch.schedulers.slurm.identity import JobIdentity
+from ddplaunch.schedulers.slurm.env import JobIdentity
 
 OF_THE_JOB = ("job", "task", "name", "code")
 _KEY = r"-{0,2}[^\W\d][\w./@-]*"

@@ -13,7 +13,7 @@ from ddplaunch.jobs.jobfile.directives import found_in, rivals_of
 from ddplaunch.jobs.jobfile.log_paths import Log, file_stem, logs_of
 from ddplaunch.jobs.jobfile.snapshot_paths import without_snapshot
 from ddplaunch.schedulers.slurm import commands
-from ddplaunch.schedulers.slurm.identity import env_for_sbatch
+from ddplaunch.schedulers.slurm.env import env_for_sbatch
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
 

@@ -3,10 +3,10 @@
 import re
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ddplaunch.base.debug import debug, ignoring
-from ddplaunch.base.errors import LaunchError
+from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.schedulers.interface import Delivery
 
 Record = dict[str, str]
@@ -144,3 +144,27 @@ def signal_step(job_id: str, srun_pid: int, number: int, env: Mapping[str, str])
         debug(f"did not signal the step: {error}")
         return "no agents"
     return "sent"
+
+
+def run_on_nodes(job_id: str, command: Callable[[str], list[str]], env: Mapping[str, str]) -> str:
+    """Run a command once on each node of a job, and return the output.
+
+    `command` builds the command line from the job's id as its agents know it.
+    """
+    if not re.fullmatch(r"[0-9]+([_+][0-9]+)?", job_id):
+        raise UsageError(f"{job_id!r} is no job id. Give one as squeue shows it, such as 812.")
+    # From inside another job, srun would take that job's variables for requests.
+    env = {k: v for k, v in env.items() if not k.startswith("SLURM_") or k.startswith("SLURM_CONF")}
+    records = show_job_if_possible(job_id.partition("+")[0], env)
+    if len(records) > 1 and "ArrayJobId" in records[0]:
+        raise UsageError(f"job {job_id} is an array. Name one of its tasks, as in {job_id}_0.")
+    if not records or records[0]["JobState"] not in RUNNING:
+        state = f"is {records[0]['JobState']}" if records else "is not known to Slurm"
+        raise LaunchError(f"job {job_id} {state}. Give the id of a running job: see squeue.")
+    job = records[0]  # In a heterogeneous job, the first part holds the lead.
+    name = job["JobId"] + (
+        f"_{job['ArrayTaskId']}" if job.get("ArrayJobId") == job["JobId"] else ""
+    )
+    srun = ["srun", "--overlap", f"--jobid={job['JobId']}", "--gres=none", "--mem=0"]
+    srun += [f"--nodes={job['NumNodes']}", f"--ntasks={job['NumNodes']}", "--ntasks-per-node=1"]
+    return call([*srun, *command(name)], env)

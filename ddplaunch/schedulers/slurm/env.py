@@ -1,9 +1,10 @@
-"""Read Slurm's variables: the job, and the task if this process is one."""
+"""Read the job and the task from Slurm's variables, and set those that steer its commands."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 from ddplaunch.base import parsing
+from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import UsageError
 from ddplaunch.base.ranges import expand_counts, expand_hosts
 from ddplaunch.schedulers.interface import Task
@@ -13,6 +14,7 @@ T = TypeVar("T")
 # srun overwrites the job's task counts, so the outer launcher saves them here.
 SAVED_TASKS = "DDPLAUNCH_INTERNAL_TASKS"
 _FIRST_RESERVED_STEP = 0xFFFFFFF0  # batch and interactive shells; negative from Slurm 26.05
+_ODD_VARIABLES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMIT"}
 
 
 class Component(NamedTuple):
@@ -122,3 +124,55 @@ def _read_component(job_id: str, env: Mapping[str, str], suffix: str) -> Compone
     if len(counts) != nodes:
         raise _contradiction(env, counts_name, f"SLURM_JOB_NUM_NODES{suffix}")
     return Component(job_id, nodes, counts if max(counts) > 1 else (0,) * nodes)
+
+
+class JobIdentity(NamedTuple):
+    """The ids and names of the job that a process is in. Outside a job, `own_id` is empty."""
+
+    own_id: str  # different for each task of an array
+    job_id: str  # shared by the tasks of an array
+    task: str
+    name: str
+    cluster: str
+    host: str
+    submit_folder: str
+    requeues: int
+
+    @classmethod
+    def of(cls, env: Mapping[str, str]) -> "JobIdentity":
+        own_id, requeues = env.get("SLURM_JOB_ID", ""), env.get("SLURM_RESTART_COUNT", "")
+        return cls(
+            own_id=own_id,
+            job_id=env.get("SLURM_ARRAY_JOB_ID") or own_id,
+            task=env.get("SLURM_ARRAY_TASK_ID", ""),
+            name=env.get("SLURM_JOB_NAME", ""),
+            cluster=env.get("SLURM_CLUSTER_NAME") or "slurm",
+            host=env.get("SLURMD_NODENAME", ""),
+            submit_folder=env.get("SLURM_SUBMIT_DIR", ""),
+            requeues=int(requeues) if requeues.isdecimal() else 0,
+        )
+
+
+def tasks_of_own_array(env: Mapping[str, str]) -> list[str]:
+    """Return the tasks of this job's array if they form a regular range, and else nothing."""
+    with ignoring(KeyError, ValueError):
+        first, last, step, count = (
+            int(env[f"SLURM_ARRAY_TASK_{name}"]) for name in ("MIN", "MAX", "STEP", "COUNT")
+        )
+        for tasks in (range(first, last + 1, step), sorted({first, last})):
+            if len(tasks) == count:
+                return list(map(str, tasks))
+    return []
+
+
+def env_for_cluster(cluster: str, env: Mapping[str, str]) -> Mapping[str, str]:
+    """Point Slurm's commands at `cluster`. An empty name leaves them as they are."""
+    return {**env, "SLURM_CLUSTERS": cluster} if cluster else env
+
+
+def env_for_sbatch(options: Iterable[str], env: Mapping[str, str]) -> dict[str, str]:
+    """Leave out the variables that would set one of sbatch's `options`, or describe an array."""
+    stale = {f"SBATCH_{_ODD_VARIABLES.get(n) or n.upper().replace('-', '_')}" for n in options}
+    # A job that is no array would keep those of the task that submits it.
+    stale |= {name for name in env if name.startswith("SLURM_ARRAY_")}
+    return {name: value for name, value in env.items() if name not in stale}
