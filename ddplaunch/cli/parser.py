@@ -34,7 +34,6 @@ def command_parser(name: str, description: str, jobs: str | None = None) -> argp
 def launcher_parser(
     prog: str, usage: str, description: str, examples: str
 ) -> argparse.ArgumentParser:
-    """Build a parser that has a flag for each of the launcher's options."""
     parser = _Parser(
         prog,
         usage,

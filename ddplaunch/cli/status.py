@@ -67,7 +67,6 @@ def _cells(task: Task) -> Sequence[str]:
 
 
 def _details(job: JobRecord, tasks: Sequence[Task]) -> Iterator[str]:
-    """Return the lines that `status JOB` prints below its table."""
     logs = tasks[0].logs if len(tasks) == 1 else []
     edits = ", with uncommitted changes" if job.commit and job.uncommitted else ""
     facts = [("Folder", job.folder)] + [("Log", path) for path in logs]

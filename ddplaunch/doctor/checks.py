@@ -44,8 +44,6 @@ _ALL_REDUCE_SIZE = 2**18
 
 
 class Checks:
-    """One rank's part in the checks, and the findings that it has gathered."""
-
     def __init__(self, prints: bool) -> None:
         self._world = world.current()
         self._config = self._world.config

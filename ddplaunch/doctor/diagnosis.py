@@ -17,8 +17,6 @@ _EXCLUDE = "leave it out with --exclude"
 
 
 class Problem(NamedTuple):
-    """A fault that the doctor has found, with its fix."""
-
     kind: str
     hosts: Sequence[str]
     text: str
@@ -34,7 +32,6 @@ def ring_rounds(nodes: Sequence[T]) -> list[list[tuple[T, T]]]:
 
 
 def nodes_of(findings: Record) -> list[Record]:
-    """Group the ranks' findings by node."""
     nodes: dict[int, Record] = {}
     for rank in findings.get("ranks", ()):
         node = nodes.setdefault(rank["node_rank"], {"host": rank["host"], "ranks": [], "gpus": []})

@@ -35,16 +35,12 @@ Hint = Literal[
 
 @record
 class Trace(NamedTuple):
-    """A traceback or a stack, and the ranks that it came from."""
-
     who: str  # as in "rank 3 on gpu09"
     text: str
 
 
 @record
 class Failure(NamedTuple):
-    """The cause of a failed attempt, with the ranks and hosts that are to blame."""
-
     kind: FailureKind
     status: int
     ranks: Sequence[int]
@@ -80,8 +76,6 @@ class AttemptResult(NamedTuple):
 
 @record
 class NodeEvent(NamedTuple):
-    """A change in the run's nodes, and its time."""
-
     at: float  # by the lead's clock, in seconds since 1970
     text: str
 

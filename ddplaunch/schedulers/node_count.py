@@ -8,8 +8,6 @@ from ddplaunch.base.ranges import counted
 
 
 class NodeCount(NamedTuple):
-    """The least and the most nodes that train at one time."""
-
     least: int
     most: int  # Any other nodes wait as spares.
 

@@ -16,8 +16,6 @@ _STATE_S = 2  # for the state folder, which may hang
 
 
 class Refusal(NamedTuple):
-    """The exit status and the error of a job that was not requeued."""
-
     status: int
     error: str
 

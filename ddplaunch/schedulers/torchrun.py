@@ -23,8 +23,6 @@ def describes_mpi_task(name: str) -> bool:
 
 
 class GivenRank(NamedTuple):
-    """One process's place in the job, as another launcher's variables give it."""
-
     rank: int
     world_size: int
     local_rank: int | None

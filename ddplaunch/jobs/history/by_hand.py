@@ -14,7 +14,6 @@ from ddplaunch.schedulers.slurm.queue import Row
 
 
 def from_queue(row: Row, cluster: str) -> JobRecord:
-    """Describe a job from its row in squeue alone."""
     is_batch = row["BatchFlag"] != "0"
     return JobRecord(
         job_id=row["ArrayJobID"],

@@ -32,8 +32,6 @@ Key = tuple[str, str]  # a cluster and a job's id
 
 
 class Task(NamedTuple):
-    """This says how a job, or one task of an array, stands."""
-
     job: JobRecord
     task: str
     state: str
@@ -165,8 +163,6 @@ def _last_line(logs: Sequence[str]) -> str:
 
 
 class JobIndex:
-    """This finds the user's jobs, and how their tasks stand, in the records and in Slurm."""
-
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
         self.cluster = ""  # the one that this host's commands reach
@@ -181,7 +177,6 @@ class JobIndex:
             self.silent[""] = error
 
     def env_for(self, cluster: str) -> Mapping[str, str]:
-        """Return the variables under which Slurm's commands reach `cluster`."""
         return self._env if cluster == self.cluster else env_for_cluster(cluster, self._env)
 
     def _ask_queue(self, cluster: str) -> None:
@@ -264,8 +259,6 @@ class JobIndex:
 
 
 class _Known:
-    """This gathers all that is known of one job's tasks."""
-
     def __init__(self, job: JobRecord, rows: Mapping[str, Row]) -> None:
         self.job, self._folder = job, JobFolder.of(job.job_id, job.cluster)
         self._launches: dict[str, list[LaunchRecord]] = {}

@@ -37,8 +37,6 @@ class _Place(NamedTuple):
 
 
 class Recorder(Observer):
-    """An observer that writes a launch's start, restarts and result to the job history."""
-
     def __init__(
         self, entry: Entry, options: Options, env: Mapping[str, str], local_id: str
     ) -> None:

@@ -79,8 +79,6 @@ class EndsRecord(NamedTuple):
 
 
 class ResubmissionRecord(NamedTuple):
-    """This names the new job in which some tasks were submitted again."""
-
     job_id: str = ""
     tasks: Sequence[str] = []
 
@@ -110,8 +108,6 @@ def _fits(value: object, kind: Any) -> bool:
 
 
 class JobFolder(NamedTuple):
-    """This is the folder that holds one job's records."""
-
     path: str
 
     @classmethod
@@ -150,7 +146,6 @@ class JobFolder(NamedTuple):
                 return
 
     def bound_launches(self, task: str) -> None:
-        """Delete a task's oldest launch records, beyond MAX_LAUNCHES."""
         names = [name for name in self.names() if name.startswith(f"{LAUNCH}{task}-")]
         for path in _oldest([f"{self.path}/{name}.json" for name in names], MAX_LAUNCHES):
             for each in (path, path.replace(f"/{LAUNCH}{task}-", f"/{RESTARTS}{task}-")):

@@ -15,7 +15,6 @@ from ddplaunch.jobs.jobfile.snapshot_paths import Snapshot
 
 
 def of_code(folder: JobFolder, env: Mapping[str, str]) -> Iterator[str]:
-    """Warn if the setup has changed which Python is on PATH, or the code has been edited."""
     if not (code := folder.read(records.CODE, records.CodeRecord)):
         return
     python = shutil.which("python", path=env.get("PATH"))
@@ -35,7 +34,6 @@ def of_code(folder: JobFolder, env: Mapping[str, str]) -> Iterator[str]:
 
 
 def of_scontrol(entry: Entry, recovery: Recovery, env: Mapping[str, str]) -> Iterator[str]:
-    """Warn if the job may need to requeue itself, but scontrol is missing."""
     if env.get("ENVIRONMENT") != "BATCH" or shutil.which("scontrol", path=env.get("PATH")):
         return
     main = project.main_file(entry, os.getcwd()) or ""

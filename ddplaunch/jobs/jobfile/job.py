@@ -30,8 +30,6 @@ _HEAD_BYTES = 1 << 16
 
 
 class Job(NamedTuple):
-    """This holds all that is needed to write a job file."""
-
     directives: Directives
     setup: str
     env: dict[str, str]
@@ -61,7 +59,6 @@ class Job(NamedTuple):
 
 
 def build(settings: Settings) -> Job:
-    """Check the settings, and make a job of them."""
     whole = settings.whole
     if "script" not in whole:
         raise UsageError("there is no script to run. Name it after the flags, or as `script:`.")

@@ -30,7 +30,6 @@ class Log(NamedTuple):
 
 
 def file_stem(job_name: str) -> str:
-    """Turn a job's name into text that is safe in a file's name."""
     composed = unicodedata.normalize("NFC", job_name)  # An accent on its own is no letter.
     return re.sub(r"[^\w.]+", "-", composed)[:50].strip("-.") or "job"
 

@@ -81,7 +81,6 @@ def commit_at(root: str) -> str:
 
 
 def at(root: str, patience_s: float = _GIT_S) -> Project:
-    """List the files of the repository at `root`."""
     found = Project(root, [], [])
     _list(found, "", patience_s)
     return found
@@ -110,7 +109,6 @@ def _list(found: Project, prefix: str, patience_s: float) -> None:
 
 
 def is_edited(project: Project, patience_s: float) -> bool:
-    """Tell whether the code differs from its commit."""
     if any(path.endswith(".py") for path in project.untracked):
         return True
     command = ["--no-optional-locks", "status", "--porcelain", "--untracked-files=no"]
@@ -167,6 +165,5 @@ def changed_files(root: str, before: Fingerprint) -> list[str]:
 
 
 def name_some(paths: Sequence[str], shown: int = 3) -> str:
-    """Name the first few paths, and count the rest."""
     more = f" and {len(paths) - shown} more" if len(paths) > shown else ""
     return ", ".join(paths[:shown]) + more

@@ -81,7 +81,6 @@ def _fold(words: Iterable[str]) -> str:
 
 
 def _shape(sbatch: directives.Directives) -> str:
-    """Name the built-in template that fits the job's nodes and GPUs."""
     one_node = sbatch.get("nodes", "1") == "1"
     gpus = str(sbatch.get("gpus-per-node", "0")).rpartition(":")[2]
     if one_node and int(gpus) > 1:

@@ -49,7 +49,6 @@ class Settings(NamedTuple):
 
 
 def read_files(job_file: str | None, env: Mapping[str, str]) -> list[Node]:
-    """Read the site file, if there is one, and then the job's own file."""
     folder = env.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     site_file = os.path.join(folder, "ddplaunch", "site.yaml")
     paths = [site_file] if os.path.exists(site_file) else []

@@ -9,8 +9,6 @@ from ddplaunch.base.errors import LaunchError
 
 
 class Snapshot(NamedTuple):
-    """This is a folder that holds a copy of a project's code."""
-
     folder: str
 
     @property

@@ -18,8 +18,6 @@ from ddplaunch.schedulers.torchrun import without_rank_variables
 
 
 class Submission(NamedTuple):
-    """This describes a job that Slurm has accepted."""
-
     job_id: str
     logs: list[Log]
     placeholders: dict[str, str]  # those that all of the job's tasks share
@@ -90,7 +88,6 @@ def _log_folder(log: Log, known: Mapping[str, str]) -> Iterator[None]:
 
 
 def _keep(text: str, log: Log, known: Mapping[str, str]) -> Path | None:
-    """Save the job file beside the log, and return its path."""
     folder = log.working_folder if log.pattern == os.devnull else log.fixed_folder(known)
     path = Path(folder, f"{file_stem(known['x'])}-{known['A']}.sbatch")
     try:

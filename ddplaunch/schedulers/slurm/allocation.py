@@ -21,8 +21,6 @@ def detect(env: Mapping[str, str]) -> Allocation | None:
 
 
 class Slurm(Allocation):
-    """The Slurm job that this process runs in."""
-
     signals_every_process = True
     grace_s = 600  # This is above sites' KillWait, so Slurm's own KILL comes first.
     advice = Advice(

@@ -19,8 +19,6 @@ _AWAY_S, _RETRY_S = 600, 2
 
 
 class SlurmJob(JobControl):
-    """The calls to Slurm's controller about one job."""
-
     def __init__(
         self, job_id: str, requeues: int, env: Mapping[str, str], fill_path: Callable[[str], str]
     ) -> None:
@@ -97,7 +95,6 @@ def _requeue(
     say: Callable[[str], None],
     leave_out: Sequence[str],
 ) -> int:
-    """Requeue the job. Return the exit status, which is 0 only if the job will run again."""
     give_up_at, exclusion = None, Exclusion(job_id, leave_out, env, say)
     while True:
         try:

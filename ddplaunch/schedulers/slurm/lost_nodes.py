@@ -58,8 +58,6 @@ def drop(
 
 
 class Node(NamedTuple):
-    """One node as sinfo lists it."""
-
     name: str
     gres: str
     features: str

@@ -26,8 +26,6 @@ Row = dict[str, str]  # by squeue's names for its fields; empty where it has no 
 
 
 class TaskState(NamedTuple):
-    """The state that Slurm reports for a job, or for one task of an array."""
-
     state: str = ""
     status: int = 0
     elapsed_s: int = 0  # since its last start

@@ -29,8 +29,6 @@ _NO_BINDING = b"srun: cluster configuration lacks support for cpu binding\n"  # 
 
 
 class Srun(StepStarter):
-    """The starter of agents in a Slurm job, which uses srun."""
-
     def __init__(self, job_id: str, env: Mapping[str, str]) -> None:
         self._job_id, self._env = job_id, env
 
