@@ -18,7 +18,7 @@ from ddplaunch.comms import framing
 from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Problem, Record, diagnose, nodes_of
 from ddplaunch.doctor.table import render
 from ddplaunch.launch.starters import agent_command
-from ddplaunch.plan.shape import Launch, plan_launch
+from ddplaunch.plan.shape import plan_launch
 from ddplaunch.report.result import RunResult
 
 FORMAT_VERSION = 1
@@ -57,25 +57,25 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     if options.logging.dry_run:
         return run.main(["--json", *command] if options.logging.json else command, env)
     status, findings, problems = _run_checks(command, env)
-    if not _prints_report(launch):
+    # One process prints for all that share a log, while plain hosts each have a terminal.
+    prints_report = launch.task.leads if launch.task else not launch.rank
+    if not prints_report:
         # With a failure here, srun or torchrun might kill the one who is about to report it.
         sys.stderr.writelines(f"ddplaunch: error: {p.text} {p.fix}\n" for p in problems if p.fatal)
         return 0 if findings.get("final") else status
     if findings:
         problems += diagnose(findings, one_command=bool(launch.allocation.job_id))
-    report = _report(findings, problems)
+    report = {
+        "version": FORMAT_VERSION,
+        "ok": not any(problem.fatal for problem in problems),
+        "backend": findings.get("backend"),
+        "interface": findings.get("interface"),
+        "nodes": nodes_of(findings),
+        **{part: findings.get(part, []) for part in ("networks", "links", "collectives")},
+        "problems": [each._asdict() for each in sorted(problems, key=lambda each: each.fatal)],
+    }
     print(json.dumps(report, indent=2) if options.logging.json else render(report))
     return 0 if report["ok"] else 1
-
-
-def _prints_report(launch: Launch) -> bool:
-    """Tell whether this process prints the report.
-
-    One process prints for all that share a log, while plain hosts each have a terminal.
-    """
-    if launch.task:
-        return launch.task.leads
-    return not launch.rank
 
 
 def _run_checks(
@@ -132,15 +132,3 @@ def _launch_problem(result: RunResult, status: int) -> Problem:
     )
     fix = "See the lines above; if one node is at fault, leave it out with --exclude."
     return Problem("launch", failure.hosts if failure else [], f"{text}.", fix)
-
-
-def _report(findings: Record, problems: Sequence[Problem]) -> Record:
-    return {
-        "version": FORMAT_VERSION,
-        "ok": not any(problem.fatal for problem in problems),
-        "backend": findings.get("backend"),
-        "interface": findings.get("interface"),
-        "nodes": nodes_of(findings),
-        **{part: findings.get(part, []) for part in ("networks", "links", "collectives")},
-        "problems": [each._asdict() for each in sorted(problems, key=lambda each: each.fatal)],
-    }

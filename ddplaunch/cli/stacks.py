@@ -21,9 +21,8 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     parsed = parser.parse_args(arguments)
     if parsed.here:
-        print(
-            "".join(json.dumps(each) + "\n" for each in _ask_here(parsed.job, parsed.full)), end=""
-        )
+        for answer in _ask_here(parsed.job, parsed.full):
+            print(json.dumps(answer))
         return 0
     if parsed.job is None and not (answers := _ask_here(None, parsed.full)):
         raise LaunchError(
@@ -42,7 +41,7 @@ def _ask_nodes(job_id: str, full: bool, env: Mapping[str, str]) -> list[Sequence
     command = [sys.executable, "-m", "ddplaunch", "stacks", "--here"]
     if full:
         command.append("--full")
-    output = run_on_nodes(job_id, lambda name: [*command, name], env)
+    output = run_on_nodes(job_id, command, env)
     return [json.loads(line) for line in output.splitlines() if line.startswith("[")]
 
 

@@ -32,7 +32,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         cause = str(index.silent[cluster]).splitlines()[-1]
         say(f"warning: the jobs on {cluster} are shown from their records alone: {cause}")
     if parsed.json:
-        print(json.dumps(_as_json(tasks)))
+        print(json.dumps({"version": FORMAT_VERSION, "runs": list(map(_fields, tasks))}))
     elif tasks:
         text = "\n".join([_table(tasks), *details, ""])
         sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
@@ -77,10 +77,6 @@ def _details(job: JobRecord, tasks: Sequence[Task]) -> Iterator[str]:
         ("Resubmits", job.resubmits),
     ]
     return (f"{name}: {_UNPRINTABLE.sub(' ', text)}" for name, text in facts if text)
-
-
-def _as_json(tasks: Sequence[Task]) -> dict[str, object]:
-    return {"version": FORMAT_VERSION, "runs": list(map(_fields, tasks))}
 
 
 def _fields(task: Task) -> dict[str, object]:

@@ -99,10 +99,7 @@ class Checks:
         if error := running.exception():
             first_line = str(error).strip().partition("\n")[0].rstrip(". ")
             text = _SOURCE_LINE.sub("", first_line) or type(error).__name__
-            return {
-                "error": text,
-                "waiting": exit_record.describe(error).kind == "communication",
-            }
+            return {"error": text, "waiting": exit_record.describe(error).kind == "communication"}
         return {"error": None, **(running.result() or {})}
 
     def _gather(self, name: str, mine: Any, patience_s: float = 0) -> dict[int, Any]:
@@ -237,13 +234,9 @@ def _versions() -> Record:
     }
 
 
-class WrongValue(Exception):
-    """A wrong value has arrived. The message is the whole finding."""
-
-
 def _require(tensor: torch.Tensor, expected: torch.Tensor | int) -> None:
     if not bool((tensor == expected).all()):
-        raise WrongValue("a wrong value arrived")
+        raise ValueError("a wrong value arrived")  # This text is the whole finding.
 
 
 def _measure_link(

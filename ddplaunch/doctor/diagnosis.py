@@ -72,9 +72,8 @@ def _gpus(nodes: Sequence[Record]) -> Iterator[Problem]:
         "Install a build of torch that suits the driver (see nvidia-smi), or run with --device cpu."
     )
     for error in filter(None, broken):
-        yield from _problem_on(
-            "gpu", broken[error], f"torch cannot use a GPU of this job: {error}.", fix
-        )
+        text = f"torch cannot use a GPU of this job: {error}."
+        yield from _problem_on("gpu", broken[error], text, fix)
 
 
 def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Iterator[Problem]:

@@ -1,6 +1,5 @@
 """Format the doctor's report as tables."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -70,8 +69,5 @@ def _size(size: int | None, otherwise: str) -> str:
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
-    lines = (
-        "  ".join(itertools.starmap(str.ljust, zip(row, widths, strict=True))).rstrip()
-        for row in (titles, *rows)
-    )
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (titles, *rows))
     return "\n".join(lines) if rows else ""

@@ -86,8 +86,6 @@ def read_given_rank(env: Mapping[str, str], scheduled: bool) -> GivenRank | None
         )
     parsing.variable(env, "MASTER_ADDR", parsing.host)
     parsing.variable(env, "MASTER_PORT", parsing.port)
-    restarts = parsing.variable(env, "TORCHELASTIC_RESTART_COUNT", parsing.index) or 0
-    run_id = env.get("TORCHELASTIC_RUN_ID")
     return GivenRank(
         rank=rank,
         world_size=world_size,
@@ -95,7 +93,7 @@ def read_given_rank(env: Mapping[str, str], scheduled: bool) -> GivenRank | None
         local_world_size=local_world_size,
         node_rank=node_rank,
         num_nodes=num_nodes,
-        run_id=run_id,
+        run_id=env.get("TORCHELASTIC_RUN_ID"),
         has_store=has_store,
-        restart_count=restarts,
+        restart_count=parsing.variable(env, "TORCHELASTIC_RESTART_COUNT", parsing.index) or 0,
     )

@@ -19,10 +19,11 @@ from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.base.ranges import compress_numbers
 from ddplaunch.jobs.history import by_hand, records
 from ddplaunch.jobs.history.records import JobFolder, JobRecord, LaunchRecord
-from ddplaunch.jobs.jobfile.log_paths import NO_TASK, Log
+from ddplaunch.jobs.jobfile.log_paths import Log
 from ddplaunch.jobs.jobfile.units import array_tasks
 from ddplaunch.schedulers.slurm import queue
 from ddplaunch.schedulers.slurm.env import env_for_cluster
+from ddplaunch.schedulers.slurm.file_names import NO_TASK
 from ddplaunch.schedulers.slurm.queue import ENDED, Row, TaskState
 
 _TAIL_BYTES, _LONGEST_LINE = 4096, 400
@@ -69,7 +70,8 @@ def _judge(
     active = status is None and state != "unknown"
     logs = _logs(job, task, slurm, launches)
 
-    elapsed_s = sum(_seconds(each) for each in launches if each.requeues < requeues)
+    earlier = [each for each in launches if each.requeues < requeues]
+    elapsed_s = sum(max(each.ended_at - each.started_at, 0) for each in earlier)
     if slurm and not job.interactive:
         elapsed_s += slurm.elapsed_s
     elif current:
@@ -106,7 +108,7 @@ def _state(
         return slurm.state.lower().replace("_", " "), slurm.status if slurm.state in ENDED else None
     if failed:
         return "stopped" if failed.stopped else "failed", failed.status
-    if not job.cluster and any(map(is_running_here, current)):
+    if not job.cluster and any(map(_is_running_here, current)):
         return "running", None
     if not current or any(each.requeued or not each.ended_at for each in current):
         return "unknown", None
@@ -114,7 +116,7 @@ def _state(
     return ("stopped", 1) if any(each.stopped for each in current) else ("completed", 0)
 
 
-def is_running_here(launch: LaunchRecord) -> bool:
+def _is_running_here(launch: LaunchRecord) -> bool:
     if launch.ended_at or launch.host != os.uname().nodename:
         return False
     with ignoring(psutil.Error):
@@ -122,10 +124,6 @@ def is_running_here(launch: LaunchRecord) -> bool:
         is_same = process.create_time() < launch.started_at + 2  # A pid is given out again.
         return is_same and process.status() != psutil.STATUS_ZOMBIE
     return False
-
-
-def _seconds(launch: LaunchRecord) -> float:
-    return max(launch.ended_at - launch.started_at, 0)
 
 
 def shared_placeholders(job: JobRecord) -> dict[str, str]:
@@ -141,11 +139,10 @@ def _logs(
     own_id = next((each.own_id for each in places if each.own_id), "") if task else job.job_id
     host = next((each.host for each in reversed(places) if each.host), "").partition(".")[0]
     known = {**shared_placeholders(job), "a": task or NO_TASK, "j": own_id, "J": own_id, "N": host}
+    known = {letter: value for letter, value in known.items() if value}
     paths = []
     for folder, pattern in job.logs:
-        path = Log(folder, pattern).path(
-            {letter: value for letter, value in known.items() if value}
-        )
+        path = Log(folder, pattern).path(known)
         if "%N" in path and len(found := glob.glob(glob.escape(path).replace("%N", "*"))) == 1:
             path = found[0]
         paths.append(path)
@@ -229,9 +226,13 @@ class JobIndex:
         job = max(fitting, key=lambda job: (bool(match) and job.cluster == self.cluster, _age(job)))
         tasks = self.tasks([job])
         if chosen:
-            wanted = set(map(str, array_tasks(chosen)))
+            wanted = set(array_tasks(chosen))
             if missing := wanted - {each.task for each in tasks}:
-                raise _no_such_task(job, min(missing, key=int), tasks)
+                task = min(missing, key=int)
+                if not tasks[0].task:
+                    raise UsageError(f"job {job.job_id} is no array. Name it without `_{task}`.")
+                known = compress_numbers(int(each.task) for each in tasks)
+                raise UsageError(f"job {job.job_id} has no task {task}. Choose from {known}.")
             tasks = [each for each in tasks if each.task in wanted]
         return job, tasks
 
@@ -301,7 +302,7 @@ class _Known:
         """Take from accounting how some tasks ended, if nothing else tells."""
         if state.state not in ENDED:  # Accounting lags behind the controller.
             return
-        for task in list(map(str, array_tasks(tasks))) or [""]:
+        for task in array_tasks(tasks) or [""]:
             requeues = max((each.requeues for each in self._launches.get(task, ())), default=0)
             self._states.setdefault(task, state._replace(requeues=requeues))
 
@@ -341,10 +342,3 @@ def _launches_us(job_file: str) -> bool:
         with ignoring(OSError), open(job_file, "rb") as file:
             return b"ddplaunch" in file.read(1 << 20)
     return False
-
-
-def _no_such_task(job: JobRecord, task: str, tasks: Sequence[Task]) -> UsageError:
-    if not tasks[0].task:
-        return UsageError(f"job {job.job_id} is no array. Name it without `_{task}`.")
-    known = compress_numbers(int(each.task) for each in tasks)
-    return UsageError(f"job {job.job_id} has no task {task}. Choose from {known}.")

@@ -5,7 +5,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from ddplaunch import schedulers
@@ -65,11 +65,9 @@ class Recorder(Observer):
         self._warn, first_step = warn, self._write(records.LAUNCH, self._launch)
 
         def check() -> None:
-            for warning in start_warnings.of_scontrol(self._entry, self._recovery, self._env):
-                self._say(warning)
+            self._say(start_warnings.of_scontrol(self._entry, self._recovery, self._env))
             if first_step.exception() is None and self._place:
-                for warning in start_warnings.of_code(self._place.folder, self._env):
-                    self._say(warning)
+                self._say(start_warnings.of_code(self._place.folder, self._env))
 
         self._warning = in_background(check) if self._launch.own_id else None
 
@@ -88,8 +86,7 @@ class Recorder(Observer):
 
     def _warn_of_results(self, snapshot: snapshot_paths.Snapshot) -> None:
         with ignoring(OSError):
-            for warning in start_warnings.of_results(snapshot):
-                self._say(warning)
+            self._say(start_warnings.of_results(snapshot))
 
     def ended(self, result: RunResult) -> None:
         if not self._is_outermost:
@@ -134,9 +131,10 @@ class Recorder(Observer):
             return self._is_outermost and (task is None or task.leads)
         return False
 
-    def _say(self, warning: str) -> None:
-        if warn := self._warn:
-            warn(f"warning: {warning}")
+    def _say(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            if warn := self._warn:
+                warn(f"warning: {warning}")
 
     def _write(self, kind: str, record: NamedTuple) -> "concurrent.futures.Future[None]":
         """Write after all earlier writes. An error stays in the future, so it fails no job."""

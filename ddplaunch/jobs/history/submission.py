@@ -76,7 +76,7 @@ def record(
     replaced: Sequence[Task] = (),
 ) -> None:
     """Record a submitted job. An error is only a warning, since the job is queued by now."""
-    tasks = list(map(str, units.array_tasks(sent.directives.get("array", ""))))
+    tasks = units.array_tasks(sent.array)
     job = job._replace(
         job_id=sent.job_id,
         name=sent.placeholders["x"],

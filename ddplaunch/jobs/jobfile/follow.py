@@ -8,11 +8,11 @@ from collections.abc import Mapping, Set
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError, say
 from ddplaunch.base.ranges import compress_numbers
-from ddplaunch.jobs.jobfile.log_paths import NO_TASK
 from ddplaunch.jobs.jobfile.submit import Submission
 from ddplaunch.jobs.jobfile.units import array_tasks
 from ddplaunch.schedulers.slurm import queue
 from ddplaunch.schedulers.slurm.env import env_for_cluster
+from ddplaunch.schedulers.slurm.file_names import NO_TASK
 from ddplaunch.schedulers.slurm.queue import TaskState
 
 _FORGOTTEN = "FORGOTTEN_BY_SLURM"  # This is no success, since nobody knows how the task ended.
@@ -73,7 +73,7 @@ def _ask(job_id: str, known: States, env: Mapping[str, str]) -> States:
         return queued
     accounted: States = {}
     for _, tasks, state in queue.accounted([job_id], env):
-        for task in list(map(str, array_tasks(tasks))) or [""]:
+        for task in array_tasks(tasks) or [""]:
             # A task's own line is newer than that of the range in which it waited.
             if task == tasks or task not in accounted:
                 accounted[task] = state

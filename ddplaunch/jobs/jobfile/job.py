@@ -11,14 +11,7 @@ from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import UsageError, say
 from ddplaunch.base.options import OPTIONS, Options, Placement, read_options
 from ddplaunch.detect.entry import Entry, check_exists, read_entry
-from ddplaunch.jobs.jobfile import (
-    directives,
-    log_paths,
-    placeholders,
-    setup_python,
-    sweep,
-    units,
-)
+from ddplaunch.jobs.jobfile import directives, log_paths, placeholders, setup_python, sweep, units
 from ddplaunch.jobs.jobfile.directives import Directives
 from ddplaunch.jobs.jobfile.settings import DIRECTIVE_KEYS, TAKE_WORDS, Settings
 from ddplaunch.jobs.jobfile.source import Node
@@ -71,8 +64,7 @@ def build(settings: Settings) -> Job:
     if options.startup.placeholders:
         _check_placeholders(arguments, tasks, whole.get("args", settings.launch["placeholders"]))
     if "python" not in whole:
-        setup_python.warn_if_activated(setup)
-        setup_python.warn_if_temporary()
+        setup_python.warn_of_default(setup)
     if entry.kind == "script":
         script = os.path.join(str(sbatch.get("chdir", "")), entry.target)
         _warn_if_hydra_gets_flags(script, [key for task in tasks for key in task])
@@ -182,7 +174,10 @@ def _launcher_options(options: dict[str, Node], sbatch: Directives) -> tuple[Opt
     texts: dict[str, str] = {}
     parsed = read_options(texts, {})
     for name, node in options.items():
-        texts[name] = _option_text(name, node)
+        if isinstance(node.value, list):
+            texts[name] = (shlex.join if name in TAKE_WORDS else ",".join)(node.texts(name))
+        else:
+            texts[name] = units.path(node.text(name))
         try:  # Adding one at a time finds the line at which they stop fitting together.
             parsed = read_options(texts, {})
         except UsageError as error:
@@ -227,7 +222,7 @@ def _entry(script: Node, options: Options, working_folder: str) -> Entry:
     target = script.path("script")
     # A module or a program may be there only after the job's setup, so those are not looked for.
     if options.startup.no_python:
-        _check_program(os.path.join(working_folder, target), script)
+        _warn_of_directives(_head(os.path.join(working_folder, target)), script.text("script"))
     if options.startup.module or options.startup.no_python:
         return read_entry([target], options.startup.module, options.startup.no_python)
     found = read_entry([os.path.join(working_folder, target)])
@@ -243,12 +238,6 @@ def _entry(script: Node, options: Options, working_folder: str) -> Entry:
     return found._replace(target=target)
 
 
-def _option_text(name: str, node: Node) -> str:
-    if isinstance(node.value, list):
-        return (shlex.join if name in TAKE_WORDS else ",".join)(node.texts(name))
-    return units.path(node.text(name))
-
-
 def _head(path: str) -> bytes:
     if os.path.isfile(path):  # A pipe would block.
         with ignoring(OSError), open(path, "rb") as file:
@@ -260,13 +249,17 @@ def _has_directives(head: bytes) -> bool:
     return bool(re.search(rb"(?m)^\s*#\s*SBATCH\s+-", head))
 
 
+def _warn_of_directives(head: bytes, name: str) -> None:
+    if _has_directives(head):
+        say(f"warning: the #SBATCH lines in {name} have no effect on this job. Give them as flags.")
+
+
 def _require_python(path: str, script: Node) -> None:
     """Refuse a script that Python could not run, such as a job file or YAML."""
     head, name = _head(path), script.text("script")
     suffix = os.path.splitext(path)[1].lower()
     if suffix == ".py" or re.match(rb"#!.*(python|pypy|uv run)", head):
-        if _has_directives(head):
-            _warn_of_directives(name)
+        _warn_of_directives(head, name)
     elif _has_directives(head) or suffix in (".sbatch", ".slurm"):
         raise script.error(
             f"{name} is a job file already, not a Python script. "
@@ -280,11 +273,6 @@ def _require_python(path: str, script: Node) -> None:
         raise script.error(f"{name} is not a Python script. To run a program, add --no-python.")
 
 
-def _check_program(path: str, script: Node) -> None:
-    if _has_directives(_head(path)):
-        _warn_of_directives(script.text("script"))
-
-
 def _warn_if_hydra_gets_flags(path: str, swept: Sequence[str]) -> None:
     keys = [key for key in swept if not key.endswith("=") and not key.startswith("-")]
     if keys and re.search(rb"(?m)^@hydra\.main", _head(path)):
@@ -292,7 +280,3 @@ def _warn_if_hydra_gets_flags(path: str, swept: Sequence[str]) -> None:
             f"warning: the sweep passes `--{keys[0]} VALUE`, which Hydra refuses. Write "
             f"`--sweep {keys[0]}==A,B`, or the key `{keys[0]}=` in a file."
         )
-
-
-def _warn_of_directives(name: str) -> None:
-    say(f"warning: the #SBATCH lines in {name} have no effect on this job. Give them as flags.")

@@ -9,8 +9,6 @@ from typing import NamedTuple
 from ddplaunch.base.errors import UsageError
 from ddplaunch.schedulers.slurm.file_names import fill_in
 
-NO_TASK = "4294967294"  # Slurm puts this for %a outside an array.
-
 
 class Log(NamedTuple):
     """This is one of sbatch's file name patterns, with the folder that it is relative to."""

@@ -47,9 +47,7 @@ def fill_in(arguments: Sequence[str], of_the_job: Callable[[str], str]) -> list[
             return of_the_job(name)
         key = name.lstrip("-").replace("-", "_")
         if key not in values or key in within:
-            known = list(OF_THE_JOB) + [
-                each for each in values if each != key and each not in within
-            ]
+            known = [*OF_THE_JOB, *(each for each in values if each not in (key, *within))]
             raise UsageError(
                 f"--placeholders has no value for {{{name}}}. Use one of "
                 f"{', '.join(f'{{{each}}}' for each in dict.fromkeys(known))}, "

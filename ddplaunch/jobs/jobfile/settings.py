@@ -94,7 +94,10 @@ def _read_layer(layer: Node) -> Settings:
         sbatch[name] = node
     options = fields.get("launch", nothing).fields("launch", dashed)
     for name, node in options.items():
-        _check_option(name, node)
+        _refuse_in_a_job(name, node)
+        if name not in OPTIONS:
+            hint = suggest(name, OPTIONS, "See `ddplaunch --help`.")
+            raise node.error(f"the launcher has no option {name!r}. {hint}")
         if name in fields and name in LAUNCH_KEYS:
             raise node.error(f"{name} is also set at {fields[name].where}. Keep one of the two.")
     options |= {key: fields[key] for key in LAUNCH_KEYS if key in fields}
@@ -113,13 +116,6 @@ def _read_layer(layer: Node) -> Settings:
 def _refuse_in_a_job(name: str, node: Node) -> None:
     if name in _NOT_IN_A_JOB:
         raise node.error(f"{name} cannot be used: {_NOT_IN_A_JOB[name]}.")
-
-
-def _check_option(name: str, node: Node) -> None:
-    _refuse_in_a_job(name, node)
-    if name not in OPTIONS:
-        hint = suggest(name, OPTIONS, "See `ddplaunch --help`.")
-        raise node.error(f"the launcher has no option {name!r}. {hint}")
 
 
 def _hint(key: str) -> str:

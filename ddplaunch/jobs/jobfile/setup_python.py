@@ -19,18 +19,14 @@ _ACTIVATES = re.compile(
 FIX = "To use that environment, add `--python python`; to keep this one, `--python {}`."
 
 
-def warn_if_activated(setup: str) -> None:
-    """Warn if the setup activates an environment whose Python the job will not use."""
+def warn_of_default(setup: str) -> None:
+    """Warn if the setup activates another Python than this one, or uv is about to delete it."""
     found = list(_ACTIVATES.finditer(setup))
     if found and not _is_this_environment(found[-1]["folder"] or found[-1]["name"] or ""):
         say(
             f"warning: setup runs `{found[-1][0].strip()}`, but the job's Python stays "
             f"{sys.executable}. {FIX.format(sys.executable)}"
         )
-
-
-def warn_if_temporary() -> None:
-    """Warn if this Python is in an environment that uv is about to delete."""
     if re.search(r"/builds-v\d+/\.tmp", sys.executable):
         say(
             f"warning: uv deletes {sys.executable} when this command ends, so the job will not "

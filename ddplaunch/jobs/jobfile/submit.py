@@ -23,7 +23,7 @@ class Submission(NamedTuple):
     placeholders: dict[str, str]  # those that all of the job's tasks share
     cluster: str = ""  # empty for the local one
     kept_file: Path | None = None
-    directives: Mapping[str, str] = {}
+    array: str = ""
 
 
 def check(text: str, env: Mapping[str, str]) -> None:
@@ -51,9 +51,7 @@ def submit(text: str, env: Mapping[str, str], array: str = "", path: str = "") -
         raise LaunchError(f"sbatch gave no job id, but {answer!r}. Look for the job with squeue.")
     known |= dict.fromkeys("A" if "array" in directives else "AJj", job_id)
     kept_file = Path(path) if path else _keep(text, logs[0], known)
-    return Submission(
-        job_id, logs, known, cluster=cluster, kept_file=kept_file, directives=directives
-    )
+    return Submission(job_id, logs, known, cluster, kept_file, directives.get("array", ""))
 
 
 def _sbatch_env(directives: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:

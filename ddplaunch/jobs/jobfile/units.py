@@ -99,11 +99,11 @@ def array(text: str) -> str:
     return text
 
 
-def array_tasks(text: str) -> list[int]:
+def array_tasks(text: str) -> list[str]:
     """Return the numbers in an `--array`, or in Slurm's own `[0-3,7%2]`."""
     spans = re.findall("([0-9]+)(?:-([0-9]+)(?::([0-9]+))?)?", text.partition("%")[0])
     ranges = (range(int(a), int(b or a) + 1, int(step or 1) or 1) for a, b, step in spans)
-    return sorted({number for each in ranges for number in each})
+    return list(map(str, sorted({number for each in ranges for number in each})))
 
 
 def path(text: str) -> str:

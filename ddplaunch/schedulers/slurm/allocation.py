@@ -11,7 +11,7 @@ from ddplaunch.detect.machine import Grant
 from ddplaunch.schedulers.interface import Advice, Allocation, RankPlace, Shell, Task
 from ddplaunch.schedulers.slurm import inherited
 from ddplaunch.schedulers.slurm.env import read_components, read_job_id, read_step
-from ddplaunch.schedulers.slurm.file_names import fill_in
+from ddplaunch.schedulers.slurm.file_names import NO_TASK, fill_in
 from ddplaunch.schedulers.slurm.job_control import SlurmJob
 from ddplaunch.schedulers.slurm.srun_line import Srun
 
@@ -88,7 +88,7 @@ class Slurm(Allocation):
             "j": env["SLURM_JOB_ID"],
             "J": env["SLURM_JOB_ID"],
             "A": env.get("SLURM_ARRAY_JOB_ID", env["SLURM_JOB_ID"]),
-            "a": env.get("SLURM_ARRAY_TASK_ID", "4294967294"),
+            "a": env.get("SLURM_ARRAY_TASK_ID", NO_TASK),
             "x": env.get("SLURM_JOB_NAME", "%x").replace("/", "_"),
             "u": env.get("SLURM_JOB_USER") or env.get("USER", "%u"),
         }

@@ -3,17 +3,15 @@
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from ddplaunch.base.debug import debug, ignoring
+from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError, UsageError
-from ddplaunch.schedulers.interface import Delivery
 
 Record = dict[str, str]
 
 RUNNING = ("RUNNING", "SIGNALING")  # A job is SIGNALING just while it is sent a signal.
 _TIMEOUT_S, _RETRIES = 60, 3
-_DEFAULT_KILL_WAIT_S = 30
 _AWAY = re.compile(
     r"Unable to contact|timed out|Zero Bytes|Connection (refused|reset)|standby mode"
     r"|Communication \w+ failure|temporarily unavailable|Transport endpoint"
@@ -109,48 +107,8 @@ def batch_script(job_id: str, env: Mapping[str, str]) -> str:
     return call(["scontrol", "write", "batch_script", job_id, "-"], env)
 
 
-def node_address(host: str, env: Mapping[str, str]) -> str:
-    with ignoring(LaunchError):
-        if found := re.search(r"\bNodeAddr=(\S+)", show("node", host, env)):
-            return found[1]
-    return ""
-
-
-def kill_wait_s(job_id: str, env: Mapping[str, str]) -> float | None:
-    """Return the seconds from Slurm's TERM to its KILL, or None if the job runs on.
-
-    A job runs on after `scancel --signal`, and in pre-emption's grace time.
-    """
-    with ignoring(LaunchError):
-        if any(record["JobState"] in RUNNING for record in show_job(job_id, env)[:1]):
-            return None
-        if found := re.search(r"(?m)^KillWait\s*= (\d+)", show("config", "", env)):
-            return int(found[1])
-    return _DEFAULT_KILL_WAIT_S
-
-
-def signal_step(job_id: str, srun_pid: int, number: int, env: Mapping[str, str]) -> Delivery:
-    """Have Slurm signal an srun's step, since srun would answer TERM by killing its tasks."""
-    try:
-        steps = re.split(r"(?m)^StepId=", show("step", job_id, env))
-        ours = [s.split()[0] for s in steps if re.search(rf"SrunHost:Pid=\S*:{srun_pid}\b", s)]
-        if not ours:
-            return "no agents"
-        call(["scancel", f"--signal={number}", *ours], env)
-    except ControllerAway as error:
-        debug(f"cannot signal the step yet: {error}")
-        return "try again"
-    except LaunchError as error:  # The job is ending, and its steps have had their signal.
-        debug(f"did not signal the step: {error}")
-        return "no agents"
-    return "sent"
-
-
-def run_on_nodes(job_id: str, command: Callable[[str], list[str]], env: Mapping[str, str]) -> str:
-    """Run a command once on each node of a job, and return the output.
-
-    `command` builds the command line from the job's id as its agents know it.
-    """
+def run_on_nodes(job_id: str, command: Sequence[str], env: Mapping[str, str]) -> str:
+    """Run a command once on each node, with the job's id as its agents know it as a last word."""
     if not re.fullmatch(r"[0-9]+([_+][0-9]+)?", job_id):
         raise UsageError(f"{job_id!r} is no job id. Give one as squeue shows it, such as 812.")
     # From inside another job, srun would take that job's variables for requests.
@@ -162,9 +120,7 @@ def run_on_nodes(job_id: str, command: Callable[[str], list[str]], env: Mapping[
         state = f"is {records[0]['JobState']}" if records else "is not known to Slurm"
         raise LaunchError(f"job {job_id} {state}. Give the id of a running job: see squeue.")
     job = records[0]  # In a heterogeneous job, the first part holds the lead.
-    name = job["JobId"] + (
-        f"_{job['ArrayTaskId']}" if job.get("ArrayJobId") == job["JobId"] else ""
-    )
+    task = f"_{job['ArrayTaskId']}" if job.get("ArrayJobId") == job["JobId"] else ""
     srun = ["srun", "--overlap", f"--jobid={job['JobId']}", "--gres=none", "--mem=0"]
     srun += [f"--nodes={job['NumNodes']}", f"--ntasks={job['NumNodes']}", "--ntasks-per-node=1"]
-    return call([*srun, *command(name)], env)
+    return call([*srun, *command, job["JobId"] + task], env)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+NO_TASK = "4294967294"  # Slurm puts this for %a outside an array.
+
 
 def fill_in(pattern: str, known: Mapping[str, str]) -> str:
     """Fill in the placeholders whose letters are `known`, and leave the others."""

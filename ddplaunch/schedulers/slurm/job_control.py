@@ -9,13 +9,15 @@ from typing import Literal
 
 from ddplaunch.base.debug import debug, ignoring
 from ddplaunch.base.errors import LaunchError
+from ddplaunch.base.ranges import compress_hosts
 from ddplaunch.schedulers.interface import Ending, JobControl
-from ddplaunch.schedulers.slurm import commands, lost_nodes
+from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.commands import ControllerAway, Record
 from ddplaunch.schedulers.slurm.file_names import fill_in
-from ddplaunch.schedulers.slurm.lost_nodes import Exclusion, hosts_in
+from ddplaunch.schedulers.slurm.lost_nodes import Exclusion, hosts_in, shrink
 
 _AWAY_S, _RETRY_S = 600, 2
+_DEFAULT_KILL_WAIT_S = 30
 
 
 class SlurmJob(JobControl):
@@ -25,10 +27,24 @@ class SlurmJob(JobControl):
         self._job_id, self._requeues, self._env, self._fill_path = job_id, requeues, env, fill_path
 
     def node_address(self, host: str) -> str:
-        return commands.node_address(host, self._env)
+        with ignoring(LaunchError):
+            if found := re.search(r"\bNodeAddr=(\S+)", commands.show("node", host, self._env)):
+                return found[1]
+        return ""
 
     def kill_wait_s(self) -> float | None:
-        return commands.kill_wait_s(self._job_id, self._env)
+        """Return the seconds from Slurm's TERM to its KILL, or None if the job runs on.
+
+        A job runs on after `scancel --signal`, and in pre-emption's grace time.
+        """
+        with ignoring(LaunchError):
+            records = commands.show_job(self._job_id, self._env)
+            if records and records[0]["JobState"] in commands.RUNNING:
+                return None
+            config = commands.show("config", "", self._env)
+            if found := re.search(r"(?m)^KillWait\s*= (\d+)", config):
+                return int(found[1])
+        return _DEFAULT_KILL_WAIT_S
 
     def seconds_left(self) -> float | None:
         ends = self._record().get("EndTime", "")
@@ -48,7 +64,58 @@ class SlurmJob(JobControl):
     def requeue(
         self, max_requeues: int, say: Callable[[str], None], leave_out: Sequence[str]
     ) -> int:
-        return _requeue(self._job_id, self._requeues, max_requeues, self._env, say, leave_out)
+        job_id, give_up_at = self._job_id, None
+        exclusion = Exclusion(job_id, leave_out, self._env, say)
+        while True:
+            try:
+                # Check again each time, since the job may have been cancelled or requeued.
+                return self._try_requeue(max_requeues, say, exclusion)
+            except ControllerAway as error:
+                debug(f"cannot requeue the job yet: {error}")
+                if give_up_at is None:
+                    give_up_at = time.monotonic() + _AWAY_S
+                    say(f"Slurm's controller is away; trying to requeue for up to {_AWAY_S} s")
+                if time.monotonic() > give_up_at:
+                    say(
+                        f"not requeued: Slurm's controller was away for {_AWAY_S} s. When it is "
+                        f"back, run `scontrol requeue {job_id}`, or submit the job again."
+                    )
+                    return 1
+                time.sleep(_RETRY_S)
+            except LaunchError as error:
+                say(f"not requeued: job {job_id}: {str(error).rstrip('.')}.")
+                return 1
+
+    def _try_requeue(
+        self, max_requeues: int, say: Callable[[str], None], exclusion: Exclusion
+    ) -> int:
+        job_id, requeues, env = self._job_id, self._requeues, self._env
+        # Without an answer, a cancelled job could be brought back.
+        if not (records := commands.show_job(job_id, env)):
+            raise LaunchError("scontrol does not show it. Submit it again.")
+        job = records[0]
+        if int(job["Restarts"]) > requeues:
+            say(f"Slurm has requeued job {job_id} already")
+            # The requeue may have been our own call, which its TERM then killed.
+            exclusion.after_requeue()
+            return 0
+        if _was_cancelled(job, env):
+            say(f"not requeued: job {job_id} was cancelled")
+            return 128 + signal.SIGTERM
+        if requeues >= max_requeues:
+            say(
+                f"not requeued: job {job_id} has had {max_requeues} requeues. Raise --max-requeues."
+            )
+            return 1
+        if job.get("BatchFlag") == "0":
+            raise LaunchError("only batch jobs can be. Run the same command again to resume.")
+        if job.get("Requeue") == "0":
+            raise LaunchError("it may not be. Submit it again, with sbatch --requeue.")
+        exclusion.before_requeue(job)
+        say(f"requeueing job {job_id} ({requeues + 1} of at most {max_requeues}){exclusion.words}")
+        commands.call(["scontrol", "requeue", job_id], env)
+        exclusion.after_requeue()
+        return 0
 
     def cancel(self) -> None:
         with ignoring(LaunchError):
@@ -81,74 +148,23 @@ class SlurmJob(JobControl):
         return None
 
     def drop_nodes(self, hosts: Sequence[str], say: Callable[[str], None]) -> None:
-        lost_nodes.drop(self._job_id, hosts, self._env, say)
+        """Shrink the job, retrying while the controller is away, and warn if Slurm refuses."""
+        while True:
+            try:
+                return shrink(self._job_id, hosts, self._env)
+            except ControllerAway as error:  # While it is away, it marks no node DOWN either.
+                debug(f"cannot shrink the job yet: {error}")
+                time.sleep(_RETRY_S)
+            except LaunchError as error:
+                return say(
+                    f"warning: Slurm does not let job {self._job_id} give up "
+                    f"{compress_hosts(hosts)} ({str(error).splitlines()[-1].rstrip('.')}). "
+                    "The run goes on, but once that node is DOWN, Slurm requeues or ends the job. "
+                    "Submit with --no-kill to keep it."
+                )
 
     def _record(self) -> Mapping[str, str]:
         return next(iter(commands.show_job_if_possible(self._job_id, self._env)), {})
-
-
-def _requeue(
-    job_id: str,
-    requeues: int,
-    max_requeues: int,
-    env: Mapping[str, str],
-    say: Callable[[str], None],
-    leave_out: Sequence[str],
-) -> int:
-    give_up_at, exclusion = None, Exclusion(job_id, leave_out, env, say)
-    while True:
-        try:
-            # Check again each time, since the job may have been cancelled or requeued.
-            return _try_once(job_id, requeues, max_requeues, env, say, exclusion)
-        except ControllerAway as error:
-            debug(f"cannot requeue the job yet: {error}")
-            if give_up_at is None:
-                give_up_at = time.monotonic() + _AWAY_S
-                say(f"Slurm's controller is away; trying to requeue for up to {_AWAY_S} s")
-            if time.monotonic() > give_up_at:
-                say(
-                    f"not requeued: Slurm's controller was away for {_AWAY_S} s. "
-                    f"When it is back, run `scontrol requeue {job_id}`, or submit the job again."
-                )
-                return 1
-            time.sleep(_RETRY_S)
-        except LaunchError as error:
-            say(f"not requeued: job {job_id}: {str(error).rstrip('.')}.")
-            return 1
-
-
-def _try_once(
-    job_id: str,
-    requeues: int,
-    max_requeues: int,
-    env: Mapping[str, str],
-    say: Callable[[str], None],
-    exclusion: Exclusion,
-) -> int:
-    # Without an answer, a cancelled job could be brought back.
-    if not (records := commands.show_job(job_id, env)):
-        raise LaunchError("scontrol does not show it. Submit it again.")
-    job = records[0]
-    if int(job["Restarts"]) > requeues:
-        say(f"Slurm has requeued job {job_id} already")
-        # The requeue may have been our own call, which its TERM then killed.
-        exclusion.after_requeue()
-        return 0
-    if _was_cancelled(job, env):
-        say(f"not requeued: job {job_id} was cancelled")
-        return 128 + signal.SIGTERM
-    if requeues >= max_requeues:
-        say(f"not requeued: job {job_id} has had {max_requeues} requeues. Raise --max-requeues.")
-        return 1
-    if job.get("BatchFlag") == "0":
-        raise LaunchError("only batch jobs can be. Run the same command again to resume.")
-    if job.get("Requeue") == "0":
-        raise LaunchError("it may not be. Submit it again, with sbatch --requeue.")
-    exclusion.before_requeue(job)
-    say(f"requeueing job {job_id} ({requeues + 1} of at most {max_requeues}){exclusion.words}")
-    commands.call(["scontrol", "requeue", job_id], env)
-    exclusion.after_requeue()
-    return 0
 
 
 def _was_cancelled(job: Record, env: Mapping[str, str]) -> bool:

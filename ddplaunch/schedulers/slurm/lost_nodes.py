@@ -5,17 +5,15 @@ This needs no more than the rights of the job's owner.
 
 import re
 import tempfile
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from ddplaunch.base.debug import debug, ignoring
+from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.base.ranges import compress_hosts, expand_hosts
 from ddplaunch.schedulers.slurm import commands
-from ddplaunch.schedulers.slurm.commands import ControllerAway, Record
+from ddplaunch.schedulers.slurm.commands import Record
 
-_RETRY_S = 2
 _IN_SERVICE = re.compile(r"(idle|alloc\w*|mix\w*|comp\w*|reserved|planned)[-+~#%]?")
 _EXCLUDES_AFTER_SHRINKING = 24  # Slurm 22.05 refuses to exclude a node after shrinking.
 
@@ -37,24 +35,6 @@ def shrink(job_id: str, hosts: Collection[str], env: Mapping[str, str]) -> None:
             with tempfile.TemporaryDirectory() as folder:
                 # scontrol writes two scripts where it runs.
                 commands.call(update, env, folder=folder)
-
-
-def drop(
-    job_id: str, hosts: Sequence[str], env: Mapping[str, str], say: Callable[[str], None]
-) -> None:
-    """Shrink the job, retrying while the controller is away, and warn if Slurm refuses."""
-    while True:
-        try:
-            return shrink(job_id, hosts, env)
-        except ControllerAway as error:  # While it is away, it marks no node DOWN either.
-            debug(f"cannot shrink the job yet: {error}")
-            time.sleep(_RETRY_S)
-        except LaunchError as error:
-            return say(
-                f"warning: Slurm does not let job {job_id} give up {compress_hosts(hosts)} "
-                f"({str(error).splitlines()[-1].rstrip('.')}). The run goes on, but once that node "
-                "is DOWN, Slurm requeues or ends the job. Submit with --no-kill to keep it."
-            )
 
 
 class Node(NamedTuple):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from shutil import which
 
+from ddplaunch.base.debug import debug
 from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.base.options import Placement, Recovery
 from ddplaunch.base.processes import escape_colons
@@ -48,7 +49,13 @@ class Srun(StepStarter):
     def plan(self, placement: Placement, recovery: Recovery, agent: Sequence[str]) -> Starter:
         parts = read_components(self._job_id, self._env)
         records = commands.show_job_if_possible(self._job_id, self._env)
-        gpus, others = gpus_of(parts, records, self._env), other_gres_of(parts, records)
+        gpus, others = [], []  # `others` is what a node has besides GPUs, such as `nic:8`.
+        for group, part in enumerate(parts):
+            record = _record_of(part, records)
+            gres = record.get("JOB_GRES")
+            gpus.append(guess_gpus(part, group, self._env) if gres is None else count_gpus(gres))
+            names = re.findall(r"gres[:/](?!gpu\b)([^,]+)", record.get("TresPerNode", ""))
+            others.append(",".join(names).replace("=", ":"))
         return plan_step(parts, gpus, placement, recovery, self._env, agent, others)
 
     def warning(self) -> str | None:
@@ -62,33 +69,27 @@ class Srun(StepStarter):
         )
 
     def signal_agents(self, starter_pid: int, number: int) -> Delivery:
-        return commands.signal_step(self._job_id, starter_pid, number, self._env)
+        """Have Slurm signal an srun's step, since srun would answer TERM by killing its tasks."""
+        try:
+            steps = re.split(r"(?m)^StepId=", commands.show("step", self._job_id, self._env))
+            by_starter = re.compile(rf"SrunHost:Pid=\S*:{starter_pid}\b")
+            ours = [step.split()[0] for step in steps if by_starter.search(step)]
+            if not ours:
+                return "no agents"
+            commands.call(["scancel", f"--signal={number}", *ours], self._env)
+        except commands.ControllerAway as error:
+            debug(f"cannot signal the step yet: {error}")
+            return "try again"
+        except LaunchError as error:  # The job is ending, and its steps have had their signal.
+            debug(f"did not signal the step: {error}")
+            return "no agents"
+        return "sent"
 
     def filter_srun_errors(self, stderr: bytes) -> tuple[bytes, bytes]:
         if b"srun: " not in stderr:
             return stderr, b""
         shown = re.sub(_SRUN_BLAME, b"", stderr).replace(_NO_BINDING, b"")
         return shown, b"".join(re.findall(_SRUN_BLAME, stderr))
-
-
-def gpus_of(
-    components: Sequence[Component], records: Sequence[Mapping[str, str]], env: Mapping[str, str]
-) -> list[int]:
-    """Return each component's number of GPUs. `records` are scontrol's, if it could be asked."""
-    gpus = []
-    for group, component in enumerate(components):
-        gres = _record_of(component, records).get("JOB_GRES")
-        gpus.append(guess_gpus(component, group, env) if gres is None else count_gpus(gres))
-    return gpus
-
-
-def other_gres_of(
-    components: Sequence[Component], records: Sequence[Mapping[str, str]]
-) -> list[str]:
-    """Return what each component has on a node besides GPUs, such as `nic:8`."""
-    asked = (_record_of(each, records).get("TresPerNode", "") for each in components)
-    names = (re.findall(r"gres[:/](?!gpu\b)([^,]+)", text) for text in asked)
-    return [",".join(each).replace("=", ":") for each in names]
 
 
 def _record_of(component: Component, records: Sequence[Mapping[str, str]]) -> Mapping[str, str]:
