@@ -17,8 +17,6 @@ _EXCLUDE = "leave it out with --exclude"
 
 
 class Problem(NamedTuple):
-    """A fault that the doctor has found, with its fix."""
-
     kind: str
     hosts: Sequence[str]
     text: str
@@ -34,7 +32,6 @@ def ring_rounds(nodes: Sequence[T]) -> list[list[tuple[T, T]]]:
 
 
 def nodes_of(findings: Record) -> list[Record]:
-    """Group the ranks' findings by node."""
     nodes: dict[int, Record] = {}
     for rank in findings.get("ranks", ()):
         node = nodes.setdefault(rank["node_rank"], {"host": rank["host"], "ranks": [], "gpus": []})
@@ -75,9 +72,8 @@ def _gpus(nodes: Sequence[Record]) -> Iterator[Problem]:
         "Install a build of torch that suits the driver (see nvidia-smi), or run with --device cpu."
     )
     for error in filter(None, broken):
-        yield from _problem_on(
-            "gpu", broken[error], f"torch cannot use a GPU of this job: {error}.", fix
-        )
+        text = f"torch cannot use a GPU of this job: {error}."
+        yield from _problem_on("gpu", broken[error], text, fix)
 
 
 def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Iterator[Problem]:

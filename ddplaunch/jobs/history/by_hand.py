@@ -9,12 +9,11 @@ from ddplaunch.base.errors import LaunchError
 from ddplaunch.jobs.history.records import JobRecord
 from ddplaunch.jobs.jobfile import project
 from ddplaunch.schedulers.slurm import commands
-from ddplaunch.schedulers.slurm.identity import JobIdentity, tasks_of_own_array
+from ddplaunch.schedulers.slurm.env import JobIdentity, tasks_of_own_array
 from ddplaunch.schedulers.slurm.queue import Row
 
 
 def from_queue(row: Row, cluster: str) -> JobRecord:
-    """Describe a job from its row in squeue alone."""
     is_batch = row["BatchFlag"] != "0"
     return JobRecord(
         job_id=row["ArrayJobID"],

@@ -9,8 +9,6 @@ from typing import NamedTuple
 from ddplaunch.base.errors import UsageError
 from ddplaunch.schedulers.slurm.file_names import fill_in
 
-NO_TASK = "4294967294"  # Slurm puts this for %a outside an array.
-
 
 class Log(NamedTuple):
     """This is one of sbatch's file name patterns, with the folder that it is relative to."""
@@ -30,7 +28,6 @@ class Log(NamedTuple):
 
 
 def file_stem(job_name: str) -> str:
-    """Turn a job's name into text that is safe in a file's name."""
     composed = unicodedata.normalize("NFC", job_name)  # An accent on its own is no letter.
     return re.sub(r"[^\w.]+", "-", composed)[:50].strip("-.") or "job"
 

@@ -13,19 +13,17 @@ from ddplaunch.jobs.jobfile.directives import found_in, rivals_of
 from ddplaunch.jobs.jobfile.log_paths import Log, file_stem, logs_of
 from ddplaunch.jobs.jobfile.snapshot_paths import without_snapshot
 from ddplaunch.schedulers.slurm import commands
-from ddplaunch.schedulers.slurm.identity import env_for_sbatch
+from ddplaunch.schedulers.slurm.env import env_for_sbatch
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
 
 class Submission(NamedTuple):
-    """This describes a job that Slurm has accepted."""
-
     job_id: str
     logs: list[Log]
     placeholders: dict[str, str]  # those that all of the job's tasks share
     cluster: str = ""  # empty for the local one
     kept_file: Path | None = None
-    directives: Mapping[str, str] = {}
+    array: str = ""
 
 
 def check(text: str, env: Mapping[str, str]) -> None:
@@ -53,9 +51,7 @@ def submit(text: str, env: Mapping[str, str], array: str = "", path: str = "") -
         raise LaunchError(f"sbatch gave no job id, but {answer!r}. Look for the job with squeue.")
     known |= dict.fromkeys("A" if "array" in directives else "AJj", job_id)
     kept_file = Path(path) if path else _keep(text, logs[0], known)
-    return Submission(
-        job_id, logs, known, cluster=cluster, kept_file=kept_file, directives=directives
-    )
+    return Submission(job_id, logs, known, cluster, kept_file, directives.get("array", ""))
 
 
 def _sbatch_env(directives: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
@@ -90,7 +86,6 @@ def _log_folder(log: Log, known: Mapping[str, str]) -> Iterator[None]:
 
 
 def _keep(text: str, log: Log, known: Mapping[str, str]) -> Path | None:
-    """Save the job file beside the log, and return its path."""
     folder = log.working_folder if log.pattern == os.devnull else log.fixed_folder(known)
     path = Path(folder, f"{file_stem(known['x'])}-{known['A']}.sbatch")
     try:
