@@ -11,8 +11,7 @@ from ddplaunch.comms import protocol
 from ddplaunch.lead.attempt_state import Limits
 from ddplaunch.lead.events import Tick
 from ddplaunch.lead.membership import Membership
-from ddplaunch.lead.next_step import Situation, next_step
-from ddplaunch.lead.run import Run
+from ddplaunch.lead.run import Run, Situation, next_step
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings

@@ -13,8 +13,8 @@ from ddplaunch.detect.interfaces import read_interfaces
 from ddplaunch.detect.machine import Gpus, Grant, Machine, amd_files, read_gpus
 from ddplaunch.plan.assign import plan_ranks
 from ddplaunch.plan.devices import plan_devices
-from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.members import Member
+from ddplaunch.plan.prepare import node_environment
 from ddplaunch.plan.shape import Launch, port_sequence
 from ddplaunch.report.result import RunResult
 from ddplaunch.schedulers.interface import Allocation

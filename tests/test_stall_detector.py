@@ -8,9 +8,9 @@ from ddplaunch.comms import protocol
 from ddplaunch.lead import events
 from ddplaunch.lead.attempt_state import Limits
 from ddplaunch.lead.membership import Membership
+from ddplaunch.lead.progress import Stragglers
 from ddplaunch.lead.run import Run
 from ddplaunch.lead.stack_groups import group_live_stacks
-from ddplaunch.lead.stragglers import Stragglers
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings

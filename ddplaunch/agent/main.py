@@ -31,10 +31,9 @@ from ddplaunch.comms.rendezvous.server import Gathered
 from ddplaunch.lead import blame
 from ddplaunch.lead.driver import Driver
 from ddplaunch.lead.membership import Membership
-from ddplaunch.plan.assign import Assignment
+from ddplaunch.plan.assign import Assignment, start_line
 from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.requeue import RequeueFacts, decide
-from ddplaunch.plan.start_line import start_line
 from ddplaunch.report.report_json import write_report
 from ddplaunch.report.result import AttemptResult, Observer, RunResult
 from ddplaunch.report.text import describe_run

@@ -22,7 +22,7 @@ from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import preloading, protocol
 from ddplaunch.comms.protocol import RankExit
 from ddplaunch.comms.stacks import waits_for_peers, without_ours
-from ddplaunch.plan.gpu_choice import RankDevice
+from ddplaunch.plan.devices import RankDevice
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig, plan_configs, rank_variables
 from ddplaunch.report.result import CutOff
 

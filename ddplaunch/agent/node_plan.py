@@ -8,8 +8,7 @@ from ddplaunch.agent.preloader_client import Preloader, start_preloader
 from ddplaunch.comms.preloading import Order
 from ddplaunch.detect.entry import Entry
 from ddplaunch.plan.assign import Assignment
-from ddplaunch.plan.environment import node_environment
-from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.prepare import Setup, node_environment
 from ddplaunch.plan.start import StartPlan
 
 

@@ -11,8 +11,7 @@ from string import Template
 from typing import NamedTuple
 
 from ddplaunch.base.options import Logging
-from ddplaunch.comms.console import Console
-from ddplaunch.comms.sink import Sink
+from ddplaunch.comms.console import Console, Sink
 from ddplaunch.plan.rank_config import RankConfig
 
 _READ_BYTES = 1 << 16

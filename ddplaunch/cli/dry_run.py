@@ -16,9 +16,8 @@ from ddplaunch.detect.script import scan
 from ddplaunch.launch.main import through_python_exec
 from ddplaunch.launch.starters import plan_starter
 from ddplaunch.plan.assign import plan_ranks
-from ddplaunch.plan.environment import node_environment
 from ddplaunch.plan.network import choose_on_one_machine
-from ddplaunch.plan.prepare import Setup, prepare
+from ddplaunch.plan.prepare import Setup, node_environment, prepare
 from ddplaunch.plan.shape import Launch, plan_launch, where_starter_is_missing
 from ddplaunch.plan.start import Preload, plan_start
 from ddplaunch.schedulers.interface import Starter

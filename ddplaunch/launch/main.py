@@ -24,8 +24,7 @@ from ddplaunch.comms.preloading import Order
 from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.script import scan
 from ddplaunch.launch.starters import plan_starter
-from ddplaunch.plan.environment import RUN_ID_VARIABLE, SECRET_VARIABLE
-from ddplaunch.plan.prepare import Setup, prepare
+from ddplaunch.plan.prepare import RUN_ID_VARIABLE, SECRET_VARIABLE, Setup, prepare
 from ddplaunch.plan.rank_config import given_run_id
 from ddplaunch.plan.shape import (
     Launch,

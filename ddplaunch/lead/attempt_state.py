@@ -16,10 +16,8 @@ from ddplaunch.comms import protocol
 from ddplaunch.comms.protocol import RankExit, RankStack
 from ddplaunch.lead.blame import OWN_FAULTS, Evidence, NodeFault, OutsideSignal, blame, stall
 from ddplaunch.lead.events import Effect, Say, Send
-from ddplaunch.lead.stack_groups import group_live_stacks
-from ddplaunch.lead.stack_requests import StackRequests
-from ddplaunch.lead.stall_detector import StallDetector
-from ddplaunch.lead.stragglers import Stragglers
+from ddplaunch.lead.progress import StallDetector, Stragglers
+from ddplaunch.lead.stack_groups import StackRequests, group_live_stacks
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.report.result import CutOff, Failure
 from ddplaunch.report.text import describe_stall

@@ -3,6 +3,7 @@
 import math
 import signal
 from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from ddplaunch.base.processes import WARNING_SIGNALS
 from ddplaunch.base.ranges import compress_hosts, ranks_named
@@ -13,15 +14,36 @@ from ddplaunch.lead.attempt_state import Attempt, Limits, Node, Phase
 from ddplaunch.lead.changes import NodeChanges
 from ddplaunch.lead.events import Effect, Event, Say
 from ddplaunch.lead.membership import Membership, NodeSelection
-from ddplaunch.lead.next_step import Situation, next_step
 from ddplaunch.plan.assign import Site
-from ddplaunch.plan.requeue import RequeueFacts
+from ddplaunch.plan.requeue import RequeueFacts, decide
 from ddplaunch.report.result import AttemptResult, Failure, NodeEvent, RunResult
 
+Step = Literal["finish", "restart", "change nodes", "requeue"]
 SAME_SIGNAL_S = 2  # A scheduler signals every node at once, which counts as one signal.
 _QUERY_S = 5
 _LAST_STACKS_S = 1
 _REPORT_BEFORE_KILL_S, _REQUEUE_BEFORE_KILL_S = 4, 8
+
+
+class Situation(NamedTuple):
+    """The facts that decide what follows an attempt."""
+
+    facts: RequeueFacts
+    nodes_ready: bool  # there are enough nodes, and all have ended this attempt's ranks
+    restarts_left: int
+    other_nodes_help: bool = False  # the attempt ended for a node that is to leave or join
+
+
+def next_step(now: Situation) -> Step:
+    facts, reason = now.facts, decide(now.facts)
+    may_go_on = now.nodes_ready and not facts.signals
+    if may_go_on and now.other_nodes_help:
+        return "change nodes"
+    if reason == "asked":
+        return "requeue"
+    if may_go_on and facts.failure not in (None, "refused") and now.restarts_left > 0:
+        return "restart"
+    return "requeue" if reason else "finish"
 
 
 class Run:

@@ -1,8 +1,11 @@
-"""This module groups the ranks' stacks, to say where each rank is and who waits for whom."""
+"""This module gathers and groups the ranks' stacks, to say where each is and who waits."""
 
+import itertools
+import math
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from ddplaunch.base.ranges import compress_hosts, ranks_named
 from ddplaunch.comms.protocol import Frames, RankStack
@@ -12,6 +15,51 @@ from ddplaunch.comms.stacks import (
     is_in_standard_library,
     may_wait_in_torch,
 )
+
+
+class _Request(NamedTuple):
+    awaited: set[str]
+    stacks: dict[int, RankStack]
+    deadline: float
+    then: Callable[[Mapping[int, RankStack]], None]
+
+
+class StackRequests:
+    """The open requests for stacks, each of which collects only its own answers."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._open: dict[int, _Request] = {}
+
+    def open(
+        self,
+        nodes: Iterable[str],
+        deadline: float,
+        then: Callable[[Mapping[int, RankStack]], None],
+    ) -> int:
+        number = next(self._numbers)
+        self._open[number] = _Request(set(nodes), {}, deadline, then)
+        return number
+
+    def take(self, number: int, node: str, stacks: Sequence[RankStack]) -> None:
+        if request := self._open.get(number):
+            request.awaited.discard(node)
+            request.stacks.update((stack.rank, stack) for stack in stacks)
+
+    def excuse(self, node: str) -> None:
+        """Stop waiting for this node's answers."""
+        for request in self._open.values():
+            request.awaited.discard(node)
+
+    @property
+    def deadline(self) -> float:
+        return min((request.deadline for request in self._open.values()), default=math.inf)
+
+    def close_finished(self, now: float) -> None:
+        for number, request in list(self._open.items()):
+            if not request.awaited or now >= request.deadline:
+                del self._open[number]
+                request.then(request.stacks)
 
 
 def place(frames: Frames) -> tuple[str, str | None, bool]:

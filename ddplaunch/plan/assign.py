@@ -1,15 +1,17 @@
-"""Assign each member its ranks for one attempt, and decide the world's backend."""
+"""Assign each member its ranks for one attempt, decide the world's backend, and describe both."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ddplaunch.base.errors import LaunchError, UsageError
-from ddplaunch.base.ranges import compress_counts, counted, hosts_in_order
+from ddplaunch.base.ranges import compress_counts, compress_hosts, counted, hosts_in_order
 from ddplaunch.base.wire import record
 from ddplaunch.plan.devices import needs_gpus
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
+from ddplaunch.plan.prepare import Setup
 
 
 @record
@@ -201,3 +203,17 @@ def _why_no_nccl(nodes: Sequence[Sequence[Member]]) -> str | None:
         elif sum(gpu.startswith("MIG-") for gpu in used) > 1:
             reasons.append(f"ranks use MIG instances on {host}")
     return reasons[0] if reasons else None
+
+
+def start_line(
+    setup: Setup, assignment: Assignment, members: Sequence[Member], spares: Sequence[Member] = ()
+) -> str:
+    """Build the start-up line: what runs, where and since when. --dry-run gives the reasons."""
+    allocation, on_gpus = setup.launch.allocation, any(d.gpu_id for d in setup.local.devices)
+    where = f"on {compress_hosts(member.host for member in members)}"
+    if spares:
+        where += f", with {compress_hosts(spare.host for spare in spares)} to spare"
+    started = ", ".join(
+        [*allocation.job_words(), f"started {time.strftime('%Y-%m-%d %H:%M:%S')} {where}"]
+    )
+    return f"{assignment.summary(on_gpus)}; {started}"

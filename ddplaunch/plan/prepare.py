@@ -1,6 +1,7 @@
 """Gather all that a process can know of its own part before the rendezvous.
 
-A run, a dry run and init() share this preparation.
+A run, a dry run and init() share this preparation. It includes the variables that all of a node's
+ranks share, and that torch reads on import.
 """
 
 import os
@@ -8,11 +9,21 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ddplaunch.base.errors import LaunchError
-from ddplaunch.base.options import Options
+from ddplaunch.base.options import Logging, Options
 from ddplaunch.detect.machine import read_machine
 from ddplaunch.detect.topology import read_topology
 from ddplaunch.plan.devices import LocalRanks, plan_devices
 from ddplaunch.plan.shape import Launch
+from ddplaunch.schedulers.torchrun import describes_mpi_task
+
+SECRET_VARIABLE = "DDPLAUNCH_SECRET"
+RUN_ID_VARIABLE = "DDPLAUNCH_RUN_ID"
+DEBUG_VARIABLES = {
+    "TORCH_DISTRIBUTED_DEBUG": "DETAIL",
+    "TORCH_CPP_LOG_LEVEL": "INFO",
+    "GLOO_LOG_LEVEL": "DEBUG",
+    "NCCL_DEBUG": "INFO",
+}
 
 
 class Setup(NamedTuple):
@@ -47,3 +58,13 @@ def prepare(launch: Launch, options: Options, env: Mapping[str, str]) -> Setup:
         return setup._replace(local=plan_devices(launch, options.placement, machine, topology))
     except LaunchError as problem:
         return setup.failing(problem)
+
+
+def node_environment(env: Mapping[str, str], local: LocalRanks, logging: Logging) -> dict[str, str]:
+    def is_dropped(name: str) -> bool:
+        # MPI's variables describe one task, so MPI would take each rank for that task.
+        misleads = len(local.devices) > 1 and describes_mpi_task(name)
+        return misleads or name.startswith((SECRET_VARIABLE, "DDPLAUNCH_INTERNAL_"))
+
+    defaults = {"OMP_NUM_THREADS": str(local.threads), **(DEBUG_VARIABLES if logging.debug else {})}
+    return defaults | {name: value for name, value in env.items() if not is_dropped(name)}

@@ -9,9 +9,8 @@ from ddplaunch.base.ranges import compress_counts
 from ddplaunch.base.wire import record
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.plan.assign import Assignment, Layout, NetworkVerdict, pooled_gpu_id
-from ddplaunch.plan.environment import RUN_ID_VARIABLE
-from ddplaunch.plan.gpu_choice import RankDevice
-from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.devices import RankDevice
+from ddplaunch.plan.prepare import RUN_ID_VARIABLE, Setup
 from ddplaunch.plan.shape import Launch
 from ddplaunch.schedulers.interface import RankPlace
 from ddplaunch.schedulers.torchrun import ADDED_VARIABLE

@@ -15,10 +15,9 @@ from ddplaunch.comms.rendezvous.find_lead import Search
 from ddplaunch.comms.rendezvous.link import Link
 from ddplaunch.comms.rendezvous.server import NOTICE_S, Gathered, Server
 from ddplaunch.detect.interfaces import resolve
-from ddplaunch.plan.environment import SECRET_VARIABLE
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_loopback
-from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.prepare import SECRET_VARIABLE, Setup
 
 _FINAL_ANSWER_S = 1  # for the lead to say who is missing
 _BRIEF_S = 8  # for a member that has nothing to wait for, and only brings or seeks an error

@@ -16,10 +16,9 @@ from ddplaunch.comms.rendezvous.probe import run_probe
 from ddplaunch.detect import interfaces
 from ddplaunch.detect.interfaces import Setting, source_address
 from ddplaunch.detect.torch_facts import torch_version
-from ddplaunch.plan.environment import SECRET_VARIABLE
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_routable
-from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.prepare import SECRET_VARIABLE, Setup
 
 
 def describe_member(setup: Setup) -> Member:

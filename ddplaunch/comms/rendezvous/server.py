@@ -29,15 +29,13 @@ from ddplaunch.comms.protocol import (
     Welcome,
 )
 from ddplaunch.comms.rendezvous import address_file, probe, sockets
-from ddplaunch.comms.rendezvous.keepalive import KeepaliveConnection
 from ddplaunch.comms.rendezvous.latecomers import Latecomers
-from ddplaunch.comms.rendezvous.link import Link, LinkLost
+from ddplaunch.comms.rendezvous.link import KeepaliveConnection, Link, LinkLost
 from ddplaunch.detect.interfaces import default_route_interface
 from ddplaunch.plan import network
 from ddplaunch.plan.assign import NetworkVerdict, Site, plan_ranks
-from ddplaunch.plan.environment import SECRET_VARIABLE
 from ddplaunch.plan.members import Arrivals, Member, disagreement
-from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.prepare import SECRET_VARIABLE, Setup
 
 NOTICE_S = 30
 # The lead stays after an error, to tell late members. A scheduler's tasks are sure to come.

@@ -18,9 +18,8 @@ from ddplaunch.base.threads import in_background
 from ddplaunch.comms import protocol
 from ddplaunch.comms.rendezvous.join import attend
 from ddplaunch.comms.rendezvous.member import describe_member, receive
-from ddplaunch.plan.assign import Assignment, assign
-from ddplaunch.plan.environment import DEBUG_VARIABLES, RUN_ID_VARIABLE
-from ddplaunch.plan.prepare import Setup, prepare
+from ddplaunch.plan.assign import Assignment, assign, start_line
+from ddplaunch.plan.prepare import DEBUG_VARIABLES, RUN_ID_VARIABLE, Setup, prepare
 from ddplaunch.plan.rank_config import (
     CONFIG_VARIABLE,
     RankConfig,
@@ -30,7 +29,6 @@ from ddplaunch.plan.rank_config import (
     rank_variables,
 )
 from ddplaunch.plan.shape import plan_launch
-from ddplaunch.plan.start_line import start_line
 from ddplaunch.rank.api.devices import bind_to_cpus
 from ddplaunch.rank.api.stores import connect_store, host_store
 

@@ -1,13 +1,58 @@
-"""This module finds steadily slow ranks, which wait less than the others. It has no I/O."""
+"""This module judges an attempt's progress. It has no I/O.
+
+It decides when a pause is a stall, and finds steadily slow ranks, which wait less than the others.
+"""
 
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+WARN_S = 300
+_PAUSE_FACTOR = 3  # times the longest pause that has come to an end
+_START_UP_FACTOR = 10  # times the limit, before the first progress
 _WINDOW_S, _WINDOWS, _MIN_SAMPLES = 10, 4, 20
 _LOST, _LOST_IN_EACH = 0.1, 0.02  # A rank that is 30% slower costs 0.23.
 _SIGMAS = 4.5  # Chance must not name any of a thousand ranks in a day.
+
+
+class StallDetector:
+    """A record of an attempt's progress that gives the times at which to warn and to fail."""
+
+    def __init__(self, limit_s: float | None, now: float) -> None:
+        self.has_trained = False
+        self.last_progress_at = now
+        self._limit_s = limit_s or math.inf
+        self._longest_pause_s = 0.0
+        self._warned = False
+        self._training_since = math.inf
+        self.training_s = 0.0
+
+    def note_progress(self, trained: bool, now: float) -> None:
+        """Record progress. Writing alone does not end start-up: downloads and caches write too."""
+        if self.has_trained:
+            self._longest_pause_s = max(self._longest_pause_s, now - self.last_progress_at)
+        self.has_trained |= trained
+        if trained:
+            self._training_since = min(self._training_since, now)
+            self.training_s = now - self._training_since
+        self.last_progress_at, self._warned = now, False
+
+    def note_warned(self) -> None:
+        self._warned = True
+
+    @property
+    def warn_at(self) -> float:
+        patience_s = max(WARN_S, _PAUSE_FACTOR * self._longest_pause_s)
+        return math.inf if self._warned else self.last_progress_at + patience_s
+
+    @property
+    def limit_s(self) -> float:
+        return self._limit_s * (1 if self.has_trained else _START_UP_FACTOR)
+
+    @property
+    def fail_at(self) -> float:
+        return self.last_progress_at + self.limit_s
 
 
 class _Count(NamedTuple):
