@@ -95,8 +95,6 @@ class Logging(NamedTuple):
 
 
 class Options(NamedTuple):
-    """All the options of a launch, grouped by subject."""
-
     placement: Placement = Placement()
     startup: Startup = Startup()
     network: Network = Network()
@@ -109,8 +107,6 @@ _PARTS: tuple[Any, ...] = (Placement, Startup, Network, Recovery, Logging)
 
 
 class Option(NamedTuple):
-    """One flag's parser, help text and spellings."""
-
     parse: Callable[[str], Any]
     metavar: str  # empty for a switch
     help: str

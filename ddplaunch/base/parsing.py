@@ -16,8 +16,6 @@ _STREAMS = {"0": (), "1": (1,), "2": (2,), "3": (1, 2)}
 
 
 class Endpoint(NamedTuple):
-    """The host at which the nodes meet, and the port if one was given."""
-
     host: str
     port: int | None
 
@@ -38,8 +36,6 @@ def variable(env: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T 
 
 
 def whole(low: int, high: int = 10**9) -> Callable[[str], int]:
-    """Return a parser for whole numbers from `low` to `high`."""
-
     def parse(text: str) -> int:
         if re.fullmatch(r"[-+]?[0-9]{1,18}", text) and low <= int(text) <= high:
             return int(text)
@@ -181,8 +177,6 @@ def streams(text: str) -> dict[int | None, tuple[int, ...]]:
 
 
 class RendezvousSettings(NamedTuple):
-    """The timeouts in --rdzv-conf, and the names of its other settings."""
-
     timeout_s: float | None
     last_call_s: float | None
     others: list[str]

@@ -89,8 +89,6 @@ def adopt_orphans() -> None:
 
 
 class Process(NamedTuple):
-    """A process's id and its parent's id."""
-
     pid: int
     parent: int
 

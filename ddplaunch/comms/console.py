@@ -27,8 +27,6 @@ _NAMES = {1: "standard output", 2: "standard error"}
 
 
 class Sink:
-    """A file with a queue of data, which its own thread writes."""
-
     def __init__(self, target: int | Path, on_loss: Callable[[OSError], None]) -> None:
         """Start the thread. It calls `on_loss` once if data that matters cannot be written."""
         self.waiting_bytes = 0

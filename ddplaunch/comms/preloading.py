@@ -41,7 +41,6 @@ class Order(NamedTuple):
         return worker_command(encode(bare).decode().rstrip(), *words)
 
     def replace_process(self, env: Mapping[str, str]) -> NoReturn:
-        """Replace this process with a fresh one that carries out the order."""
         is_program = self.entry.kind == "program"
         for descriptor in self.descriptors:
             os.set_inheritable(descriptor, not is_program)
@@ -61,15 +60,11 @@ class Order(NamedTuple):
 
 @record
 class ForkStore(NamedTuple):
-    """An order to fork the store's process."""
-
     debug: bool
 
 
 @record
 class ForkRank(NamedTuple):
-    """An order to fork one rank."""
-
     rank: int
     variables: Mapping[str, str]
     local_rank: int
@@ -78,8 +73,6 @@ class ForkRank(NamedTuple):
 
 @record
 class SignalRanks(NamedTuple):
-    """An order to send a signal to the ranks."""
-
     number: int
     listeners: Sequence[int]  # processes below the ranks that want warnings too
 
@@ -99,16 +92,12 @@ class Preloaded(NamedTuple):
 
 @record
 class Forked(NamedTuple):
-    """The preloader has forked a rank or the store."""
-
     rank: int | None
     pid: int
 
 
 @record
 class Exited(NamedTuple):
-    """A process that the preloader forked has ended."""
-
     rank: int | None
     pid: int
     code: int  # a signal's number, if negative

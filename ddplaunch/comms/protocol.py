@@ -61,16 +61,12 @@ class KeepaliveOf(NamedTuple):
 
 @record
 class Refusal(NamedTuple):
-    """The error for which a member cannot run, with the status to exit with."""
-
     text: str
     status: int
 
 
 @record
 class ProbeTarget(NamedTuple):
-    """One address that a member is to dial in the network test."""
-
     network: int
     host: str
     address: str
@@ -80,16 +76,12 @@ class ProbeTarget(NamedTuple):
 
 @record
 class Probe(NamedTuple):
-    """The lead asks a member to test its connections to these targets."""
-
     targets: Sequence[ProbeTarget]
     patience_s: float
 
 
 @record
 class ProbeFailure(NamedTuple):
-    """One connection that failed in the network test."""
-
     network: int
     reason: DialFailure
     text: str
@@ -97,8 +89,6 @@ class ProbeFailure(NamedTuple):
 
 @record
 class Probed(NamedTuple):
-    """A member has finished its network test."""
-
     failures: Sequence[ProbeFailure]
 
 
@@ -149,8 +139,6 @@ class RankExit(NamedTuple):
 
 @record
 class RankStack(NamedTuple):
-    """A rank's Python stack, and what the rank was doing when it was taken."""
-
     rank: int
     frames: Frames
     handling: RankExit | None = None  # the exception that it is handling now
@@ -209,8 +197,6 @@ class Leaving(NamedTuple):
 
 @record
 class WantStack(NamedTuple):
-    """The agent asks a rank for its stack."""
-
     rank: int
 
 
@@ -219,8 +205,6 @@ class WantStack(NamedTuple):
 
 @record
 class Start(NamedTuple):
-    """The node is to start its ranks for this attempt."""
-
     attempt: int
     assignment: Assignment
 
@@ -235,8 +219,6 @@ class Wait(NamedTuple):
 
 @record
 class SendStacks(NamedTuple):
-    """The lead asks for the stacks of the node's ranks."""
-
     attempt: int
     request: int
     has_failed: bool = False  # only then is a stack taken without the interpreter lock
@@ -244,16 +226,12 @@ class SendStacks(NamedTuple):
 
 @record
 class PassSignal(NamedTuple):
-    """The agent is to send this signal to its ranks."""
-
     attempt: int
     number: int
 
 
 @record
 class Stop(NamedTuple):
-    """The agent is to stop its ranks."""
-
     attempt: int
     term: bool  # False if the ranks have had a TERM already
     patience_s: float  # for ranks that are at work
@@ -268,8 +246,6 @@ class DropStore(NamedTuple):
 
 @record
 class End(NamedTuple):
-    """The run is over, with this result."""
-
     result: RunResult
 
 
@@ -292,8 +268,6 @@ class WantsRequeue(NamedTuple):
 
 @record
 class Stacks(NamedTuple):
-    """An agent's answer to SendStacks."""
-
     attempt: int
     request: int
     stacks: Sequence[RankStack]
@@ -301,8 +275,6 @@ class Stacks(NamedTuple):
 
 @record
 class Progress(NamedTuple):
-    """A node's ranks have made progress."""
-
     attempt: int
     trained: bool  # False if a rank has only written a file
     shares: Sequence[Sequence[int]] = ()  # rank, samples and waits, as in ProgressSample

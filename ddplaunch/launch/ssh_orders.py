@@ -14,8 +14,6 @@ BEAT_S = 0.5
 
 @record
 class SshPlan(NamedTuple):
-    """The hosts and settings of a launch over ssh."""
-
     hosts: Sequence[str]
     nodes: str  # for --nnodes
     ports: Sequence[int]  # the bounds of a range

@@ -32,8 +32,6 @@ RESTART_REAP_S = 300  # if a restart depends on it: freeing pinned memory can ta
 
 
 class Phase(enum.Enum):
-    """The stage that an attempt has reached."""
-
     PREPARING = "the last attempt's store is being dropped"
     RUNNING = "no rank has failed"
     COLLECTING = "one has, and the evidence is coming in"
@@ -73,8 +71,6 @@ class Limits(NamedTuple):
 
 
 class Node(NamedTuple):
-    """One node's host name and its part in an attempt."""
-
     host: str
     assignment: Assignment
 
@@ -199,7 +195,6 @@ class Attempt:
         self._now = now
 
     def advance(self) -> None:
-        """Move through the phases as far as the events so far allow."""
         while True:
             self._requests.close_finished(self._now)
             before = self.phase

@@ -28,15 +28,11 @@ _WORKER_DIED = "DataLoader worker"  # how torch passes on a signal that reached 
 
 
 class NodeFault(NamedTuple):
-    """A failure of a node or of its helper, with the ranks that it affects."""
-
     ranks: Sequence[int]
     how: str
 
 
 class OutsideSignal(NamedTuple):
-    """A signal that reached the job from outside."""
-
     number: int
     host: str  # where it was first seen
 
@@ -148,7 +144,6 @@ def _signalled(evidence: Evidence) -> Failure:
 
 
 def stall(evidence: Evidence, seconds: float, limit: str = "") -> Failure:
-    """Return the failure for ranks that have made no progress for `seconds`."""
     returned = _ranks(evidence.of_kind("returned"))
     running = [rank for rank in evidence.hosts if rank not in returned or rank in evidence.stacks]
     phrases, stragglers = group_live_stacks(evidence.stacks, running, evidence.hosts)

@@ -26,8 +26,6 @@ _ASK_AGAIN_S = 600
 
 
 class Driver:
-    """The loop that feeds events to a `Run` and carries out its effects."""
-
     def __init__(
         self,
         setup: Setup,

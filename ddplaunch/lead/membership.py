@@ -10,8 +10,6 @@ from ddplaunch.schedulers.node_count import NodeCount
 
 
 class NodeSelection(NamedTuple):
-    """The members chosen to train in the next attempt."""
-
     active: Sequence[Member]  # by node rank
     replacements: Sequence[Member]  # spares that take over another's rank numbers
     added: Sequence[Member]  # spares that get new ones
@@ -22,8 +20,6 @@ def _kind(member: Member) -> tuple[bool, ...]:
 
 
 class Membership:
-    """The members of a run, divided into those that train, spares and those that are gone."""
-
     def __init__(self, members: Sequence[Member], count: NodeCount | None) -> None:
         """Divide up the members. The first is the lead, which always trains: it has the store."""
         self.lead, self.members = members[0], {member.token: member for member in members}

@@ -17,8 +17,6 @@ _SIGMAS = 4.5  # Chance must not name any of a thousand ranks in a day.
 
 
 class StallDetector:
-    """A record of an attempt's progress that gives the times at which to warn and to fail."""
-
     def __init__(self, limit_s: float | None, now: float) -> None:
         self.has_trained = False
         self.last_progress_at = now

@@ -26,8 +26,6 @@ _REPORT_BEFORE_KILL_S, _REQUEUE_BEFORE_KILL_S = 4, 8
 
 
 class Situation(NamedTuple):
-    """The facts that decide what follows an attempt."""
-
     facts: RequeueFacts
     nodes_ready: bool  # there are enough nodes, and all have ended this attempt's ranks
     restarts_left: int

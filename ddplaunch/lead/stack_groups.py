@@ -47,7 +47,6 @@ class StackRequests:
             request.stacks.update((stack.rank, stack) for stack in stacks)
 
     def excuse(self, node: str) -> None:
-        """Stop waiting for this node's answers."""
         for request in self._open.values():
             request.awaited.discard(node)
 

@@ -8,8 +8,6 @@ from ddplaunch.detect.topology import Cpu, Topology
 
 
 class Bindings(NamedTuple):
-    """The CPUs chosen for a node's ranks, with a warning if the choice is poor."""
-
     cpus: list[tuple[int, ...]]  # for each rank; none for one that stays unbound
     warning: str | None
 

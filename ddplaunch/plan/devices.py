@@ -79,8 +79,6 @@ def rank_device(
 
 
 class LocalRanks(NamedTuple):
-    """The devices and thread count of the ranks that this process runs, with the reasons."""
-
     devices: tuple[RankDevice, ...]
     threads: int
     count_reason: str

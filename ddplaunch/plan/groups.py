@@ -10,16 +10,12 @@ _LISTS_SHOWN = 8
 
 
 class GroupRequest(NamedTuple):
-    """The group that one rank asks for, with that rank's node and GPU."""
-
     ranks: Sequence[int]  # empty for no group
     node_rank: int = 0
     gpu_id: str | None = None
 
 
 class Group(NamedTuple):
-    """The ranks and backend of one subgroup."""
-
     ranks: tuple[int, ...]
     backend: str | None  # None for the world's
 

@@ -21,15 +21,11 @@ class Network(NamedTuple):
 
 
 class InterfaceSettings(NamedTuple):
-    """The interface that one member is to use, and the variables that select it."""
-
     interface: str
     variables: Mapping[str, str]
 
 
 class NetworkChoice(NamedTuple):
-    """The chosen network: the store's address, and each member's settings."""
-
     address: str  # the store's
     settings: Sequence[InterfaceSettings]
     warning: str | None = None

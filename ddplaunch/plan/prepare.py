@@ -27,8 +27,6 @@ DEBUG_VARIABLES = {
 
 
 class Setup(NamedTuple):
-    """What a process knows before the rendezvous: its launch, options and local ranks."""
-
     launch: Launch
     options: Options
     env: Mapping[str, str]

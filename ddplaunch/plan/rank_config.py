@@ -20,8 +20,6 @@ CONFIG_VARIABLE = "DDPLAUNCH_INTERNAL_RANK"
 
 @record
 class RankConfig(NamedTuple):
-    """One rank's place in the job, and the settings that apply to it."""
-
     rank: int
     world_size: int
     local_rank: int

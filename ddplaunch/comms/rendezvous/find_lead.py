@@ -22,8 +22,6 @@ _GIVE_UP_S = 8  # the lead is known to listen, and every address has failed for 
 
 
 class Search:
-    """One member's search for the lead."""
-
     def __init__(self, launch: Launch, env: Mapping[str, str], me: Member) -> None:
         self._launch, self._env, self._me = launch, env, me
         self._found: asyncio.Queue[tuple[Link, Greeting] | BaseException] = asyncio.Queue()

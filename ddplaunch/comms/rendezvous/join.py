@@ -24,8 +24,6 @@ _BRIEF_S = 8  # for a member that has nothing to wait for, and only brings or se
 
 
 class Meeting(NamedTuple):
-    """What a member holds after a successful rendezvous."""
-
     link: Link  # on which the lead's first order comes next
     met: Met
     gathered: Gathered | None  # in the lead alone

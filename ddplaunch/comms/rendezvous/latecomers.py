@@ -15,8 +15,6 @@ from ddplaunch.plan.prepare import Setup
 
 
 class Latecomers:
-    """The lead's means to check and add hosts that come after the rendezvous."""
-
     def __init__(
         self, setup: Setup, members: Sequence[Member], site: Site, stores: dict[str, socket.socket]
     ) -> None:

@@ -95,8 +95,6 @@ class LinkLost(Exception):
 
 
 class Link:
-    """One end of the connection between a member and the lead."""
-
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self.reader_task: object = None  # asyncio itself does not keep a task alive.

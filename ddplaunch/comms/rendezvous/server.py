@@ -66,8 +66,6 @@ class _NobodyComes(LaunchError):
 
 
 class Server:
-    """The lead's side of one rendezvous."""
-
     def __init__(self, setup: Setup, me: Member, say: Callable[[str], None]) -> None:
         self._launch, self._network, self._env = setup.launch, setup.options.network, setup.env
         self._setup, self._me, self._say = setup, me, say
