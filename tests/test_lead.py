@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 from support.simulation import Simulation
 
+from ddplaunch.base.options import Recovery
 from ddplaunch.comms import protocol
-from ddplaunch.lead.attempt_state import Limits
 from ddplaunch.lead.events import Tick
 from ddplaunch.lead.membership import Membership
-from ddplaunch.lead.run import Run, Situation, next_step
+from ddplaunch.lead.run import Run, next_step
 from ddplaunch.plan.assign import Site
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
@@ -29,7 +29,7 @@ def check(seed):
     result = simulation.play()
     last = len(result.attempts) - 1
     all_returned = simulation.returned[last] == simulation.world
-    assert last <= simulation.limits.max_restarts
+    assert last <= simulation.recovery.max_restarts
     assert (result.status == 0) == (result.failure is None)
     assert result.status != 0 or all_returned
     if not (simulation.lost or simulation.stopped_by_signal or last in simulation.troubled):
@@ -78,10 +78,8 @@ def test_every_order_of_events_ends_with_a_true_status_and_nothing_crosses_attem
     ],
 )
 def test_what_comes_next(failure, wants_requeue, signals, nodes_ready, restarts_left, step):
-    situation = Situation(
-        RequeueFacts((), failure, wants_requeue, signals), nodes_ready, restarts_left
-    )
-    assert next_step(situation) == step
+    facts = RequeueFacts((), failure, wants_requeue, signals)
+    assert next_step(facts, nodes_ready, restarts_left) == step
 
 
 @pytest.mark.parametrize(
@@ -89,7 +87,7 @@ def test_what_comes_next(failure, wants_requeue, signals, nodes_ready, restarts_
     [("hang", 1, "restart"), ("hang", 0, "requeue"), ("error", 0, "finish")],
 )
 def test_hang_is_requeued_once_the_restarts_are_used_up(failure, restarts_left, step):
-    assert next_step(Situation(RequeueFacts(["hang"], failure), True, restarts_left)) == step
+    assert next_step(RequeueFacts(["hang"], failure), True, restarts_left) == step
 
 
 @pytest.mark.parametrize(
@@ -98,7 +96,9 @@ def test_hang_is_requeued_once_the_restarts_are_used_up(failure, restarts_left, 
 )
 def test_restart_that_waits_for_the_old_store_ends_by_its_deadline_or_a_signal(event, at, kind):
     site = Site("run", "launch", "", 0, {"a": InterfaceSettings("lo", {})})
-    run = Run(Membership([Member("a", "a", "a", 1, [None])], None), site, Limits(30, 30, 1), 0, 0)
+    run = Run(
+        Membership([Member("a", "a", "a", 1, [None])], None), site, Recovery(max_restarts=1), 0, 0
+    )
     run.handle(protocol.RankEnded(0, protocol.RankExit(0, "error", 1)), 1, "a")
     run.handle(protocol.Done(0), 2, "a")
     assert (run.attempt.number, run.deadline, run.result) == (1, 32, None)
@@ -131,7 +131,7 @@ def test_why_a_job_is_requeued(facts, reason):
 def test_lead_that_hears_from_no_other_node_blames_itself(third_answers, blamed):
     members = [Member(host, host, host, 3, [None]) for host in "abc"]
     site = Site("run", "launch", "", 0, dict.fromkeys("abc", InterfaceSettings("lo", {})))
-    run = Run(Membership(members, None), site, Limits(30, 30, 0), 0, 0)
+    run = Run(Membership(members, None), site, Recovery(), 0, 0)
     run.handle(protocol.Lost(silent=True), 40, "b")
     run.handle(protocol.Done(0), 41, "a")
     run.handle(protocol.Done(0) if third_answers else protocol.Lost(silent=True), 41, "c")

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ddplaunch.base.options import Recovery
 from ddplaunch.base.ranges import expand_hosts, hosts_in_order
 from ddplaunch.comms import protocol
 from ddplaunch.comms.protocol import RankExit
 from ddplaunch.lead import events
-from ddplaunch.lead.attempt_state import Limits
 from ddplaunch.lead.changes import suspect
 from ddplaunch.lead.membership import Membership
 from ddplaunch.lead.run import Run
@@ -40,9 +40,9 @@ class Nodes:
         everyone = [Member(host, host, host, size, [None] * dice.choice(sizes)) for host in HOSTS]
         most = dice.randint(1, size)
         self.count = NodeCount(dice.choice([most, dice.randint(1, most)]), most)
-        limits = Limits(30, 30, dice.randint(0, 2), 5, fences=True)
+        recovery = Recovery(max_restarts=dice.randint(0, 2), node_timeout=5, outlives_nodes=True)
         self.membership = Membership(everyone[:size], self.count)
-        self.run = Run(self.membership, SITE, limits, 0, 0)
+        self.run = Run(self.membership, SITE, recovery, 0, 0)
         self.now, self.agenda, self.order = 0, [], itertools.count()
         self.running, self.runs_until, self.starts, self.returned = {}, {}, {}, Counter()
         self.crashes = dice.choice([None, None, *HOSTS])
@@ -50,7 +50,7 @@ class Nodes:
             if dice.random() < 0.4:
                 self.after(dice.choice([3, 3.5, dice.uniform(0, 40)]), self.lose, host)
         for member in everyone[size : size + dice.randint(0, 2)]:
-            self.after(at := dice.uniform(0, 30), self.run_on, events.Admitted(member, SITE))
+            self.after(at := dice.uniform(0, 30), self.run_on, protocol.Admitted(member, SITE))
             self.after(at + 3, self.run_on, protocol.Loaded(), member.host)
 
     def after(self, delay_s, action, *arguments):

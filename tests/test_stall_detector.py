@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from ddplaunch.base.options import Recovery
 from ddplaunch.comms import protocol
 from ddplaunch.lead import events
-from ddplaunch.lead.attempt_state import Limits
 from ddplaunch.lead.membership import Membership
 from ddplaunch.lead.progress import Stragglers
 from ddplaunch.lead.run import Run
@@ -29,7 +29,7 @@ def story(progress_at, until, stall_s=None):
     run = Run(
         Membership([Member("gpu08", "", "n", 1, [None] * 2)], None),
         site,
-        Limits(30, 30, 0, 40, stall_s),
+        Recovery(stall_timeout=stall_s),
         0,
         0,
     )

@@ -24,7 +24,7 @@ from ddplaunch.base.processes import OUTER_VARIABLE, WARNING_SIGNALS, allow_many
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import control, protocol
 from ddplaunch.comms.console import Console
-from ddplaunch.comms.rendezvous.join import Meeting, attend, rejoin
+from ddplaunch.comms.rendezvous.join import Meeting, attend
 from ddplaunch.comms.rendezvous.link import Link, LinkLost
 from ddplaunch.comms.rendezvous.member import describe_member
 from ddplaunch.comms.rendezvous.server import Gathered
@@ -102,7 +102,7 @@ class _Member:
 
     async def _attend(self, setup: Setup, again: bool) -> Meeting:
         me = await in_thread(lambda: describe_member(setup))  # It reads files, and may ask DNS.
-        return await (rejoin if again else attend)(setup, me, self._console.say)
+        return await attend(setup, me, self._console.say, may_lead=not again)
 
     def _on_signal(self, number: int, again: bool) -> None:
         if self._link:
@@ -242,7 +242,7 @@ class _Agent(_Member):
                     return result
                 case protocol.Start():
                     self._begin(order, link)
-                case protocol.Wait(_, assignment):
+                case protocol.Wait(assignment):
                     self._assignment = assignment
                     self._start(self._tell_when_loaded(link))
                 case protocol.DropStore(number):

@@ -26,16 +26,12 @@ def make_tag(mark: str, node: int) -> bytes:
 
 
 def _frames(data: bytes, tag: bytes, kind: bytes) -> bytes:
-    starts = range(0, len(data) or 1, _PIECE_BYTES)
-    return b"".join(
-        b"%s %s %s"
-        % (
-            tag,
-            kind if start == starts[-1] else _MORE,
-            binascii.b2a_base64(data[start : start + _PIECE_BYTES]),
-        )
-        for start in starts
-    )
+    lines = []
+    for start in range(0, len(data) or 1, _PIECE_BYTES):
+        end = start + _PIECE_BYTES
+        encoded = binascii.b2a_base64(data[start:end])
+        lines.append(b" ".join([tag, _MORE if end < len(data) else kind, encoded]))
+    return b"".join(lines)
 
 
 def passes_whole(data: bytes) -> bool:

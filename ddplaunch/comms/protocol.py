@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 from ddplaunch.base.wire import record
 from ddplaunch.plan.assign import Assignment, Site
+from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import DialFailure
 from ddplaunch.report.result import CutOff, RunResult
 
-VERSION = 5
+VERSION = 6
 
 Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
 ExitKind = Literal["returned", "error", "refused", "exit", "signal", "communication", "stopped"]
@@ -213,7 +214,6 @@ class Start(NamedTuple):
 class Wait(NamedTuple):
     """The node has no ranks in this attempt."""
 
-    attempt: int
     assignment: Assignment
 
 
@@ -333,9 +333,10 @@ class Lost(NamedTuple):
     fence_s: float = 0  # after this long, it is sure to run no rank
 
 
-class Joined(NamedTuple):
+class Admitted(NamedTuple):
     """A member came late. The lead queues this before that member's messages; it is never sent."""
 
+    member: Member
     site: Site
 
 

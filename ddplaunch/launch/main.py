@@ -108,9 +108,9 @@ def _start_agents(
         start_new_session=True,
         preexec_fn=in_child,
     )
-    from ddplaunch.launch.outer_launcher import watch_starter  # It loads while the agents start.
+    from ddplaunch.launch.outer_launcher import OuterLauncher  # It loads while the agents start.
 
-    return watch_starter(process, mark, starter, plan, options, env, observer)
+    return OuterLauncher(process, mark, starter, plan, env).watch(options, observer)
 
 
 def _become_agent(setup: Setup, entry: Entry, observer: Observer) -> RunResult:

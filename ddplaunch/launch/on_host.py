@@ -70,13 +70,13 @@ def _supervise(plan: SshPlan, start: StartAgent) -> int:
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, lambda *_: news.put(None))
     with ignoring(queue.Empty):
-        while beat := news.get(timeout=max(plan.silence_s, _MIN_SILENCE_S)):
+        while beat := news.get(timeout=max(plan.recovery.node_timeout, _MIN_SILENCE_S)):
             if beat.signal:
                 tell_agent(beat.signal)
     if agent.returncode is None:
         tell_agent(signal.SIGHUP)
     with ignoring(subprocess.TimeoutExpired):
-        agent.wait(plan.shutdown_s + _REPORT_S)
+        agent.wait(plan.recovery.shutdown_timeout + _REPORT_S)
     end_descendants(os.getpid())
     return exit_status(agent.wait())
 

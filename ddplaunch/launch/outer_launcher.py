@@ -28,19 +28,6 @@ _GATHER_S, _DROP_S = 2, 10
 _TICK_S, _RETRY_S = 0.25, 2
 
 
-def watch_starter(
-    process: "subprocess.Popen[bytes]",
-    mark: str,
-    starter: Starter,
-    launch: Launch,
-    options: Options,
-    env: Mapping[str, str],
-    observer: Observer,
-) -> RunResult:
-    """Follow the process that starts the agents until it ends, and return the job's result."""
-    return asyncio.run(_OuterLauncher(process, mark, starter, launch, env).run(options, observer))
-
-
 class _Losses:
     """The lost nodes, which are dropped in batches because some Slurms shrink a job only once."""
 
@@ -76,7 +63,7 @@ class _Losses:
         self._timer, self._hosts = None, []
 
 
-class _OuterLauncher:
+class OuterLauncher:
     def __init__(
         self,
         process: "subprocess.Popen[bytes]",
@@ -87,7 +74,8 @@ class _OuterLauncher:
     ) -> None:
         allocation = launch.allocation
         self._process, self._mark, self._allocation = process, mark, allocation
-        self._hears_agents, self._passes_signals = starter.carries_output, starter.passes_signals
+        self._hears_agents = starter.carries_output
+        self._passes_signals = launch.agents == "over ssh"  # The starter tells every agent.
         self._uses_scheduler = launch.agents == "by scheduler"
         self._console = Console(env)
         self._console.make_room()  # A blocked log should not keep the result from us.
@@ -100,7 +88,11 @@ class _OuterLauncher:
         self._relays: list[asyncio.Future[None]] = []
         self._losses = _Losses(lambda hosts: allocation.job.drop_nodes(hosts, self._console.say))
 
-    async def run(self, options: Options, observer: Observer) -> RunResult:
+    def watch(self, options: Options, observer: Observer) -> RunResult:
+        """Follow the process that starts the agents until it ends, and return the job's result."""
+        return asyncio.run(self._run(options, observer))
+
+    async def _run(self, options: Options, observer: Observer) -> RunResult:
         self._warning = None if options.logging.quiet else self._warning
         recovery, log_dir = options.recovery, options.logging.log_dir
         finish = Finish(self._console, self._signals, self._allocation, recovery, log_dir, observer)

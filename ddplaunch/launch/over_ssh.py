@@ -8,6 +8,7 @@ from ddplaunch.base.own_path import drop_working_directory
 if __name__ == "__main__":
     drop_working_directory()
 
+import contextlib
 import os
 import queue
 import re
@@ -68,7 +69,7 @@ class _Host:
         self.ready: HostReady | None = None
         self._early_lines: list[bytes] = []
         settings = {"BatchMode": "yes", "ConnectTimeout": _CONNECT_S, "ServerAliveCountMax": 4}
-        settings["ServerAliveInterval"] = max(1, round(plan.silence_s / 4))
+        settings["ServerAliveInterval"] = max(1, round(plan.recovery.node_timeout / 4))
         command = ["ssh", "-T", *(f"-o{key}={value}" for key, value in settings.items())]
         command += ["--", name, f"exec {shlex.quote(sys.executable)} -m ddplaunch.launch.on_host"]
         pipe = subprocess.PIPE
@@ -117,9 +118,8 @@ class _Host:
 
     def problem(self) -> str:
         if self.ready or not self.ended:
-            return (
-                f"on {self.name}, {self.ready.problem}" if self.ready and self.ready.problem else ""
-            )
+            problem = self.ready and self.ready.problem
+            return f"on {self.name}, {problem}" if problem else ""
         said = b"".join(self._early_lines[-1:]).decode(errors="replace").strip().rstrip(".")
         if self.status != _SSH_FAILED:
             return (
@@ -143,7 +143,7 @@ class _Launch:
     def _wait(self) -> int:
         if os.getppid() != self._outer_launcher_pid:
             os._exit(1)  # Each ssh dies with us, and each host then ends its agent.
-        with ignoring(queue.Empty):
+        with contextlib.suppress(queue.Empty):  # Most beats bring no news, so this is not logged.
             return self._news.get(timeout=BEAT_S)
         return 0
 

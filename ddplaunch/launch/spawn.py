@@ -90,19 +90,14 @@ def _launch(exchange_file: IO[bytes], flags: Sequence[str]) -> int:
     stdout, stderr = (None if now is original else subprocess.PIPE for now, original in streams)
     for stream, _ in streams:
         stream.flush()
+    descriptor = exchange_file.fileno()
     launcher = subprocess.Popen(
-        [
-            sys.executable,
-            "-m",
-            "ddplaunch.launch.spawn_launcher",
-            str(exchange_file.fileno()),
-            *flags,
-        ],
+        [sys.executable, "-m", "ddplaunch.launch.spawn_launcher", str(descriptor), *flags],
         env=without_rank_variables(os.environ),
         stdin=subprocess.PIPE,  # The launcher stops the ranks when this closes for any reason.
         stdout=stdout,
         stderr=stderr,
-        pass_fds=[exchange_file.fileno()],
+        pass_fds=[descriptor],
         start_new_session=True,  # It must outlive a kill of our process group, to clear up.
     )
     assert launcher.stdin

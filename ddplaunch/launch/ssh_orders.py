@@ -6,6 +6,7 @@ Orders go by ssh's standard input, where `ps` does not show them and no shell re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ddplaunch.base.options import Recovery
 from ddplaunch.base.wire import record
 
 READY_MARK = b"\x1eddplaunch is ready "  # A login script may print its own lines before it.
@@ -18,8 +19,7 @@ class SshPlan(NamedTuple):
     nodes: str  # for --nnodes
     ports: Sequence[int]  # the bounds of a range
     run_in: Sequence[str]
-    silence_s: float
-    shutdown_s: float
+    recovery: Recovery
 
 
 @record

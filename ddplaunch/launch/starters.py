@@ -54,30 +54,11 @@ def plan_starter(
         command = agent_command(placement.run_in, arguments)
         return Starter(command, dict(env), tasks_per_node=[0], gpus=0, carries_output=True)
     _require("ssh", placement.sources["hosts"], env)
-    command = [sys.executable, "-m", "ddplaunch.launch.over_ssh", _plan(options), *arguments]
-    return Starter(
-        command,
-        dict(env),
-        tasks_per_node=[0] * len(placement.hosts),
-        gpus=0,
-        carries_output=True,
-        passes_signals=True,
-    )
-
-
-def _plan(options: Options) -> str:
-    placement, recovery = options.placement, options.recovery
-    count = len(placement.hosts)
-    ports = options.network.port_range or OUR_PORTS
-    plan = SshPlan(
-        hosts=placement.hosts,
-        nodes=f"{placement.min_nodes or count}:{count}",
-        ports=(ports.start, ports.stop),
-        run_in=placement.run_in,
-        silence_s=recovery.node_timeout,
-        shutdown_s=recovery.shutdown_timeout,
-    )
-    return wire.encode(plan).decode().rstrip()
+    count, ports = len(placement.hosts), options.network.port_range or OUR_PORTS
+    nodes, bounds = f"{placement.min_nodes or count}:{count}", (ports.start, ports.stop)
+    plan = wire.encode(SshPlan(placement.hosts, nodes, bounds, placement.run_in, options.recovery))
+    command = [sys.executable, "-m", "ddplaunch.launch.over_ssh", plan.decode().strip(), *arguments]
+    return Starter(command, dict(env), tasks_per_node=[0] * count, gpus=0, carries_output=True)
 
 
 def _require(program: str, source: str, env: Mapping[str, str]) -> None:

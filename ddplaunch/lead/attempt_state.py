@@ -42,34 +42,6 @@ class Phase(enum.Enum):
     OVER = "nothing of it runs, or the rest has been given up"
 
 
-class Limits(NamedTuple):
-    """The time limits and recovery settings that the lead applies to a run."""
-
-    shutdown_s: float  # for work that is under way, and for stopping after Ctrl-C
-    grace_s: float  # for stopping after TERM
-    max_restarts: int  # in an attempt's own limits, those that are left
-    silence_s: float = 40  # after which a node is lost
-    stall_s: float | None = None
-    watches: bool = True
-    requeue_on: Sequence[str] = ()
-    fences: bool = False  # a lost node's ranks may be started again elsewhere
-    hosts_may_leave: bool = False  # a signal to one host is meant for that host alone
-
-    @classmethod
-    def of(cls, recovery: Recovery, grace_s: float | None, hosts_may_leave: bool) -> "Limits":
-        return cls(
-            shutdown_s=recovery.shutdown_timeout,
-            grace_s=grace_s or recovery.shutdown_timeout,
-            max_restarts=recovery.max_restarts,
-            silence_s=recovery.node_timeout,
-            stall_s=recovery.stall_timeout,
-            watches=recovery.watch,
-            requeue_on=recovery.requeue_on,
-            fences=recovery.outlives_nodes,
-            hosts_may_leave=hosts_may_leave,
-        )
-
-
 class Node(NamedTuple):
     host: str
     assignment: Assignment
@@ -82,11 +54,15 @@ class Attempt:
         self,
         number: int,
         nodes: Mapping[str, Node],
-        limits: Limits,
+        recovery: Recovery,
+        grace_s: float,
         emit: Callable[[Effect], None],
         now: float,
     ) -> None:
-        """Begin the attempt. The first of `nodes` is the lead's own, which has the store."""
+        """Begin the attempt. The first of `nodes` is the lead's own, which has the store.
+
+        `recovery` has only the restarts that are left. `grace_s` is for stopping after TERM.
+        """
         self.owners = {r: t for t, node in nodes.items() for r in node.assignment.layout.ranks}
         self.number, self.phase, self.started_at = number, Phase.PREPARING, now
         self.hosts = {rank: nodes[token].host for rank, token in self.owners.items()}
@@ -94,7 +70,8 @@ class Attempt:
         self.wants_requeue = False
         self.signals: list[OutsideSignal] = []
         self.cut_off: list[CutOff] = []
-        self._nodes, self._limits, self._emit, self._now = nodes, limits, emit, now
+        self._nodes, self._recovery, self._emit, self.now = nodes, recovery, emit, now
+        self._grace_s = grace_s
         self._since = now  # when this phase began
         self._exits: dict[int, RankExit] = {}
         self._kinds: set[str] = set()
@@ -104,8 +81,9 @@ class Attempt:
         self._stacks: Mapping[int, RankStack] | None = None  # from the moment of failure
         self._unsent_signals: list[int] = []
         self._grace_until = self._kill_at = self._notice_at = math.inf
-        self._forced = self._started_over = self._confirming_stall = False
-        self._stalls, self._stalled_s = StallDetector(limits.stall_s, now), 0.0
+        self.is_forced = False  # A second Ctrl-C has asked us to stop waiting for the ranks.
+        self._started_over = self._confirming_stall = False
+        self.stalls, self._stalled_s = StallDetector(recovery.stall_timeout, now), 0.0
         self._stragglers = Stragglers(self.hosts, now)
         self.slow: dict[int, float] = {}  # by rank, the share of the time that it costs the others
         self._end_by, self._fenced_at = math.inf, now
@@ -125,8 +103,8 @@ class Attempt:
                 self._exits[exit.rank] = exit
                 self._kinds.add(exit.kind)
             case protocol.Progress(_, trained, shares):
-                self._stalls.note_progress(trained, self._now)
-                self.slow |= self._stragglers.take(shares, self._now)
+                self.stalls.note_progress(trained, self.now)
+                self.slow |= self._stragglers.take(shares, self.now)
             case protocol.StartedOver():
                 self._started_over = True
             case protocol.WantsRequeue():
@@ -143,15 +121,15 @@ class Attempt:
         """Record the loss of a node, unless all its ranks had already ended."""
         if node in self.busy:
             self._losses[node] = NodeFault(self._ranks_of(node), how)
-            wait_s = fence_s if self._limits.fences else 0
-            self._fenced_at = max(self._fenced_at, self._now + wait_s)
+            wait_s = fence_s if self._recovery.outlives_nodes else 0
+            self._fenced_at = max(self._fenced_at, self.now + wait_s)
             self._leave(node)
 
     def make_way(self) -> bool:
         """Stop for an attempt with more nodes. Return False if this one is about to end anyway."""
         if self.phase is not Phase.RUNNING or self._exits or self.signals or self._has_cause():
             return False
-        self._stop(self._limits.shutdown_s)
+        self._stop(self._recovery.shutdown_timeout)
         return True
 
     def blame_lead(self, how: str) -> None:
@@ -170,10 +148,6 @@ class Attempt:
         elif self.phase is not Phase.STOPPING or number != signal.SIGTERM:
             self._tell_busy(protocol.PassSignal(self.number, number))
 
-    def force(self) -> None:
-        """Stop waiting for the ranks, as a second Ctrl-C asks."""
-        self._forced = True
-
     def end_by(self, deadline: float) -> None:
         """Set a time by which signalled ranks must be gone, to leave time for a requeue."""
         self._end_by = min(self._end_by, deadline)
@@ -185,18 +159,15 @@ class Attempt:
         has_failed: bool = False,
     ) -> None:
         nodes = set() if self.phase is Phase.PREPARING else self.busy
-        request = self._requests.open(nodes, self._now + patience_s, then)
+        request = self._requests.open(nodes, self.now + patience_s, then)
         for node in nodes:
             self._emit(Send(node, protocol.SendStacks(self.number, request, has_failed)))
 
     # These methods move the attempt from phase to phase.
 
-    def set_time(self, now: float) -> None:
-        self._now = now
-
     def advance(self) -> None:
         while True:
-            self._requests.close_finished(self._now)
+            self._requests.close_finished(self.now)
             before = self.phase
             self._step()
             if self.phase is before:
@@ -211,7 +182,7 @@ class Attempt:
         elif self.phase is Phase.RUNNING:
             times.append(self._end_by)
             if self._is_watched():
-                times += [self._stalls.warn_at, self._stalls.fail_at]
+                times += [self.stalls.warn_at, self.stalls.fail_at]
         elif self.phase is Phase.COLLECTING:
             times.append(self._collect_until())
         elif self.phase is Phase.GRACE:
@@ -223,7 +194,7 @@ class Attempt:
         return min(times)
 
     def _step(self) -> None:
-        phase, now = self.phase, self._now
+        phase, now = self.phase, self.now
         if phase is Phase.OVER:
             return
         if phase is Phase.FENCING or not self.busy:
@@ -246,15 +217,15 @@ class Attempt:
         elif phase is Phase.GRACE:
             self._wait_out_grace()
         elif phase is Phase.TAKING_STACKS and (self._has_stacks() or self._needs_no_stacks()):
-            self._stop(KILL_GRACE_S if self.signals else self._limits.shutdown_s)
+            self._stop(KILL_GRACE_S if self.signals else self._recovery.shutdown_timeout)
         elif phase is Phase.STOPPING:
             self._await_nodes()
 
     def _enter(self, phase: Phase) -> None:
-        self.phase, self._since, self._notice_at = phase, self._now, math.inf
+        self.phase, self._since, self._notice_at = phase, self.now, math.inf
 
     def _await_store(self) -> None:
-        if self._now >= self._since + _PREPARE_S:
+        if self.now >= self._since + _PREPARE_S:
             how = f"its last store was still there after {_PREPARE_S} s"
             self._helper_faults.append(NodeFault(self._ranks_of(next(iter(self._nodes))), how))
         if self._has_cause() or self.signals:
@@ -273,17 +244,16 @@ class Attempt:
 
         It does not while ranks may be answering a signal, or only their exit handlers are left.
         """
-        if not self._limits.watches:
+        if not self._recovery.watch:
             return False
         return not (self.signals or self._confirming_stall) and len(self._exits) < len(self.hosts)
 
     def _watch(self) -> None:
-        stalls = self._stalls
-        if self._now >= stalls.fail_at:
+        if self.now >= self.stalls.fail_at:
             self._confirming_stall = True
             self.ask_for_stacks(_STACKS_S, self._confirm_stall, has_failed=True)
-        elif self._now >= stalls.warn_at:
-            stalls.note_warned()
+        elif self.now >= self.stalls.warn_at:
+            self.stalls.has_warned = True
             self.ask_for_stacks(_STACKS_S, self._warn_of_stall)
 
     def _confirm_stall(self, stacks: Mapping[int, RankStack]) -> None:
@@ -292,14 +262,14 @@ class Attempt:
         Progress may have been on its way, as it is after the whole job was suspended.
         """
         self._confirming_stall = False
-        if self.phase is Phase.RUNNING and self._is_watched() and self._now >= self._stalls.fail_at:
-            self._stalled_s, self._stacks = self._stalls.limit_s, stacks
+        if self.phase is Phase.RUNNING and self._is_watched() and self.now >= self.stalls.fail_at:
+            self._stalled_s, self._stacks = self.stalls.limit_s, stacks
             self._enter(Phase.TAKING_STACKS)
 
     def _warn_of_stall(self, stacks: Mapping[int, RankStack]) -> None:
-        if self.phase is Phase.RUNNING and self._stalls.warn_at == math.inf:
+        if self.phase is Phase.RUNNING and self.stalls.warn_at == math.inf:
             evidence = Evidence(self.hosts, list(self._exits.values()), stacks=stacks)
-            seconds = round(self._now - self._stalls.last_progress_at)
+            seconds = round(self.now - self.stalls.last_progress_at)
             self._emit(Say(describe_stall(stall(evidence, seconds))))
 
     def _collect_until(self) -> float:
@@ -322,48 +292,50 @@ class Attempt:
 
     def _begin_grace(self) -> None:
         self._enter(Phase.GRACE)
-        self._grace_until = self._now + self._limits.grace_s
+        self._grace_until = self.now + self._grace_s
         if signal.SIGINT in self.signal_numbers:
-            self._notice_at = self._now + _NOTICE_S
+            self._notice_at = self.now + _NOTICE_S
 
     def _wait_out_grace(self) -> None:
-        shutdown_s = self._limits.shutdown_s
+        shutdown_s = self._recovery.shutdown_timeout
         if self._is_interrupted():
-            self._grace_until = min(self._grace_until, self._now + shutdown_s)
-        if self._forced or self._losses or self._now >= min(self._grace_until, self._end_by):
+            self._grace_until = min(self._grace_until, self.now + shutdown_s)
+        if self.is_forced or self._losses or self.now >= min(self._grace_until, self._end_by):
             self._enter(Phase.TAKING_STACKS)
             self._take_stacks()
-        elif self._now >= self._notice_at:
+        elif self.now >= self._notice_at:
             self._notice_at = math.inf
             self._emit(Say(f"giving the ranks {shutdown_s:g} s to stop; Ctrl-C again ends them"))
 
     def _stop(self, patience_s: float) -> None:
         term = self.phase is not Phase.STOPPING and signal.SIGTERM not in self.signal_numbers
         self._enter(Phase.STOPPING)
-        self._kill_at = self._now + patience_s
+        self._kill_at = self.now + patience_s
         self._notice_at = self._kill_at + REAP_S
         self._tell_busy(protocol.Stop(self.number, term, patience_s))
 
     def _give_up_at(self) -> float:
-        may_restart = self._limits.fences or (self._limits.max_restarts and not self._losses)
-        reap_s = max(RESTART_REAP_S, self._limits.silence_s)
+        may_restart = self._recovery.outlives_nodes or (
+            self._recovery.max_restarts and not self._losses
+        )
+        reap_s = max(RESTART_REAP_S, self._recovery.node_timeout)
         return self._kill_at + (reap_s if may_restart and not self.signals else REAP_S)
 
     def _await_nodes(self) -> None:
-        if self._forced and self._kill_at > self._now + KILL_GRACE_S:
+        if self.is_forced and self._kill_at > self.now + KILL_GRACE_S:
             self._stop(0)
-        elif self._now >= self._give_up_at():
-            waited_s = self._now - self._kill_at
+        elif self.now >= self._give_up_at():
+            waited_s = self.now - self._kill_at
             self._emit(
                 Say(f"warning: {self._busy_ranks()} still there {waited_s:.0f} s after KILL")
             )
             self._end()
-        elif self._now >= self._notice_at:
+        elif self.now >= self._notice_at:
             self._notice_at = math.inf
             self._emit(Say(f"{self._busy_ranks()} slow to go; the restart waits for that"))
 
     def _end(self) -> None:
-        self._enter(Phase.FENCING if self.is_held or self._now < self._fenced_at else Phase.OVER)
+        self._enter(Phase.FENCING if self.is_held or self.now < self._fenced_at else Phase.OVER)
         self._requests.close_finished(math.inf)
 
     def _leave(self, node: str) -> None:
@@ -400,11 +372,8 @@ class Attempt:
     @property
     def progressed(self) -> bool:
         """Tell whether training has come further. Unwatched ranks are assumed to have trained."""
-        return (self._stalls.has_trained or not self._limits.watches) and not self._started_over
-
-    @property
-    def training_s(self) -> float:
-        return self._stalls.training_s
+        has_trained = self.stalls.training_since < math.inf
+        return (has_trained or not self._recovery.watch) and not self._started_over
 
     def describe(self, stacks: Mapping[int, RankStack], full: bool = False) -> list[str]:
         running = (rank for rank in self.hosts if rank not in self._exits or rank in stacks)

@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 
+from ddplaunch.base.options import Recovery
 from ddplaunch.base.processes import signal_name
 from ddplaunch.base.ranges import compress_hosts, counted
 from ddplaunch.comms import protocol
-from ddplaunch.lead.attempt_state import Attempt, Limits
+from ddplaunch.lead.attempt_state import Attempt
 from ddplaunch.lead.events import CheckContact, Effect, Send
 from ddplaunch.lead.membership import Membership, NodeSelection
 from ddplaunch.plan.members import Member
@@ -38,25 +39,6 @@ def suspect(failure: Failure | None, owners: Mapping[int, str]) -> str | None:
     return nodes.pop() if is_its_own and len(nodes) == 1 else None
 
 
-class Silences:
-    """The hosts that fell silent together. If all did, the lead itself may have been cut off."""
-
-    def __init__(self) -> None:
-        self._recent: dict[str, float] = {}
-
-    def note(self, host: str, now: float) -> None:
-        self._recent = {h: at for h, at in self._recent.items() if at > now - _TOGETHER_S}
-        self._recent[host] = now
-
-    def forget(self) -> None:
-        self._recent.clear()
-
-    @property
-    def hosts(self) -> int:
-        """Return how many hosts fell silent together, the latest one included."""
-        return len(self._recent)
-
-
 def _host_list(members: Sequence[Member]) -> str:
     return compress_hosts(member.host for member in members)
 
@@ -67,27 +49,28 @@ class NodeChanges:
     def __init__(
         self,
         membership: Membership,
-        limits: Limits,
+        recovery: Recovery,
         emit: Callable[[Effect], None],
         note: Callable[[str], None],
     ) -> None:
         """Start with no changes. `note` is called with one line for each event."""
-        self._membership, self._limits, self._emit, self._note = membership, limits, emit, note
+        self._membership, self._recovery, self._emit, self._note = membership, recovery, emit, note
         self.deadline = math.inf  # for the answer to CheckContact
-        self._silences = Silences()
+        # These hosts fell silent together. If all did, the lead itself may have been cut off.
+        self._silent_at: dict[str, float] = {}
         self._is_cut_off = False
         self._last_suspect: str | None = None
         # These last for one attempt.
         self._lost: dict[str, str] = {}  # by token, how each node was lost
         self._signalled: dict[str, int] = {}
         self._making_way_for: Sequence[Member] = ()
-        self._swapped: str | None = None
+        self.swapped: str | None = None
 
     # These methods are called while an attempt runs.
 
     def lose(self, attempt: Attempt, node: str, lost: protocol.Lost, now: float) -> None:
         membership, member = self._membership, self._membership.members[node]
-        silence = f"no answer to {membership.lead.host} for {self._limits.silence_s:g} s"
+        silence = f"no answer to {membership.lead.host} for {self._recovery.node_timeout:g} s"
         how = silence if lost.silent else "its agent died"
         membership.gone.add(node)
         if membership.is_active(node):
@@ -97,10 +80,11 @@ class NodeChanges:
             self._note(f"{member.host} was lost while it waited: {how}; {self._spares_left()}")
         self._tell_outer_launcher([member], run_goes_on=not self._lost)
         if lost.silent:
-            self._silences.note(member.host, now)
-            if not self._limits.fences:
+            self._silent_at = {h: at for h, at in self._silent_at.items() if at > now - _TOGETHER_S}
+            self._silent_at[member.host] = now
+            if not self._recovery.outlives_nodes:
                 self.judge_contact(attempt, None)
-            elif self._silences.hosts > 1 or self._is_alone():
+            elif len(self._silent_at) > 1 or self._is_alone():
                 # The scheduler would start the job elsewhere, beside the part that we had kept.
                 attempt.is_held, self.deadline = True, now + _CONTACT_S
                 self._emit(CheckContact())
@@ -109,12 +93,12 @@ class NodeChanges:
         """Decide whether the lead was cut off, given whether it `reached` the scheduler."""
         attempt.is_held, self.deadline = False, math.inf
         seems_cut_off = (
-            self._is_alone() and self._silences.hosts > 1 and not self._membership.select_nodes()
+            self._is_alone() and len(self._silent_at) > 1 and not self._membership.select_nodes()
         )
         if reached is False or (reached is None and seems_cut_off):
             self._is_cut_off = True
             whom = "no other node" if self._is_alone() else "neither the scheduler nor all nodes"
-            attempt.blame_lead(f"it reached {whom} for {self._limits.silence_s:g} s")
+            attempt.blame_lead(f"it reached {whom} for {self._recovery.node_timeout:g} s")
 
     def admit(self, member: Member) -> None:
         self._membership.admit(member)
@@ -127,8 +111,6 @@ class NodeChanges:
 
     def takes_alone(self, node: str, number: int) -> bool:
         """Note a signal that stops a host. Return True if that is a spare, which just leaves."""
-        if not self._limits.hosts_may_leave:
-            return False
         if self._membership.is_active(node):
             self._signalled[node] = number
             return False
@@ -140,7 +122,7 @@ class NodeChanges:
 
     def explain(self, failure: Failure | None) -> Failure | None:
         """Correct an attempt's failure in the light of the node changes."""
-        if failure and failure.kind == "lost node" and self._limits.fences:
+        if failure and failure.kind == "lost node" and self._recovery.outlives_nodes:
             return failure._replace(hint="bad node")  # This hint does not name the options.
         # Ranks that we stop for new nodes cause errors in one another.
         if self._making_way_for and failure and failure.kind in _CAUSED_BY_STOPPING:
@@ -163,7 +145,7 @@ class NodeChanges:
         if blamed and blamed == last and blamed != membership.lead.token:
             selection = membership.select_nodes([blamed])
             if selection and len(selection.active) >= len(membership.active):
-                self._swapped = blamed
+                self.swapped = blamed
                 return selection, True
         made_way = bool(self._making_way_for and failure and failure.kind == "stopped")
         return membership.select_nodes(), made_way or bool(failure and failure.kind == "lost node")
@@ -177,10 +159,6 @@ class NodeChanges:
             and bool(membership.select_nodes(nodes))
         )
 
-    @property
-    def swaps(self) -> bool:
-        return self._swapped is not None
-
     def adopt(self, selection: NodeSelection) -> None:
         """Switch to the selected nodes, and report what has changed."""
         members = self._membership.members
@@ -190,16 +168,16 @@ class NodeChanges:
             for node, number in self._signalled.items()
             if node not in self._lost
         ]
-        if self._swapped:
-            causes.append(f"{members[self._swapped].host} was blamed twice in a row")
+        if self.swapped:
+            causes.append(f"{members[self.swapped].host} was blamed twice in a row")
         if self._lost:
             self._tell_outer_launcher([], run_goes_on=True)
         outcomes = self._outcomes(selection)
         self._membership.adopt(selection)
         if causes or outcomes:
             self._note("; ".join([*causes, *outcomes]))
-        self._silences.forget()
-        self._lost, self._signalled, self._making_way_for, self._swapped = {}, {}, (), None
+        self._silent_at.clear()
+        self._lost, self._signalled, self._making_way_for, self.swapped = {}, {}, (), None
 
     def lost_hosts(self) -> list[str]:
         membership = self._membership

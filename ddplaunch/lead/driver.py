@@ -13,7 +13,6 @@ from ddplaunch.comms import protocol
 from ddplaunch.comms.console import Console
 from ddplaunch.comms.rendezvous.server import Gathered
 from ddplaunch.lead import events
-from ddplaunch.lead.attempt_state import Limits
 from ddplaunch.lead.membership import Membership
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.prepare import Setup
@@ -38,14 +37,17 @@ class Driver:
         launch, allocation = setup.launch, setup.launch.allocation
         self._job, self._advice = allocation.job, allocation.advice
         self._debug, self._on_restart = setup.options.logging.debug, on_restart
-        limits = Limits.of(setup.options.recovery, allocation.grace_s, launch.admits_late)
-        self._watches_clock, self._warned = "time-limit" in limits.requeue_on, asyncio.Event()
+        recovery = setup.options.recovery
+        self._watches_clock, self._warned = "time-limit" in recovery.requeue_on, asyncio.Event()
         self._began = now = time.monotonic()
         for link in gathered.links.values():
-            link.allow_silence(limits.silence_s)
-        self._silence_s, self._are_tasks = limits.silence_s, launch.task is not None
+            link.allow_silence(recovery.node_timeout)
+        self._silence_s, self._are_tasks = recovery.node_timeout, launch.task is not None
         self.membership = Membership(gathered.members, setup.launch.node_count)
-        self._run = Run(self.membership, gathered.site, limits, now, time.time() - now)
+        site, epoch_s = gathered.site, time.time() - now
+        self._run = Run(
+            self.membership, site, recovery, now, epoch_s, allocation.grace_s, launch.admits_late
+        )
         self._queries: dict[int, asyncio.Future[list[str]]] = {}
         self._query_numbers = itertools.count()
         self._asking_scheduler: asyncio.Future[None] | None = None
@@ -63,9 +65,8 @@ class Driver:
             member, event = await inbox.get()
             if timer:
                 timer.cancel()
-            if isinstance(event, protocol.Joined):
+            if isinstance(event, protocol.Admitted):
                 self._gathered.links[member.token].allow_silence(self._silence_s)
-                event = events.Admitted(member, event.site)
             elif member.token not in self.membership.members or not isinstance(event, events.Event):
                 continue  # A surplus member sent it, having come as the rendezvous closed.
             before = run.attempt.number, run.attempt.phase
@@ -117,10 +118,8 @@ class Driver:
             if left_s is not None and left_s <= _RESERVED_S + 1:
                 self._post(events.OutOfTime())
                 return
+            pause_s = _ASK_AGAIN_S if left_s is None else min(left_s - _RESERVED_S, _ASK_AGAIN_S)
             with ignoring(asyncio.TimeoutError):
-                pause_s = (
-                    _ASK_AGAIN_S if left_s is None else min(left_s - _RESERVED_S, _ASK_AGAIN_S)
-                )
                 await asyncio.wait_for(self._warned.wait(), pause_s)
 
     def _ask_scheduler(self) -> None:

@@ -6,9 +6,7 @@ The agents' messages are events too, and `comms.protocol` defines those.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ddplaunch.comms.protocol import AttemptNews, Loaded, Lost, Order, Signalled
-from ddplaunch.plan.assign import Site
-from ddplaunch.plan.members import Member
+from ddplaunch.comms.protocol import Admitted, AttemptNews, Loaded, Lost, Order, Signalled
 from ddplaunch.report.result import NodesLost, RunResult
 
 
@@ -37,13 +35,6 @@ class Contact(NamedTuple):
     """The answer to CheckContact, in which `reached` is None if there is no scheduler to ask."""
 
     reached: bool | None
-
-
-class Admitted(NamedTuple):
-    """A member has joined after the run began."""
-
-    member: Member
-    site: Site
 
 
 FromNode = AttemptNews | Signalled | Lost | Loaded

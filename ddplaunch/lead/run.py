@@ -3,14 +3,15 @@
 import math
 import signal
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from ddplaunch.base.options import Recovery
 from ddplaunch.base.processes import WARNING_SIGNALS
 from ddplaunch.base.ranges import compress_hosts, ranks_named
 from ddplaunch.comms import protocol
 from ddplaunch.comms.protocol import RankStack
 from ddplaunch.lead import events
-from ddplaunch.lead.attempt_state import Attempt, Limits, Node, Phase
+from ddplaunch.lead.attempt_state import Attempt, Node, Phase
 from ddplaunch.lead.changes import NodeChanges
 from ddplaunch.lead.events import Effect, Event, Say
 from ddplaunch.lead.membership import Membership, NodeSelection
@@ -25,21 +26,20 @@ _LAST_STACKS_S = 1
 _REPORT_BEFORE_KILL_S, _REQUEUE_BEFORE_KILL_S = 4, 8
 
 
-class Situation(NamedTuple):
-    facts: RequeueFacts
-    nodes_ready: bool  # there are enough nodes, and all have ended this attempt's ranks
-    restarts_left: int
-    other_nodes_help: bool = False  # the attempt ended for a node that is to leave or join
+def next_step(
+    facts: RequeueFacts, nodes_ready: bool, restarts_left: int, other_nodes_help: bool = False
+) -> Step:
+    """Decide what follows an attempt.
 
-
-def next_step(now: Situation) -> Step:
-    facts, reason = now.facts, decide(now.facts)
-    may_go_on = now.nodes_ready and not facts.signals
-    if may_go_on and now.other_nodes_help:
+    `nodes_ready` says that there are enough nodes, and all have ended this attempt's ranks.
+    `other_nodes_help` says that the attempt ended for a node that is to leave or join.
+    """
+    reason, may_go_on = decide(facts), nodes_ready and not facts.signals
+    if may_go_on and other_nodes_help:
         return "change nodes"
     if reason == "asked":
         return "requeue"
-    if may_go_on and facts.failure not in (None, "refused") and now.restarts_left > 0:
+    if may_go_on and facts.failure not in (None, "refused") and restarts_left > 0:
         return "restart"
     return "requeue" if reason else "finish"
 
@@ -51,13 +51,21 @@ class Run:
     """
 
     def __init__(
-        self, membership: Membership, site: Site, limits: Limits, now: float, epoch_s: float
+        self,
+        membership: Membership,
+        site: Site,
+        recovery: Recovery,
+        now: float,
+        epoch_s: float,
+        grace_s: float | None = None,  # for stopping after TERM, if not the shutdown timeout
+        hosts_may_leave: bool = False,  # a signal to one host is meant for that host alone
     ) -> None:
         """Begin the first attempt. `now` is monotonic, and `now + epoch_s` is the time of day."""
         self.result: RunResult | None = None
-        self._membership = membership
-        self._changes = NodeChanges(membership, limits, self._emit, self._note)
-        self._site, self._limits, self._now, self._epoch_s = site, limits, now, epoch_s
+        self._membership, self._hosts_may_leave = membership, hosts_may_leave
+        self._grace_s = grace_s or recovery.shutdown_timeout
+        self._changes = NodeChanges(membership, recovery, self._emit, self._note)
+        self._site, self._recovery, self._now, self._epoch_s = site, recovery, now, epoch_s
         self._effects: list[Effect] = []
         self._attempts: list[AttemptResult] = []
         self._events: list[NodeEvent] = []
@@ -69,8 +77,7 @@ class Run:
         self.attempt = self._new_attempt()
 
     def take_effects(self) -> list[Effect]:
-        effects = self._effects.copy()
-        self._effects.clear()
+        effects, self._effects = self._effects, []
         return effects
 
     @property
@@ -80,8 +87,7 @@ class Run:
     def handle(self, event: Event, now: float, node: str = "") -> None:
         if self.result is not None or node in self._membership.gone:
             return
-        self._now = now
-        self.attempt.set_time(now)
+        self._now = self.attempt.now = now
         self._take(event, node)
         if now >= self._remind_at:
             self._remind_at = math.inf
@@ -102,17 +108,18 @@ class Run:
             case events.Tick():
                 pass
             case protocol.Signalled(number, again):
-                if number in WARNING_SIGNALS or not self._changes.takes_alone(node, number):
+                stops_one_host = self._hosts_may_leave and number not in WARNING_SIGNALS
+                if not (stops_one_host and self._changes.takes_alone(node, number)):
                     self._take_signal(number, again, self._membership.members[node].host)
             case protocol.Lost():
                 self._changes.lose(attempt, node, event, self._now)
             case events.Contact(reached):
                 self._changes.judge_contact(attempt, reached)
-            case events.Admitted(member, site):
+            case protocol.Admitted(member, site):
                 self._site = site
                 self._changes.admit(member)
                 part = self._membership.assignments(site)[member.token]
-                self._emit(events.Send(member.token, protocol.Wait(attempt.number, part)))
+                self._emit(events.Send(member.token, protocol.Wait(part)))
             case protocol.Loaded():
                 self._membership.note_loaded(node)
             case events.KillExpected() if self._expects_kill:
@@ -122,7 +129,7 @@ class Run:
                 termed_at = self._passed_at.get(signal.SIGTERM, self._now)
                 self._report_at = termed_at + max(after_s - _REPORT_BEFORE_KILL_S, after_s / 2)
                 self._remind_at = math.inf
-                if "time-limit" in self._limits.requeue_on:
+                if "time-limit" in self._recovery.requeue_on:
                     attempt.end_by(termed_at + max(after_s - _REQUEUE_BEFORE_KILL_S, 0))
             case events.OutOfTime():
                 self._emit(Say("the job's time is nearly over; stopping the ranks for a requeue"))
@@ -157,10 +164,10 @@ class Run:
 
     def _take_signal(self, number: int, again: bool, host: str) -> None:
         if again and number == signal.SIGINT:
-            self.attempt.force()
+            self.attempt.is_forced = True
         if self._now - self._passed_at.get(number, -math.inf) >= SAME_SIGNAL_S:
             if number == signal.SIGTERM and number not in self._passed_at:
-                self._remind_at = self._now + self._limits.shutdown_s
+                self._remind_at = self._now + self._recovery.shutdown_timeout
             self._passed_at[number] = self._now
             self.attempt.pass_signal(number, host)
 
@@ -168,7 +175,9 @@ class Run:
         """Say where the ranks are after TERM. We set no deadline, as the script may be saving."""
         if self.attempt.phase is Phase.RUNNING:
             places = "; ".join(self.attempt.describe(stacks)[:3])
-            self._emit(Say(f"still running {self._limits.shutdown_s:g} s after SIGTERM: {places}"))
+            self._emit(
+                Say(f"still running {self._recovery.shutdown_timeout:g} s after SIGTERM: {places}")
+            )
 
     def _report_before_kill(self, stacks: Mapping[int, RankStack]) -> None:
         if self.attempt.phase is not Phase.OVER and (failure := self.attempt.failure(stacks)):
@@ -184,9 +193,11 @@ class Run:
             if part.layout.ranks:
                 nodes[token] = Node(self._membership.members[token].host, part)
             else:
-                self._emit(events.Send(token, protocol.Wait(number, part)))
-        limits = self._limits._replace(max_restarts=self._limits.max_restarts - self._restarts)
-        return Attempt(number, nodes, limits, self._emit, self._now)
+                self._emit(events.Send(token, protocol.Wait(part)))
+        recovery = self._recovery._replace(
+            max_restarts=self._recovery.max_restarts - self._restarts
+        )
+        return Attempt(number, nodes, recovery, self._grace_s, self._emit, self._now)
 
     def _conclude_attempt(self) -> None:
         attempt, changes = self.attempt, self._changes
@@ -195,24 +206,20 @@ class Run:
         self._progressed |= attempt.progressed
         selection, helps = changes.propose(attempt, failure)
         facts = RequeueFacts(
-            requeue_on=self._limits.requeue_on,
+            requeue_on=self._recovery.requeue_on,
             failure=failure.kind if failure else None,
             asked=attempt.wants_requeue,
             signals=() if changes.leavers() else attempt.signal_numbers,
         )
-        situation = Situation(
-            facts=facts,
-            nodes_ready=bool(selection) and not attempt.busy,
-            restarts_left=self._limits.max_restarts - self._restarts,
-            other_nodes_help=helps,
-        )
-        step = next_step(situation)
+        nodes_ready = bool(selection) and not attempt.busy
+        restarts_left = self._recovery.max_restarts - self._restarts
+        step = next_step(facts, nodes_ready, restarts_left, other_nodes_help=helps)
         if selection and step in ("restart", "change nodes"):
             self._go_on(selection, is_restart=step == "restart")
             return
         if not selection and not facts.signals and failure and (why := changes.why_too_few()):
             self._emit(Say(f"the run cannot go on: {why}"))
-        elif next_step(situation._replace(nodes_ready=True, other_nodes_help=False)) == "restart":
+        elif next_step(facts, nodes_ready=True, restarts_left=restarts_left) == "restart":
             self._emit(Say("no restart: it needs every node, with the old ranks gone"))
         is_loss = failure and failure.kind == "lost node"
         self.result = self._result_of(self._attempts)._replace(
@@ -225,10 +232,10 @@ class Run:
         if is_restart:
             self._restarts += 1
         # Otherwise the node event's own line is enough.
-        is_fault = is_restart or self._changes.swaps
+        is_fault = is_restart or self._changes.swapped is not None
         self._emit(events.GoingOn(self._result_of(self._attempts), is_fault))
         if is_restart:
-            self._emit(Say(f"restart {self._restarts} of {self._limits.max_restarts}"))
+            self._emit(Say(f"restart {self._restarts} of {self._recovery.max_restarts}"))
         self._changes.adopt(selection)
         self._passed_at = {n: at for n, at in self._passed_at.items() if n in WARNING_SIGNALS}
         self._remind_at = math.inf
@@ -236,7 +243,7 @@ class Run:
 
     def _result_of(self, attempts: Sequence[AttemptResult]) -> RunResult:
         failure, whole_s = attempts[-1].failure, attempts[-1].ended_at - attempts[0].started_at
-        was_disturbed = self._events or (self._restarts and self._limits.fences)
+        was_disturbed = self._events or (self._restarts and self._recovery.outlives_nodes)
         share = sum(each.training_s for each in attempts) / max(whole_s, 1e-3)
         return RunResult(
             status=failure.status if failure else 0,
@@ -256,7 +263,7 @@ class Run:
             hosts=[attempt.hosts[rank] for rank in sorted(attempt.hosts)],
             failure=failure,
             cut_off=attempt.cut_off,
-            training_s=round(attempt.training_s, 3),
+            training_s=round(attempt.stalls.training_s, 3),
         )
 
     def _time_of_day(self, when: float) -> float:

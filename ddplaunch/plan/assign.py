@@ -66,20 +66,6 @@ class Assignment(NamedTuple):
     reports_lost_lead: bool = False  # true for the one member that reports in a shared log
     hosts: str = ""  # by node rank, as in gpu[08-09]; empty if they are the scheduler's own list
 
-    def summary(self, on_gpus: bool) -> str:
-        """Describe the ranks, nodes, backend and interface for the start-up line."""
-        layout = self.layout
-        ranks = counted(layout.world_size, "rank")
-        nodes = counted(layout.num_nodes, "node")
-        why = f" ({layout.no_nccl})" if layout.no_nccl and on_gpus else ""
-        failed = "".join(
-            f"; {each.interface} failed its test ({each.problem})"
-            for each in self.networks
-            if each.failed_test
-        )
-        network = f"backend {layout.backend}{why}, interface {self.interface}"
-        return f"{ranks} on {nodes}, {network}{failed}"
-
 
 def assign(
     members: Sequence[Member], site: Site, waiting: Sequence[Member] = (), renumbered: bool = False
@@ -209,11 +195,15 @@ def start_line(
     setup: Setup, assignment: Assignment, members: Sequence[Member], spares: Sequence[Member] = ()
 ) -> str:
     """Build the start-up line: what runs, where and since when. --dry-run gives the reasons."""
-    allocation, on_gpus = setup.launch.allocation, any(d.gpu_id for d in setup.local.devices)
+    layout, on_gpus = assignment.layout, any(device.gpu_id for device in setup.local.devices)
+    size = f"{counted(layout.world_size, 'rank')} on {counted(layout.num_nodes, 'node')}"
+    why = f" ({layout.no_nccl})" if layout.no_nccl and on_gpus else ""
+    network = f"backend {layout.backend}{why}, interface {assignment.interface}"
+    for each in assignment.networks:
+        if each.failed_test:
+            network += f"; {each.interface} failed its test ({each.problem})"
     where = f"on {compress_hosts(member.host for member in members)}"
     if spares:
         where += f", with {compress_hosts(spare.host for spare in spares)} to spare"
-    started = ", ".join(
-        [*allocation.job_words(), f"started {time.strftime('%Y-%m-%d %H:%M:%S')} {where}"]
-    )
-    return f"{assignment.summary(on_gpus)}; {started}"
+    started = f"started {time.strftime('%Y-%m-%d %H:%M:%S')} {where}"
+    return f"{size}, {network}; " + ", ".join([*setup.launch.allocation.job_words(), started])

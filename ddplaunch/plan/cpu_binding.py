@@ -2,18 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from ddplaunch.detect.topology import Cpu, Topology
 
 
-class Bindings(NamedTuple):
-    cpus: list[tuple[int, ...]]  # for each rank; none for one that stays unbound
-    warning: str | None
+def plan_bindings(
+    mode: str, topology: Topology, gpus: Sequence[Sequence[int]]
+) -> tuple[list[tuple[int, ...]], str | None]:
+    """Return each rank's CPUs (none if it stays unbound), and a warning if the choice is poor.
 
-
-def plan_bindings(mode: str, topology: Topology, gpus: Sequence[Sequence[int]]) -> Bindings:
-    """Choose each rank's CPUs. `gpus` lists the GPUs that each may get: none on the CPU."""
+    `gpus` lists the GPUs that each rank may get: none on the CPU.
+    """
     homes, problem = _numa_nodes(topology, gpus)
     chosen: list[tuple[int, ...]] = []
     for rank, home in enumerate(homes):
@@ -30,7 +29,7 @@ def plan_bindings(mode: str, topology: Topology, gpus: Sequence[Sequence[int]]) 
                 problem = f"{among} ranks share the job's {len(cpus)} CPUs on NUMA node {home}"
             cpus = _share(cpus, place, among)
         chosen.append(tuple(sorted(cpu.number for cpu in cpus)))
-    return Bindings(chosen, problem)
+    return chosen, problem
 
 
 def _numa_nodes(

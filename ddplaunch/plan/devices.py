@@ -118,36 +118,21 @@ def plan_devices(
             f"{launch.allocation.advice.more_cpus}."
         )
     threads = 1 if any(device.gpu is not None for device in devices) else max(1, cpus // on_node)
-    local = LocalRanks(devices, threads, count_reason, device_reason, warning)
-    if not placement.numa_binding:
-        return local
-    if not topology:
-        return local._replace(warning=warning or "--numa-binding has no effect off Linux.")
-    candidates = [[] if index is None else range(devices[0].pool) or [index] for index in indices]
-    if not launch.whole_node and machine.cpus < (machine.allocated_cpus or 0):
-        # The scheduler has given this task CPUs of its own, which it need not share.
-        candidates, local_ranks = [candidates[local_ranks[0]]], range(1)
-    return _with_cpus(
-        local, placement.numa_binding, topology, candidates, local_ranks, machine.host
-    )
-
-
-def _with_cpus(
-    local: LocalRanks,
-    mode: str,
-    topology: Topology,
-    gpus: Sequence[Sequence[int]],
-    ours: range,
-    host: str,
-) -> LocalRanks:
-    cpus, problem = plan_bindings(mode, topology, gpus)
-    shares = [len(cpus[rank]) // cpus.count(cpus[rank]) for rank in ours if cpus[rank]]
-    warning = problem and f"--numa-binding on {host}: {problem}."
-    return local._replace(
-        devices=tuple(d._replace(cpus=cpus[n]) for d, n in zip(local.devices, ours, strict=True)),
-        threads=max(1, min([local.threads, *shares])),
-        warning=" ".join(filter(None, (local.warning, warning))) or None,
-    )
+    if placement.numa_binding and not topology:
+        warning = warning or "--numa-binding has no effect off Linux."
+    elif placement.numa_binding and topology:
+        candidates = [[] if each is None else range(devices[0].pool) or [each] for each in indices]
+        if not launch.whole_node and machine.cpus < (machine.allocated_cpus or 0):
+            # The scheduler has given this task CPUs of its own, which it need not share.
+            candidates, local_ranks = [candidates[local_ranks[0]]], range(1)
+        chosen, problem = plan_bindings(placement.numa_binding, topology, candidates)
+        ours = [chosen[rank] for rank in local_ranks]
+        devices = tuple(d._replace(cpus=own) for d, own in zip(devices, ours, strict=True))
+        shares = [len(own) // chosen.count(own) for own in ours if own]
+        threads = max(1, min([threads, *shares]))
+        poor_choice = problem and f"--numa-binding on {machine.host}: {problem}."
+        warning = " ".join(filter(None, (warning, poor_choice))) or None
+    return LocalRanks(devices, threads, count_reason, device_reason, warning)
 
 
 def needs_gpus(backend: str) -> bool:

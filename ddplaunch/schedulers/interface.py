@@ -48,7 +48,6 @@ class Starter(NamedTuple):
     tasks_per_node: list[int]  # zeros where each node's GPUs decide
     gpus: int
     carries_output: bool  # whether the agents' output comes back through it
-    passes_signals: bool = False  # whether it passes signals on to every agent
 
 
 class RankPlace(NamedTuple):

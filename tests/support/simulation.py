@@ -11,10 +11,11 @@ import random
 import signal
 from collections import defaultdict
 
+from ddplaunch.base.options import Recovery
 from ddplaunch.comms import protocol
 from ddplaunch.comms.protocol import RankExit, RankStack
 from ddplaunch.lead import events
-from ddplaunch.lead.attempt_state import Limits, Phase
+from ddplaunch.lead.attempt_state import Phase
 from ddplaunch.lead.membership import Membership
 from ddplaunch.lead.run import Run
 from ddplaunch.plan.assign import Site
@@ -39,8 +40,12 @@ class Simulation:
             for number, node in enumerate(self.nodes)
         ]
         self.world = set(range(sum(len(member.gpus) for member in members)))
-        self.limits = Limits(dice.choice([1, 30]), dice.choice([30, 600]), dice.randint(0, 3))
-        self.limits = self.limits._replace(stall_s=dice.choice([None, None, 20]))
+        shutdown_s, grace_s = dice.choice([1, 30]), dice.choice([30, 600])
+        self.recovery = Recovery(
+            shutdown_timeout=shutdown_s,
+            max_restarts=dice.randint(0, 3),
+            stall_timeout=dice.choice([None, None, 20]),
+        )
         site = Site("run", "launch", "", 0, dict.fromkeys(self.nodes, InterfaceSettings("lo", {})))
         self.now, self.effects, self.stopped_by_signal = 0.0, [], False
         self.lost = set()
@@ -49,7 +54,7 @@ class Simulation:
         self.asked_requeue, self.started = set(), set()
         self._agenda, self._order, self._link_free_at = [], itertools.count(), defaultdict(float)
         self._attempt_on, self._alive, self._done = {}, {}, set()
-        self.run = Run(Membership(members, None), site, self.limits, self.now, 0)
+        self.run = Run(Membership(members, None), site, self.recovery, self.now, 0, grace_s)
         for _ in range(dice.choice([0, 0, 0, 1, 1, 3])):
             self._after(dice.uniform(0, 30), self._signal, dice.choice(self.nodes))
         for node in self.nodes[1:]:
@@ -113,7 +118,7 @@ class Simulation:
     def _carry_out(self):
         for effect in self.run.take_effects():
             self.effects.append((self.now, effect))
-            if self.limits.stall_s and self.now >= self.run.attempt.started_at + 200 - 1e-6:
+            if self.recovery.stall_timeout and self.now >= self.run.attempt.started_at + 200 - 1e-6:
                 self.troubled.add(self.run.attempt.number)  # these ranks never make progress
             if isinstance(effect, events.Send):
                 self._check(effect.order)

@@ -29,19 +29,19 @@ class Meeting(NamedTuple):
     gathered: Gathered | None  # in the lead alone
 
 
-async def attend(setup: Setup, me: Member, say: Callable[[str], None]) -> Meeting:
-    """Take part in the rendezvous. Return or raise within the join timeout."""
-    return await _Attendee(setup, me, say).attend()
+async def attend(
+    setup: Setup, me: Member, say: Callable[[str], None], may_lead: bool = True
+) -> Meeting:
+    """Take part in the rendezvous. Return or raise within the join timeout.
 
-
-async def rejoin(setup: Setup, me: Member, say: Callable[[str], None]) -> Meeting:
-    """Join again after losing the lead, without becoming a second lead."""
-    return await _Attendee(setup, me, say, may_lead=False).attend()
+    One that joins again after losing the lead may not lead, or there could be two leads.
+    """
+    return await _Attendee(setup, me, say, may_lead).attend()
 
 
 class _Attendee:
     def __init__(
-        self, setup: Setup, me: Member, say: Callable[[str], None], may_lead: bool = True
+        self, setup: Setup, me: Member, say: Callable[[str], None], may_lead: bool
     ) -> None:
         launch, env, self._may_lead = setup.launch, setup.env, may_lead
         self._setup, self._me, self._say = setup, me, say

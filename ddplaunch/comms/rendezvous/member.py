@@ -22,20 +22,17 @@ from ddplaunch.plan.prepare import SECRET_VARIABLE, Setup
 
 
 def describe_member(setup: Setup) -> Member:
-    launch, options, env = setup.launch, setup.options, setup.env
+    launch, env = setup.launch, setup.env
+    network, placement = setup.options.network, setup.options.placement
     interface = None
-    if options.network.interface:
-        interface = Setting(
-            options.network.sources["interface"], ",".join(options.network.interface)
-        )
-    elif options.network.local_addr:
-        address = next(
-            iter(interfaces.resolve(options.network.local_addr)), options.network.local_addr
-        )
-        interface = Setting(options.network.sources["local_addr"], address)
+    if network.interface:
+        interface = Setting(network.sources["interface"], ",".join(network.interface))
+    elif network.local_addr:
+        address = next(iter(interfaces.resolve(network.local_addr)), network.local_addr)
+        interface = Setting(network.sources["local_addr"], address)
     elif env.get("GLOO_SOCKET_IFNAME"):
         interface = Setting("GLOO_SOCKET_IFNAME", env["GLOO_SOCKET_IFNAME"])
-    master = options.network.master_addr
+    master = network.master_addr
     addressed = interfaces.read_interfaces()
     cards = [card for card in addressed if card.running]
     # Virtual machines restored from one snapshot differ in nothing but their addresses.
@@ -53,16 +50,16 @@ def describe_member(setup: Setup) -> Member:
         local_rank=launch.local_rank,
         world_size=launch.world_size,
         torch=torch_version(),
-        backend=options.placement.backend,
-        may_share_gpus=bool(options.placement.devices),
+        backend=placement.backend,
+        may_share_gpus=bool(placement.devices),
         problem=str(setup.problem) if setup.problem else None,
         gpu_pool=sum(device.pool for device in setup.local.devices),
-        node_rank_is_wish=launch.whole_node and options.network.rdzv_backend != "static",
+        node_rank_is_wish=launch.whole_node and network.rdzv_backend != "static",
         interfaces=cards,
         addressed=[card.name for card in addressed],
         interface_choice=interface,
         nccl_choice=interfaces.nccl_interface_setting(env),
-        address_choice=Setting(options.network.sources["master_addr"], master) if master else None,
+        address_choice=Setting(network.sources["master_addr"], master) if master else None,
     )
 
 

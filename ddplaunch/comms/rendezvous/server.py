@@ -15,19 +15,7 @@ from ddplaunch.base.errors import LaunchError
 from ddplaunch.base.ranges import compress_hosts
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import protocol
-from ddplaunch.comms.protocol import (
-    GiveUp,
-    Greeting,
-    Hello,
-    Joined,
-    KeepaliveOf,
-    Lost,
-    Met,
-    Probed,
-    ProbeFailure,
-    Refusal,
-    Welcome,
-)
+from ddplaunch.comms.protocol import Admitted, GiveUp, Hello, KeepaliveOf, Lost, Probed, Refusal
 from ddplaunch.comms.rendezvous import address_file, probe, sockets
 from ddplaunch.comms.rendezvous.latecomers import Latecomers
 from ddplaunch.comms.rendezvous.link import KeepaliveConnection, Link, LinkLost
@@ -79,19 +67,15 @@ class Server:
         self._keepalives: defaultdict[str, asyncio.Future[KeepaliveConnection]] = defaultdict(
             asyncio.Future
         )
-        count, options = setup.launch.node_count, setup.options
+        count, recovery = setup.launch.node_count, setup.options.recovery
         self._admits_late = setup.launch.admits_late
-        self._needed = (
-            count.least if count and options.placement.min_nodes and self._admits_late else 0
-        )
+        is_elastic = setup.options.placement.min_nodes and self._admits_late
+        self._needed = count.least if count and is_elastic else 0
         self._open_slots = setup.launch.size - 1  # Members beyond this count are admitted late.
         self._last_call: asyncio.TimerHandle | None = None
         self._latecomers: asyncio.Future[Latecomers] = asyncio.Future()
-        self._met = Met(
-            me.host,
-            options.recovery.node_timeout,
-            options.recovery.outlives_nodes,
-            self._admits_late,
+        self._met = protocol.Met(
+            me.host, recovery.node_timeout, recovery.outlives_nodes, self._admits_late
         )
 
     async def run(self, listener: socket.socket | None, own_link: Link) -> Gathered | None:
@@ -146,15 +130,15 @@ class Server:
 
     async def _admit(self, link: Link) -> None:
         nonce = os.urandom(16).hex()
-        link.send(Greeting(self._launch.identity, self._me.token, self._addresses, nonce))
+        link.send(protocol.Greeting(self._launch.identity, self._me.token, self._addresses, nonce))
         hello = await asyncio.wait_for(link.receive(), sockets.ANSWER_S)
         proof = hello.proof if isinstance(hello, Hello | KeepaliveOf) else None
         if not sockets.is_proved(proof, self._secret, nonce):
-            link.send(Welcome(proof=""))
+            link.send(protocol.Welcome(proof=""))
         elif isinstance(hello, KeepaliveOf) and not self._keepalives[hello.token].done():
             self._keepalives[hello.token].set_result(link.into_keepalive())
         elif isinstance(hello, Hello) and (member := self._read_member(hello)):
-            link.send(Welcome(sockets.proof(self._secret, hello.nonce)))
+            link.send(protocol.Welcome(sockets.proof(self._secret, hello.nonce)))
             if not self._launch.in_rank and not member.problem:
                 awaited = self._keepalives[member.token]
                 link.keepalive = await asyncio.wait_for(awaited, sockets.ANSWER_S)
@@ -173,7 +157,7 @@ class Server:
         else:
             self._links[member.token] = link
             link.send(self._met)
-            await self._listen(member, link, Joined(site))
+            await self._listen(member, link, Admitted(member, site))
 
     def _read_member(self, hello: Hello) -> Member | None:
         ours, theirs = __version__, hello.version
@@ -188,7 +172,7 @@ class Server:
                 return member
         return None
 
-    async def _listen(self, member: Member, link: Link, arrival: Joined | None = None) -> None:
+    async def _listen(self, member: Member, link: Link, arrival: Admitted | None = None) -> None:
         self._inbox.put_nowait((member, arrival or _Arrived(link)))
         try:
             while True:
@@ -306,7 +290,7 @@ class Server:
         for member, order in probe.plan_probes(self._arrivals.members, networks, patience_s):
             self._links[member.token].send(order)
             self._testing[member.token] = member.host
-        failures: list[ProbeFailure] = []
+        failures: list[protocol.ProbeFailure] = []
         while self._testing:
             if isinstance(message := await self._next(), Probed):
                 failures += message.failures
