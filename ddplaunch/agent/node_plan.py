@@ -14,8 +14,7 @@ from ddplaunch.base.threads import in_background
 from ddplaunch.comms.preloading import Order, Preloaded, PreloaderOrder
 from ddplaunch.detect.entry import Entry
 from ddplaunch.plan.assign import Assignment
-from ddplaunch.plan.environment import node_environment
-from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.prepare import Setup, node_environment
 from ddplaunch.plan.start import Preload, StartPlan
 
 

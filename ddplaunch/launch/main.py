@@ -24,8 +24,7 @@ from ddplaunch.comms.preloading import Order
 from ddplaunch.detect.entry import Entry, check_exists
 from ddplaunch.detect.script import scan
 from ddplaunch.launch.starters import plan_starter
-from ddplaunch.plan.environment import RUN_ID_VARIABLE, SECRET_VARIABLE
-from ddplaunch.plan.prepare import Setup, prepare
+from ddplaunch.plan.prepare import RUN_ID_VARIABLE, SECRET_VARIABLE, Setup, prepare
 from ddplaunch.plan.rank_config import given_run_id
 from ddplaunch.plan.shape import (
     Launch,
@@ -109,9 +108,9 @@ def _start_agents(
         start_new_session=True,
         preexec_fn=in_child,
     )
-    from ddplaunch.launch.outer_launcher import watch_starter  # It loads while the agents start.
+    from ddplaunch.launch.outer_launcher import OuterLauncher  # It loads while the agents start.
 
-    return watch_starter(process, mark, starter, plan, options, env, observer)
+    return OuterLauncher(process, mark, starter, plan, env).watch(options, observer)
 
 
 def _become_agent(setup: Setup, entry: Entry, observer: Observer) -> RunResult:

@@ -1,15 +1,17 @@
-"""Assign each member its ranks for one attempt, and decide the world's backend."""
+"""Assign each member its ranks for one attempt, decide the world's backend, and describe both."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ddplaunch.base.errors import LaunchError, UsageError
-from ddplaunch.base.ranges import compress_counts, counted, hosts_in_order
+from ddplaunch.base.ranges import compress_counts, compress_hosts, counted, hosts_in_order
 from ddplaunch.base.wire import record
 from ddplaunch.plan.devices import needs_gpus
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import InterfaceSettings
+from ddplaunch.plan.prepare import Setup
 
 
 @record
@@ -63,20 +65,6 @@ class Assignment(NamedTuple):
     lead_ranks: Sequence[int] = ()
     reports_lost_lead: bool = False  # true for the one member that reports in a shared log
     hosts: str = ""  # by node rank, as in gpu[08-09]; empty if they are the scheduler's own list
-
-    def summary(self, on_gpus: bool) -> str:
-        """Describe the ranks, nodes, backend and interface for the start-up line."""
-        layout = self.layout
-        ranks = counted(layout.world_size, "rank")
-        nodes = counted(layout.num_nodes, "node")
-        why = f" ({layout.no_nccl})" if layout.no_nccl and on_gpus else ""
-        failed = "".join(
-            f"; {each.interface} failed its test ({each.problem})"
-            for each in self.networks
-            if each.failed_test
-        )
-        network = f"backend {layout.backend}{why}, interface {self.interface}"
-        return f"{ranks} on {nodes}, {network}{failed}"
 
 
 def assign(
@@ -201,3 +189,21 @@ def _why_no_nccl(nodes: Sequence[Sequence[Member]]) -> str | None:
         elif sum(gpu.startswith("MIG-") for gpu in used) > 1:
             reasons.append(f"ranks use MIG instances on {host}")
     return reasons[0] if reasons else None
+
+
+def start_line(
+    setup: Setup, assignment: Assignment, members: Sequence[Member], spares: Sequence[Member] = ()
+) -> str:
+    """Build the start-up line: what runs, where and since when. --dry-run gives the reasons."""
+    layout, on_gpus = assignment.layout, any(device.gpu_id for device in setup.local.devices)
+    size = f"{counted(layout.world_size, 'rank')} on {counted(layout.num_nodes, 'node')}"
+    why = f" ({layout.no_nccl})" if layout.no_nccl and on_gpus else ""
+    network = f"backend {layout.backend}{why}, interface {assignment.interface}"
+    for each in assignment.networks:
+        if each.failed_test:
+            network += f"; {each.interface} failed its test ({each.problem})"
+    where = f"on {compress_hosts(member.host for member in members)}"
+    if spares:
+        where += f", with {compress_hosts(spare.host for spare in spares)} to spare"
+    started = f"started {time.strftime('%Y-%m-%d %H:%M:%S')} {where}"
+    return f"{size}, {network}; " + ", ".join([*setup.launch.allocation.job_words(), started])

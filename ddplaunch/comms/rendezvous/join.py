@@ -15,36 +15,33 @@ from ddplaunch.comms.rendezvous.find_lead import Search
 from ddplaunch.comms.rendezvous.link import Link
 from ddplaunch.comms.rendezvous.server import NOTICE_S, Gathered, Server
 from ddplaunch.detect.interfaces import resolve
-from ddplaunch.plan.environment import SECRET_VARIABLE
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_loopback
-from ddplaunch.plan.prepare import Setup
+from ddplaunch.plan.prepare import SECRET_VARIABLE, Setup
 
 _FINAL_ANSWER_S = 1  # for the lead to say who is missing
 _BRIEF_S = 8  # for a member that has nothing to wait for, and only brings or seeks an error
 
 
 class Meeting(NamedTuple):
-    """What a member holds after a successful rendezvous."""
-
     link: Link  # on which the lead's first order comes next
     met: Met
     gathered: Gathered | None  # in the lead alone
 
 
-async def attend(setup: Setup, me: Member, say: Callable[[str], None]) -> Meeting:
-    """Take part in the rendezvous. Return or raise within the join timeout."""
-    return await _Attendee(setup, me, say).attend()
+async def attend(
+    setup: Setup, me: Member, say: Callable[[str], None], may_lead: bool = True
+) -> Meeting:
+    """Take part in the rendezvous. Return or raise within the join timeout.
 
-
-async def rejoin(setup: Setup, me: Member, say: Callable[[str], None]) -> Meeting:
-    """Join again after losing the lead, without becoming a second lead."""
-    return await _Attendee(setup, me, say, may_lead=False).attend()
+    One that joins again after losing the lead may not lead, or there could be two leads.
+    """
+    return await _Attendee(setup, me, say, may_lead).attend()
 
 
 class _Attendee:
     def __init__(
-        self, setup: Setup, me: Member, say: Callable[[str], None], may_lead: bool = True
+        self, setup: Setup, me: Member, say: Callable[[str], None], may_lead: bool
     ) -> None:
         launch, env, self._may_lead = setup.launch, setup.env, may_lead
         self._setup, self._me, self._say = setup, me, say
