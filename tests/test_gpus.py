@@ -18,14 +18,14 @@ FOR_TORCHRUN = """
 
 
 def test_each_gpu_gets_a_rank_whose_device_is_set_before_nccl_starts():
-    result = succeeded(ddplaunch(write("t.py", ""), env=fake_gpus("GPU-aa,GPU-bb")))
+    result = succeeded(ddplaunch(write("t.py", "import torch"), env=fake_gpus("GPU-aa,GPU-bb")))
     assert "2 ranks on 1 node, backend nccl" in result.err
     for rank in (0, 1):
         assert cuda_calls(rank) == [f"set_device {rank} of GPU-aa,GPU-bb", "group nccl world"]
 
 
 def test_mig_instances_are_shown_one_to_each_rank_and_use_gloo():
-    succeeded(ddplaunch(write("t.py", ""), env=fake_gpus("MIG-aa,MIG-bb")))
+    succeeded(ddplaunch(write("t.py", "import torch"), env=fake_gpus("MIG-aa,MIG-bb")))
     assert cuda_calls(1) == ["set_device 0 of MIG-bb", "group gloo world"]
 
 
@@ -47,7 +47,9 @@ def test_script_that_hides_the_other_gpus_itself_gets_the_one_that_is_left():
 
 
 def test_gpu_that_is_listed_but_missing_is_not_replaced_by_a_neighbours():
-    result = ddplaunch(write("t.py", "print('ran')"), env={**fake_gpus("0,1"), "FAKE_CUDA_GPUS": 1})
+    result = ddplaunch(
+        write("t.py", "import torch; print('ran')"), env={**fake_gpus("0,1"), "FAKE_CUDA_GPUS": 1}
+    )
     assert (result.status, result.out) == (1, "")
     assert re.search(r"rank 1 on .* torch sees 1 GPUs", result.err.splitlines()[-1])
 
@@ -71,7 +73,9 @@ def test_rank_that_cannot_start_cuda_after_a_fork_starts_afresh():
     ],
 )
 def test_impossible_devices_are_refused_before_the_script_runs(flags, visible, message):
-    result = ddplaunch(*flags, write("t.py", "print('ran')"), env={"CUDA_VISIBLE_DEVICES": visible})
+    result = ddplaunch(
+        *flags, write("t.py", "import torch; print('ran')"), env={"CUDA_VISIBLE_DEVICES": visible}
+    )
     assert (result.status, result.out) == (1, "")
     assert re.search(message, result.err.splitlines()[-1])
     assert "Traceback" not in result.err

@@ -24,7 +24,7 @@ ALSO_NOT = {
     "agent": "rank",
     "lead": "rank",
 }
-RUN_IN_RANKS = ("rank", "doctor.checks", "doctor.traffic")
+RUN_IN_RANKS = ("rank", "doctor.checks")
 # Job files and their history are Slurm's by nature, as is the id that `ddplaunch stacks` takes.
 KNOW_SLURM = ("schedulers.slurm", "jobs", "cli.sbatch")
 
@@ -105,6 +105,5 @@ def test_slurm_is_reached_only_through_the_scheduler_interface():
         if not among(module, ["schedulers.slurm"]) and slurms.search(text)
     }
     assert found == {
-        ("ddplaunch.detect.script", "SLURM_PROCID"),  # sought in the user's script
         ("ddplaunch.jobs.history.start_warnings", "scontrol"),  # sought on PATH
     }

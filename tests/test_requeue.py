@@ -18,6 +18,7 @@ SAVES = """
     if os.environ.get("SLURM_RESTART_COUNT"):
         sys.exit(print("resumed"))
     if "early" in sys.argv:
+        ddplaunch.init(defer_term=True)
         print("ready", os.getpid())
         wait_for("go")
     ctx = ddplaunch.init()
@@ -57,7 +58,7 @@ def test_refused_requeue_under_bare_srun_fails_the_job(cluster):
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
-def test_term_before_the_first_should_stop_is_kept(start_method):
+def test_defer_term_keeps_a_term_for_the_first_should_stop(start_method):
     launch = Running(["ddplaunch", "--start", start_method, write("t.py", SAVES), "early"])
     launch.wait_for("ready ")
     agent = psutil.Process(launch.process.pid)

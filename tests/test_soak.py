@@ -36,7 +36,7 @@ ENDINGS = [
 
 def is_preloader(process):
     with contextlib.suppress(psutil.Error):
-        return "preload" in process.cmdline()
+        return "ddplaunch.rank.start" in process.cmdline()
 
 
 def find(victim, launch, is_lead, dice):

@@ -33,19 +33,23 @@ def options_of(*words, **env):
     return read_options(flags, env)
 
 
+def values_of(options):
+    return [part._replace(sources={}) for part in options[:-1]]
+
+
 @pytest.mark.parametrize("action", THEIRS, ids=lambda action: action.dest)
 def test_each_of_the_installed_torchruns_flags(action):
     value = (
         [] if action.nargs == 0 else [VALUES.get(action.dest, next(iter(action.choices or "1")))]
     )
     options = options_of(action.option_strings[-1], *value)
-    assert options.sources or options.idle or action.dest in NEEDLESS
+    assert options != Options() or action.dest in NEEDLESS
     for flag in action.option_strings:
         for start in (flag[:length] for length in range(min(3, len(flag)), len(flag) + 1)):
             if [each for each in ALL_FLAGS if each.startswith(start)] == [flag] or start == flag:
                 assert options_of(start, *value) == options, start
     variable = f"PET_{action.dest.upper()}"
-    assert options_of(**{variable: value[0] if value else "1"})[2:] == options[2:]
+    assert values_of(options_of(**{variable: value[0] if value else "1"})) == values_of(options)
     assert options_of(**{variable: ""}) == Options()
     if value:
         assert options_of(action.option_strings[-1], "") == Options()

@@ -70,7 +70,9 @@ def print_plan(
 def _start_rows(preload: Preload) -> Iterator[Row]:
     yield "start", "fork" if preload.imports else "spawn", preload.reason
     packages = (
-        each.module if each.early else each.module.split(".")[0] for each in preload.imports
+        each.module if each.early else each.module.split(".")[0]
+        for each in preload.imports
+        if not each.is_standard
     )
     yield "preload", list(dict.fromkeys(packages)), ""
     reasons = "\n".join(f"{module}: {why}" for module, why in preload.left.items())

@@ -39,6 +39,10 @@ class Import(NamedTuple):
     importer: str = "__main__"
     early: bool = False  # whether the script itself would reach it only after other work
 
+    @property
+    def is_standard(self) -> bool:
+        return self.module.partition(".")[0] in sys.stdlib_module_names
+
 
 class TopImports(NamedTuple):
     """The imports with which a script begins, and the reason why the list ends."""
@@ -80,6 +84,7 @@ class _File(NamedTuple):
 class _Walk:
     def __init__(self, search_path: list[str], named: Collection[str]) -> None:
         self.imports: list[Import] = []
+        self._standard: list[Import] = []  # These matter only if a preloaded import follows them.
         self._search_path = search_path
         self._named = tuple(f"{name}." for name in named)
         self._seen: set[str] = set()
@@ -118,7 +123,7 @@ class _Walk:
                 self._run(node.body if taken else node.orelse, file)
             elif not _has_no_effect(node, file):
                 if _calls_init(node, file):
-                    self.imports.append(Import("torch"))
+                    self._add(Import("torch"))
                 raise _Ended(f"{file.at(node)} may affect later imports")
 
     def _try(self, node: ast.Try, file: _File) -> None:
@@ -142,22 +147,29 @@ class _Walk:
         for each in wanted:
             root = each.module.partition(".")[0]
             if "ddplaunch.init" in names:
-                self.imports.append(Import("torch"))
+                self._add(Import("torch"))
             if root in ("ddplaunch", "__main__", *sys.builtin_module_names):
                 continue
             if not (root and (specs := find_module(root, self._search_path))):
                 return False
             each = each._replace(path=file.path, line=node.lineno, importer=file.name)
             if f"{each.module}.".startswith(self._named) or root == "torch":
-                self.imports.append(each)
+                self._add(each)
             elif not syntax.is_installed(specs[0]):
                 for name in [f"{each.module}.{member}" for member in each.members] or [each.module]:
                     self.follow(name)
-            elif root not in sys.stdlib_module_names:
-                if why := why_not_listed(root):
-                    raise _Ended(f"{root}, imported at {file.at(node)}, {why}")
-                self.imports.append(each)
+            elif each.is_standard:
+                self._standard.append(each)
+            elif why := why_not_listed(root):
+                raise _Ended(f"{root}, imported at {file.at(node)}, {why}")
+            else:
+                self._add(each)
         return True
+
+    def _add(self, wanted: Import) -> None:
+        # Python clears modules in the reverse of this order, and finalisers depend on that.
+        self.imports += [*self._standard, wanted]
+        self._standard.clear()
 
 
 def _has_no_effect(node: ast.AST, file: _File) -> bool:

@@ -49,16 +49,15 @@ def count_idle_starts(allocation: Allocation, recovery: Recovery, idle: bool) ->
 
 
 def _count(run_id: str, requeues: int, idle: bool) -> int:
-    """Keep the count in a file while it is above 0. Without one, --max-requeues is the bound."""
+    """Keep the count in a file while it may grow. Without one, --max-requeues is the bound."""
     path, count = Path(state_path("idle-requeues", run_id)), 1
     with ignoring(OSError, ValueError):
         last_requeues, in_a_row = map(int, path.read_text().split())
         if requeues - last_requeues in (0, 1):  # One start may be counted twice.
             count = in_a_row + requeues - last_requeues
         path.unlink()
-    if not idle:
-        return 0
-    with ignoring(OSError):
-        make_folder(str(path.parent))
-        write_file(str(path), f"{requeues} {count}\n")
-    return count
+    if idle and count < _IDLE_LIMIT:
+        with ignoring(OSError):
+            make_folder(str(path.parent))
+            write_file(str(path), f"{requeues} {count}\n")
+    return count if idle else 0

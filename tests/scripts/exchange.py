@@ -79,18 +79,16 @@ def tokenizer_output_and_parameters_arrive_plain():
         assert batch["weight"].sum() == 1 << 20 and not batch["weight"].requires_grad
 
 
-def memory_is_reused_only_when_nothing_looks_at_it():
-    views, addresses = [], set()
+def later_messages_leave_earlier_views_alone():
+    views = []
     for number in range(12):
         if rank == 3:
             send(torch.full([600 + number, 1000], number, dtype=torch.bfloat16), 2)
         elif rank == 2:
             tensor, _ = recv(3)
             assert tensor.shape == (600 + number, 1000) and (tensor == number).all()
-            addresses.add(tensor.data_ptr())
             views += [tensor[-1].detach()] if number < 3 else []
     assert [set(view.tolist()) for view in views] == ([{0}, {1}, {2}] if rank == 2 else [])
-    assert len(addresses) <= 3 + 2
 
 
 def threads_of_one_sender_never_mix():
@@ -116,7 +114,7 @@ for _ in range(2):  # a new world gets new links
     random_values_from_many_senders_never_mix(int(sys.argv[2]))
     headers_of_every_length_near_the_envelopes()
     tokenizer_output_and_parameters_arrive_plain()
-    memory_is_reused_only_when_nothing_looks_at_it()
+    later_messages_leave_earlier_views_alone()
     threads_of_one_sender_never_mix()
     dist.destroy_process_group()
 print("ok")

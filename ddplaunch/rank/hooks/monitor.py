@@ -82,8 +82,13 @@ class RankMonitor:
 
     def _look(self) -> None:
         self._note_handlers()
-        if self._check_at and time.monotonic() > self._check_at:
-            self._check_set_up(expects_group=True)
+        if self._check_at and time.monotonic() > self._check_at - _SETTLED_S / 2:
+            if any(
+                "importlib._bootstrap" in code.co_filename for code, _ in stacks.main_thread_steps()
+            ):
+                self._check_at = time.monotonic() + _SETTLED_S  # Imports can take minutes.
+            elif time.monotonic() > self._check_at:
+                self._check_set_up(expects_group=True)
         if self.sampler:
             frames = stacks.as_frames(stacks.main_thread_steps())
             if sample := self.sampler.sample(frames):

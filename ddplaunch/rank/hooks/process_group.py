@@ -1,5 +1,6 @@
 """Our wrappers around init_process_group and barrier."""
 
+import ctypes
 import functools
 import inspect
 import sys
@@ -31,6 +32,11 @@ def torch_init(arguments: dict[str, Any]) -> None:
     _torch_init(**arguments)
     if only_prints:
         excepthook.PRINTING_HOOKS.append(sys.excepthook)
+
+
+def never_destroy() -> None:
+    """Call this in a forked child, whose exit would wait for group threads that it lacks."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
 
 
 @functools.cache

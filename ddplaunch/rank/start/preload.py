@@ -61,7 +61,8 @@ def _without(preload: Preload, position: int, problem: str) -> Preload:
     module = preload.imports[position].module
     left = {module: f"importing {module} {problem}"}
     for later in preload.imports[position + 1 :]:
-        left.setdefault(later.module, f"it comes after {module}")
+        if not later.is_standard:
+            left.setdefault(later.module, f"it comes after {module}")
     kept = preload.imports[:position]
     if not any(each.module.partition(".")[0] == "torch" for each in kept):
         return preload._replace(imports=(), reason=left[module], left={})

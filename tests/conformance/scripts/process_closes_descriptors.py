@@ -4,7 +4,11 @@ import os
 import time
 
 import torch
+import torch.distributed as dist
 
+dist.init_process_group("gloo")
+dist.barrier()
+dist.destroy_process_group()
 os.closerange(3, 1024)
 files = [open(f"part-{os.environ['RANK']}-{index}.txt", "w") for index in range(24)]
 for step in range(10):
