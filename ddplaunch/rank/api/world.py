@@ -54,7 +54,7 @@ class World:
         self.before_leaving: list[Callable[[], None]] = []
         self.after_leaving: list[Callable[[], None]] = []
         self._pid, self._has_left = os.getpid(), False
-        os.register_at_fork(after_in_child=self._disown_group)
+        process_group.spare_in_forks(lambda: self.group_is_ours)
         process_group.wrap_init(self._init_for_script)
         own_rendezvous.install(
             own_rendezvous.Place(
@@ -111,10 +111,6 @@ class World:
         if self.has_group():
             dist.destroy_process_group()
         self.group_is_ours = False
-
-    def _disown_group(self) -> None:
-        if self.group_is_ours:
-            process_group.never_destroy()
 
     def _init_for_script(self, arguments: dict[str, Any]) -> None:
         """Serve the script's call of init_process_group, on our store if it is for all ranks."""

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -34,9 +35,14 @@ def torch_init(arguments: dict[str, Any]) -> None:
         excepthook.PRINTING_HOOKS.append(sys.excepthook)
 
 
-def never_destroy() -> None:
-    """Call this in a forked child, whose exit would wait for group threads that it lacks."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
+def spare_in_forks(is_ours: Callable[[], bool]) -> None:
+    """Never destroy our group in a forked child, whose exit would wait for threads it lacks."""
+
+    def keep() -> None:
+        if is_ours():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
+
+    os.register_at_fork(after_in_child=keep)
 
 
 @functools.cache
