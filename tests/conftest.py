@@ -110,7 +110,7 @@ def kind_of_site():
 
 
 @pytest.fixture(
-    params=[pytest.param(None, marks=pytest.mark.full), "trixie"], ids=["22.05", "24.11"]
+    params=[pytest.param(None, marks=pytest.mark.soak), "trixie"], ids=["22.05", "24.11"]
 )
 def site(request, kind_of_site, tmp_path, tmp_path_factory):
     """A cluster of the test's own, whose nodes it may crash."""

@@ -33,6 +33,7 @@ def test_node_that_was_idle_at_the_stop_keeps_its_next_ranks(hosts):
     ] * 2
 
 
+@pytest.mark.full
 def test_request_for_a_requeue_ends_with_its_attempt():
     script = """
         import time, ddplaunch
@@ -46,6 +47,7 @@ def test_request_for_a_requeue_ends_with_its_attempt():
     assert "not requeued" not in result.err
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("victim", ["preloader", "store"])
 def test_dead_helper_is_replaced_by_a_restart(victim):
     script = """
@@ -79,6 +81,7 @@ def test_debug_traces_the_leads_events():
         ] == [*("Start", "RankEnded", "Done")]
 
 
+@pytest.mark.full
 def test_run_keeps_its_id_and_its_record_through_restarts_and_requeues(cluster):
     script = f"""
         {SAY_ID}
@@ -123,6 +126,7 @@ def test_array_tasks_that_share_a_folder_each_keep_a_report(cluster):
     assert sorted(report["status"] for report in reports) == [0, 3]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "launcher",
     [

@@ -24,6 +24,7 @@ def two_ranks(body, *flags):
     return ddplaunch("--nproc-per-node=2", *flags, script(body))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("statement", "verdict"),
     [
@@ -52,6 +53,7 @@ VICTIMS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("victim", VICTIMS)
 def test_victim_is_not_blamed_however_it_ends(victim):
     result = two_ranks(f"if rank == 1: time.sleep(600)\n{VICTIMS[victim]}", "--timeout=4")
@@ -68,6 +70,7 @@ def test_victim_of_a_crash_is_not_blamed_for_its_exit():
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("library", ["PyDLL", "CDLL"])
 def test_taking_a_stack_does_not_end_the_call_that_it_shows(library):
     body = f"""

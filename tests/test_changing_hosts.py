@@ -100,6 +100,7 @@ def test_group_of_a_real_script_grows_from_one_machine_to_two(hosts):
     assert not re.search("Traceback|failed", lead.err + late.err)
 
 
+@pytest.mark.full
 def test_host_that_hangs_twice_is_swapped_out(hosts):
     script = """
         import sys

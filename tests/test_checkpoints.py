@@ -123,6 +123,7 @@ def test_full_disk_raises_on_every_rank_and_keeps_the_last_checkpoint():
     assert re.search(r"No space left on device.* \['checkpoint-00000001.pt'\] 10.0$", first)
 
 
+@pytest.mark.full
 def test_ranks_load_the_same_checkpoint_or_all_raise_and_sharded_state_is_refused():
     script = """
         import os, torch, torch.distributed as dist
@@ -177,6 +178,7 @@ def test_ranks_load_the_same_checkpoint_or_all_raise_and_sharded_state_is_refuse
     assert load_checkpoint("alone") == "alone"
 
 
+@pytest.mark.full
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="the example uses fully_shard")
 def test_sharded_example_saves_when_warned_and_resumes_as_if_never_stopped():
     def losses(result):

@@ -27,11 +27,13 @@ def assert_every_line_was_fed(result):
     assert all(len(text) == int(length) for text, _, length in fed)
 
 
+@pytest.mark.full
 def test_cpu_ranks_feed_one_rank():
     example = EXAMPLES / "cpu_feeds_gpu.py"
     assert_every_line_was_fed(ddplaunch("--devices=0,cpu,cpu", "--device=cpu", example))
 
 
+@pytest.mark.full
 def test_job_with_gpu_and_cpu_nodes_needs_no_flag(cluster):
     script = """
         import torch, ddplaunch
@@ -66,6 +68,7 @@ def on_two_hosts(hosts, first, second, example, numbered=False, env=None):
     }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("numbered", [False, True])
 @pytest.mark.parametrize("order", [("gpu08", "gpu09"), ("gpu09", "gpu08")])
 def test_scatter_between_hosts_with_decoy_interfaces(hosts, order, numbered):
@@ -75,6 +78,7 @@ def test_scatter_between_hosts_with_decoy_interfaces(hosts, order, numbered):
     assert re.fullmatch(r"rank 1 got \[20.0, 30.0\] over (eth0|ib0)\n", said[second])
 
 
+@pytest.mark.full
 def test_wrap_trains_on_two_hosts(hosts):
     said = on_two_hosts(hosts, "gpu08", "gpu09", EXAMPLES / "one_gpu_each.py")
     assert list(said.values()) == [
@@ -82,6 +86,7 @@ def test_wrap_trains_on_two_hosts(hosts):
     ]
 
 
+@pytest.mark.full
 def test_wrap_names_gpu_0_on_both_hosts(hosts):
     script = """
         import torch, ddplaunch
@@ -98,6 +103,7 @@ def test_wrap_names_gpu_0_on_both_hosts(hosts):
     assert cuda_calls(1) == ["set_device 0 of 0", "group nccl world", "barrier on [0]"]
 
 
+@pytest.mark.full
 def test_barrier_script_runs_unmodified_on_gpus_and_names_the_fix_without(cluster):
     body = shell("ddplaunch", SCRIPTS / "fixed_port_barrier.py")
     # Two jobs on one node, which the script's port would not allow.
@@ -112,12 +118,14 @@ def test_barrier_script_runs_unmodified_on_gpus_and_names_the_fix_without(cluste
     assert re.search(r"barrier\.py:9: the script asks for NCCL.*--gpus-per-node=2.*gloo", verdict)
 
 
+@pytest.mark.full
 def test_barrier_example(cluster):
     body = shell("ddplaunch", EXAMPLES / "barrier_one_node.py")
     result = succeeded(cluster.submit("--gpus-per-node=2", body, ".", ON_CPU).finish())
     assert result.out.count("passed the barrier; the sum is 4950") == 2
 
 
+@pytest.mark.full
 def test_each_master_gets_its_own_workers_answer():
     result = succeeded(run("python", EXAMPLES / "master_worker_pairs.py"))
     assert result.out.splitlines() == [

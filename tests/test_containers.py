@@ -37,6 +37,7 @@ def run_in(request, tmp_path, tmp_path_factory, monkeypatch):
     return shell(runtime, "--silent", "exec", "--userns", "--bind", binds, image)
 
 
+@pytest.mark.full
 def test_warning_signal_requeue_and_report_cross_the_container(cluster, run_in):
     script = """
         import os, shutil, sys, time, ddplaunch

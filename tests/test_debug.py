@@ -18,6 +18,7 @@ MISMATCH = """
 SENT = "rank 1 sends int64 of shape [1, 12] at t.py:4, but rank 0 expects"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("buffer", "expected"),
     [
@@ -107,6 +108,7 @@ def test_right_calls_pass_and_wrong_ones_raise_in_place_of_hanging():
     assert "Detected mismatch between collectives" in result.err
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("start", ["dist.init_process_group('gloo')", "ddplaunch.init()"])
 def test_ddp_trains(start):
     script = f"""

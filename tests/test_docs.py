@@ -50,6 +50,7 @@ def _as_in_a_checkout(_own_folder_and_processes):
     Path("examples").symlink_to(EXAMPLES)
 
 
+@pytest.mark.full
 @each_block("sh", lambda text: "scripts/test" not in text)
 def test_shell_block_runs(text):
     command = text.rpartition(".venv/bin/")[2]  # what comes before is the installation
@@ -57,6 +58,7 @@ def test_shell_block_runs(text):
     assert "sample:" in succeeded(run("sh", "-ec", command.replace("\n --", " --"))).out
 
 
+@pytest.mark.full
 @each_block(
     "bash", lambda text: re.search(r"\nexec ddplaunch .*examples/", text) and "--signal" not in text
 )
@@ -67,6 +69,7 @@ def test_job_file_runs(cluster, text):
     assert "ranks on 2 nodes" in succeeded(cluster.submit(options, body, ".", ON_CPU).finish()).out
 
 
+@pytest.mark.full
 @each_block("python")
 def test_python_block_runs(text):
     if "ddplaunch.spawn(" in text and not text.endswith("]\n"):

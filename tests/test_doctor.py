@@ -110,6 +110,7 @@ def test_slow_node_is_named_on_every_host(hosts):
         assert fatal(checked(result)) == [("slow link", ["gpu09"])]
 
 
+@pytest.mark.full
 def test_node_that_loses_large_packets_is_named(cluster):
     cluster.filter("gpu09", "iifname ib0 meta length > 1400 drop")
     report = in_job(cluster, "-N2 -w gpu08,gpu09", "ddplaunch doctor --timeout 2")
@@ -118,6 +119,7 @@ def test_node_that_loses_large_packets_is_named(cluster):
     assert "MTU" in report["problems"][-1]["fix"]
 
 
+@pytest.mark.full
 def test_firewall_that_admits_our_ports_but_not_gloos_is_named(hosts):
     ours = [f"tcp {end} 29400-29409 accept" for end in ("dport", "sport")]
     hosts.filter("gpu09", *ours, "meta l4proto tcp drop")
@@ -126,6 +128,7 @@ def test_firewall_that_admits_our_ports_but_not_gloos_is_named(hosts):
     assert fatal(report) == [("broken link", ["gpu09"])]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("body", "kind", "text"),
     [
@@ -145,6 +148,7 @@ def test_rank_with_a_faulty_all_reduce_is_named(body, kind, text):
     assert report["nodes"]
 
 
+@pytest.mark.full
 def test_node_without_the_working_directory_or_shared_memory(cluster, tmp_path):
     (tmp_path / "hidden/project").mkdir(parents=True)
     hide = f"mount -t tmpfs none {tmp_path}/hidden; mount -t tmpfs -o size=64m none /dev/shm; cd /"

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.local
 TWO = "--nproc-per-node=2"
 
 
+@pytest.mark.full
 def test_a_rank_observes_the_same_under_fork_spawn_and_torchrun():
     def observe(*launcher):
         limited = ["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh"]
@@ -70,6 +71,7 @@ def test_script_ends_as_under_python(start):
     assert texts == ["kept", "from a module", "finalised", "from C"]
 
 
+@pytest.mark.full
 def test_what_torch_holds_on_to_is_closed_and_native_libraries_run_their_destructors():
     write(
         "lib.c", '#include <stdio.h>\n__attribute__((destructor)) void end(void) { puts("end"); }'
@@ -129,6 +131,7 @@ def test_traceback_has_only_the_users_frames_and_exit_handlers_still_run():
     assert run("python", path).err in result.err
 
 
+@pytest.mark.full
 def test_function_gets_the_context_if_it_takes_one():
     script = """
         import torch.distributed as dist
@@ -163,6 +166,7 @@ def test_users_files_named_like_standard_modules_do_not_break_the_launcher():
     assert run("python", "-m", "ddplaunch", write("src/t.py", "print('ran')")).out == "ran\n"
 
 
+@pytest.mark.full
 def test_program_gets_the_variables_and_can_join_the_store():
     ranks_seen(ddplaunch(TWO, "--no-python", "sh", "-c", f'python "{WHERE}"; exit $?'))
 

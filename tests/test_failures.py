@@ -37,6 +37,7 @@ def on_two_nodes(cluster, *words, **env):
     return cluster.submit("-N2 --ntasks-per-node=2", shell("ddplaunch", *words), ".", env)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("fault", "status", "verdict", "shown"),
     [
@@ -184,6 +185,7 @@ def test_rank_that_leaves_before_the_group_starts_does_not_make_the_others_wait(
     assert verdict_of(result.err).startswith(f"rank 1 on {HOST} finished early")
 
 
+@pytest.mark.full
 def test_hang_names_the_straggler_even_in_c_code(cluster):
     result = on_two_nodes(cluster, "--timeout=8", FAULT, "stuck_in_c", 3).finish()
     host = place_of(result.out, 3)[1]
@@ -198,6 +200,7 @@ def test_hang_names_the_straggler_even_in_c_code(cluster):
     ) in report_of(result.out)
 
 
+@pytest.mark.full
 def test_stacks_shows_a_running_job_without_disturbing_it(cluster):
     script = """
         import os, time, torch.distributed as dist
@@ -219,6 +222,7 @@ def test_stacks_shows_a_running_job_without_disturbing_it(cluster):
     assert (ended.status, "is COMPLETED" in ended.err) == (1, True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("rank", "verdict"),
     [
@@ -235,6 +239,7 @@ def test_killed_agent(cluster, rank, verdict):
     assert (result.status, verdict_of(result.out)) == (1, verdict.format(host))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("lost", "rank"), [("gpu09", 1), ("gpu08", 0)])
 def test_node_that_drops_off_the_network_is_named(cluster, lost, rank):
     job = cluster.submit(
@@ -251,6 +256,7 @@ def test_node_that_drops_off_the_network_is_named(cluster, lost, rank):
     assert job.finish().status == 1
 
 
+@pytest.mark.full
 def test_node_that_is_only_frozen_is_not_taken_for_dead(cluster):
     script = """
         import os, time, torch.distributed as dist
@@ -290,12 +296,14 @@ def start_stubborn(*words):
     return launch
 
 
+@pytest.mark.full
 def test_rank_that_ignores_term_is_killed_with_its_daemons():
     result = start_stubborn("deaf", "fail").finish()
     assert "heard" in result.out
     assert verdict_of(result.err) == f"rank 1 on {HOST} raised AssertionError"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_signal_to_the_agent_leaves_no_process(number):
     launch = start_stubborn()
@@ -396,6 +404,7 @@ def test_restart_reuses_the_preloader_with_a_fresh_store(cluster):
     ]
 
 
+@pytest.mark.full
 def test_restarts_run_out():
     result = ddplaunch("--nproc-per-node=2", "--max-restarts=1", write("t.py", RESTARTED))
     assert (result.status, verdict_of(result.err)) == (
@@ -404,6 +413,7 @@ def test_restarts_run_out():
     )
 
 
+@pytest.mark.full
 def test_each_host_without_slurm_prints_the_report_and_exits_with_its_status(hosts):
     command = ["ddplaunch", "--nnodes=2", "--rdzv-endpoint=gpu08", FAULT, "exit_3", 1]
     for launch in [hosts.start(host, *command) for host in ("gpu08", "gpu09")]:
@@ -414,6 +424,7 @@ def test_each_host_without_slurm_prints_the_report_and_exits_with_its_status(hos
         )
 
 
+@pytest.mark.full
 def test_failure_under_users_own_srun_is_reported_once(cluster):
     result = cluster.submit("-N2 -n3", shell("srun", "ddplaunch", FAULT, "exit_3", 2), ".").finish()
     assert result.status == 3

@@ -72,6 +72,7 @@ def test_group_gets_nccl_when_each_member_has_a_gpu_of_its_own(places, labels, b
     assert [group.backend for group in plan_groups(requests)] == backends
 
 
+@pytest.mark.full
 def test_masters_share_a_gpu_and_each_pair_gets_nccl_and_wrong_lists_raise_everywhere():
     script = """
         import torch, torch.distributed as dist, ddplaunch

@@ -50,6 +50,7 @@ def from_git(tmp_path_factory):
     return install(f"git+{ROOT.as_uri()}", tmp_path_factory.mktemp("git"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("source", ["from_wheel", "from_git"])
 def test_installed_copy_runs_a_script_and_writes_a_job_file(source, request, tmp_path):
     programs = request.getfixturevalue(source)
@@ -74,6 +75,7 @@ def ranks_in(log):
     return sorted(re.findall(r"rank \d+ of \d+ on \w+", log))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("shape", "hosts"),
     [
@@ -123,6 +125,7 @@ packages = ["lab"]
 package-dir = """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("source", "package"), [("from_wheel", "library"), ("from_git", "src/lab")]
 )

@@ -53,6 +53,7 @@ def test_streams_keep_their_order_in_one_file():
     assert result.out.split() == ["out1", "err1", "out2", "err2", "out3", "err3"]
 
 
+@pytest.mark.full
 def test_a_gigabyte_of_output_does_not_grow_the_agent():
     half = "head -c 250000000"
     program = f"yes $(seq 30) | {half}; {half} /dev/zero; echo written >&2; {UNTIL_GO}"

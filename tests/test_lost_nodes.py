@@ -39,6 +39,7 @@ def finish(job):
     return log
 
 
+@pytest.mark.full
 def test_job_outlives_a_cut_and_a_lost_spare_at_once_and_their_going_down(site):
     job = submit(site, "-N4 --ntasks-per-node=2", "--spare-nodes=2")
     runs_on(job, 8, 8, 9, 9)
@@ -67,6 +68,7 @@ def test_job_outlives_a_cut_and_a_lost_spare_at_once_and_their_going_down(site):
     assert ([each["text"] for each in report()["events"]], report()["restarts"]) == (events, 0)
 
 
+@pytest.mark.full
 def test_loss_during_a_restart_and_then_two_at_once_leave_fewer_nodes(site):
     # With no accounting database, 22.05 shrinks a job only once.
     job = submit(site, "-N4 --no-kill", "--nnodes=1:4", "--max-restarts=1", "--shutdown-timeout=9")
@@ -86,6 +88,7 @@ def test_loss_during_a_restart_and_then_two_at_once_leave_fewer_nodes(site):
     assert (job.field("Restarts"), report()["restarts"]) == ("0", 0)
 
 
+@pytest.mark.full
 def test_job_is_requeued_without_the_lost_node_and_keeps_its_exclusions(site):
     job = submit(site, "-N2 --requeue -x gpu10", "--requeue-on=lost-node")
     runs_on(job, 8, 9)
@@ -99,6 +102,7 @@ def test_job_is_requeued_without_the_lost_node_and_keeps_its_exclusions(site):
     assert not list(Path().glob("slurm_job*"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "why"),
     [("-N4", "needs 4 nodes, and only 3 others"), ("-w gpu[08-09]", "asks for it by name")],
@@ -115,6 +119,7 @@ def test_node_that_the_job_cannot_do_without_is_not_excluded(cluster, options, w
     assert job.field("ExcNodeList") == "(null)"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("options", ["", "--no-kill"])
 def test_lost_lead_is_recorded_by_another_node_and_the_job_is_requeued(site, options):
     job = submit(site, f"-N3 --requeue {options}", "--spare-nodes=1")
@@ -128,6 +133,7 @@ def test_lost_lead_is_recorded_by_another_node_and_the_job_is_requeued(site, opt
     assert report()["earlier"][0]["status"] == 1
 
 
+@pytest.mark.full
 def test_lead_that_is_cut_off_does_not_go_on_alone(site):
     job = submit(site, "-N2 --requeue", "--nnodes=1:2")
     runs_on(job, 8, 9)
@@ -137,6 +143,7 @@ def test_lead_that_is_cut_off_does_not_go_on_alone(site):
     assert "of 1 on gpu08" not in finish(job)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind_of_site", [UnshrinkableCluster])
 def test_site_that_forbids_shrinking_is_named_and_its_requeue_takes_over(site):
     job = submit(site, "-N3 --requeue", "--spare-nodes=1")

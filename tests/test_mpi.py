@@ -46,12 +46,14 @@ def across(hosts, mpirun, *slots):
     return [*mpirun, *how, "-np", sum(slots)]
 
 
+@pytest.mark.full
 @each_way
 def test_processes_on_one_host_form_one_world(hosts, mpirun, runner):
     ranks = ranks_seen(hosts.run("gpu08", *mpirun, "-np", 2, runner, WHERE))
     assert column(ranks, "local_rank") == [0, 1]
 
 
+@pytest.mark.full
 @each_way
 def test_processes_on_two_hosts_form_one_world(hosts, mpirun, runner):
     ranks = ranks_seen(hosts.run("gpu08", *across(hosts, mpirun, 2, 1), runner, WHERE))
@@ -59,6 +61,7 @@ def test_processes_on_two_hosts_form_one_world(hosts, mpirun, runner):
     assert (column(ranks, "local_rank"), column(ranks, "node_rank")) == ([0, 1, 0], [0, 0, 1])
 
 
+@pytest.mark.full
 def test_one_process_on_each_host_runs_that_hosts_ranks_and_reports_once(hosts, mpirun):
     words = ["ddplaunch", "--nproc-per-node=2", SCRIPTS / "fault.py", "exit_3", 3]
     result = hosts.run("gpu08", *across(hosts, mpirun, 1, 1), *words)
@@ -66,6 +69,7 @@ def test_one_process_on_each_host_runs_that_hosts_ranks_and_reports_once(hosts, 
     assert result.err.count("ddplaunch: failed: rank 3 on gpu09 exited with status 3") == 1
 
 
+@pytest.mark.full
 @each_way
 @pytest.mark.parametrize("variable", ["PMI_SIZE=8", "OMPI_COMM_WORLD_SIZE=8", "PMIX_RANK=3"])
 def test_launcher_that_cannot_be_joined_is_refused(runner, variable):
@@ -80,6 +84,7 @@ def test_standalone_lets_each_process_run_alone():
     assert succeeded(run("env", "PMI_SIZE=8", *words)).out == "1\n"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mpirun", ["openmpi"], indirect=True)
 def test_preempted_job_that_ends_in_its_grace_time_is_requeued(cluster, mpirun):
     rank = '[ "$SLURM_RESTART_COUNT" ] && exec echo again; echo "up $PPID"; exec sleep 300'

@@ -52,6 +52,7 @@ def test_victims_of_the_watchdog_may_wait_at_any_line():
     assert "ranks 1-2 wait at t.py:6" in report_of(result.err)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "launcher", [["ddplaunch"], ["torchrun", "--standalone"]], ids=lambda words: words[0]
 )

@@ -52,6 +52,7 @@ def test_healthy_cluster_uses_infiniband_and_leaves_nccl_alone(cluster):
     assert "failed" not in result.out
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("command", "dead", "left", "nccl"),
     [
@@ -103,6 +104,7 @@ def test_master_addr_leads_the_way_where_nothing_else_does(cluster):
     assert told(run_job(cluster, TWO, body, MASTER_ADDR="10.78.0.2"))["host"] == ["gpu08", "gpu09"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("verdict", "seen", "unseen"),
     [("drop", "dropped", "refused"), ("reject with tcp reset", "refused", "dropped")],
@@ -147,6 +149,7 @@ def test_users_choice_wins(cluster, flags, env, gloo, nccl, address):
     assert [ranks[name] for name in names] == [[gloo] * 2, [nccl] * 2, [address] * 2]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
@@ -163,6 +166,7 @@ def test_choice_that_cannot_work_lists_what_would(cluster, env, expected):
     assert re.search(expected, error)
 
 
+@pytest.mark.full
 def test_nccl_conf_is_obeyed_and_checked(cluster):
     block(cluster, "iifname ib0 tcp flags syn / syn,ack reject with tcp reset")
     write(".nccl.conf", "NCCL_DEBUG=WARN\nNCCL_SOCKET_IFNAME=eth\n")
@@ -259,6 +263,7 @@ def test_blocked_endpoint_is_an_error_and_the_lead_lists_its_other_addresses(hos
     assert ranks["GLOO_SOCKET_IFNAME"] == ["ib0"] * 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("command", ["ddplaunch", "srun python"])
 def test_one_node_job_listens_on_loopback_only(cluster, tmp_path, command):
     script = write(

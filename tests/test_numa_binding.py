@@ -188,6 +188,7 @@ TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-n
 EXCLUSIVE = ["--nproc-per-node=2", "--numa-binding=exclusive"]
 
 
+@pytest.mark.full
 @pytest.mark.skipif(len(TWO_CPUS) < 2, reason="there is one CPU")
 @pytest.mark.parametrize(
     ("launch", "env"),

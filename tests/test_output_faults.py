@@ -65,6 +65,7 @@ def test_signal_ends_a_launch_whose_settings_file_hangs_on_reading():
         assert launch.finish().status == 143
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "launcher", ["ddplaunch", "srun sh -c 'exec \"$@\" >log 2>&1' - ddplaunch"]
 )

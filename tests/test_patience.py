@@ -29,6 +29,7 @@ CLEANS_UP = """
 VERDICT = f"rank 1 on {HOST} raised AssertionError"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("saver", ["exit-handler", "term-handler"])
 def test_handler_that_is_at_work_finishes_after_a_failure(saver):
     result = ddplaunch("--nproc-per-node=2", write("t.py", CLEANS_UP), saver, 5)
@@ -36,6 +37,7 @@ def test_handler_that_is_at_work_finishes_after_a_failure(saver):
     assert "was killed" not in result.err
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("saver", "rank"), [("exit-handler", 1), ("term-handler", 0)])
 def test_handler_that_outlasts_the_timeout_is_named(saver, rank):
     flags = ["--nproc-per-node=2", "--shutdown-timeout=4"]
@@ -69,6 +71,7 @@ def test_ranks_that_only_wait_do_not_get_that_time():
     assert f"ranks 0-1 on {HOST} were killed: waiting for other ranks" in result.err
 
 
+@pytest.mark.full
 def test_finaliser_has_no_deadline_and_a_failed_ranks_gets_its_time():
     script = """
         import sys, time, torch
@@ -93,6 +96,7 @@ HANDLERS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("handler", HANDLERS.values(), ids=HANDLERS)
 def test_rank_inside_its_own_handler_is_not_even_sent_term(handler):
     script = f"""
@@ -114,6 +118,7 @@ def test_rank_inside_its_own_handler_is_not_even_sent_term(handler):
     assert (result.status, result.out, "was killed" in result.err) == (255, "requeued\n", False)
 
 
+@pytest.mark.full
 def test_handler_that_requeues_the_job_itself_gets_its_time(cluster):
     script = """
         import os, signal, subprocess, sys, time, torch.distributed as dist
@@ -132,6 +137,7 @@ def test_handler_that_requeues_the_job_itself_gets_its_time(cluster):
     assert succeeded(job.finish()).out.count("start 1") == 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_what_python_joins_at_exit_has_no_deadline(start):
     script = """
@@ -167,6 +173,7 @@ def test_save_may_take_longer_than_a_collective():
     assert load_checkpoint("ck", weights_only=False) == {"state": 0}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("hook", ["", "sys.excepthook = print"])
 def test_save_after_the_scripts_own_group_has_ended_has_one_writer(cluster, hook):
     script = f"""

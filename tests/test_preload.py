@@ -69,6 +69,7 @@ OBSERVE = """
 """
 
 
+@pytest.mark.full
 def test_every_listed_package_is_preloaded_and_ranks_observe_the_same_as_if_spawned():
     main_only = "from lightning.pytorch.utilities import rank_zero_only as r\nIS_MAIN = r.rank == 0"
     install(main_only=main_only)
@@ -120,6 +121,7 @@ def test_named_package_prints_handles_signals_and_ends_in_each_rank():
     assert result.err.count("t.py:3: FutureWarning: old") == 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("source", "why"),
     [
@@ -205,6 +207,7 @@ def test_untested_release_of_a_listed_package_is_not_preloaded():
     }
 
 
+@pytest.mark.full
 def test_what_the_scan_cannot_see_gets_a_warning():
     install(prepares="os.environ['TORCHDYNAMO_DISABLE'] = '1'\nsys.path.insert(0, 'vendor')")
     write("vendor/sympy.py", "")
@@ -221,6 +224,7 @@ DRIVER = """
 """
 
 
+@pytest.mark.full
 @needs_cc
 def test_preloader_that_has_started_cuda_is_replaced_before_any_rank_is_forked():
     write("driver.c", DRIVER)
@@ -260,6 +264,7 @@ def test_native_destructors_of_a_preloaded_library_run_in_each_rank():
     assert sorted(result.out.split()) == ["True", "True", "end", "end"]
 
 
+@pytest.mark.full
 def test_ranks_are_spawned_if_torch_itself_starts_cuda_on_import():
     env = {**fake_gpus("0"), "FAKE_CUDA_STARTS_ON_IMPORT": 1, "FAKE_CUDA_RUINED": 1}
     script = "import torch\ntorch.cuda.set_device(0)\ntorch.distributed.init_process_group()"
@@ -267,6 +272,7 @@ def test_ranks_are_spawned_if_torch_itself_starts_cuda_on_import():
     assert "ranks are spawned, so nothing is preloaded: importing torch starts CUDA" in result.err
 
 
+@pytest.mark.full
 def test_broken_package_fails_in_its_rank():
     install(broken="raise ValueError('no good')")
     result = ddplaunch("--preload=broken", write("t.py", "import torch, broken"), env=SITE)

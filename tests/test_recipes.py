@@ -102,6 +102,7 @@ def hydra_logs():
     }
 
 
+@pytest.mark.full
 def test_hydra_takes_overrides_and_gives_all_ranks_one_folder():
     write_hydra_project()
     succeeded(run("bash", "-ec", HYDRA, env={"DDPLAUNCH_LOG_DIR": "logs"}))
@@ -192,6 +193,7 @@ def test_ranks_run_in_the_conda_environment(cluster, tool, recipe, code):
     assert what_ranks_see(cluster, recipe, **env) == [f"2 {lab} {code} lab"] * 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("recipe", "code"),
     [pytest.param(UV_JOB_FILE, "edited", marks=pytest.mark.full), (UV_SBATCH, "submitted")],
@@ -223,6 +225,7 @@ MISHAPS = """
 """
 
 
+@pytest.mark.full
 def test_tracker_has_one_run_with_each_step_once_after_a_restart_and_a_requeue(cluster):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     script = TRACKED_SCRIPT.replace("  # your training step\n", MISHAPS)

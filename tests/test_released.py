@@ -44,6 +44,7 @@ def test_yaml_gives_the_same_job_file():
     assert lines(printed) == lines(Path("job.sbatch").read_text())
 
 
+@pytest.mark.full
 def test_job_file_runs(cluster):
     job_id = cluster.slurm("sbatch", "--parsable", "--wait", "job.sbatch").strip()
     assert WORKS in Path(f"released-{job_id}.out").read_text()

@@ -79,6 +79,7 @@ def test_twenty_steps_at_once_form_twenty_groups_within_a_port_range(cluster, no
     assert set(twenty_groups()) <= set(range(20000, 20064))
 
 
+@pytest.mark.full
 def test_twenty_jobs_at_once_form_twenty_groups(cluster, no_store):
     partition = "PartitionName=crowd"
     cluster.slurm("scontrol", "create", partition, "Nodes=ALL", "OverSubscribe=FORCE:20")
@@ -125,6 +126,7 @@ def test_strangers_servers_on_the_leads_ports_are_passed_over_and_sent_nothing(c
         assert set(heard) == {b""}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("line", [launch_line(), f"srun python {WHERE}"], ids=["agents", "init"])
 def test_nodes_meet_on_another_port_if_master_port_is_taken(cluster, line):
     with occupy(cluster, "gpu08", 29500):
@@ -202,6 +204,7 @@ def test_step_that_we_start_has_a_secret(cluster):
     assert "the lead and gpu09 have different secrets" in errors(result)[0]
 
 
+@pytest.mark.full
 def test_lead_names_the_hosts_that_it_waits_for_and_takes_them_when_they_come(cluster, tmp_path):
     late = wrapper("until [ $SLURM_PROCID -lt 2 -o -e come ]; do sleep 0.5; done")
     job = cluster.submit("-N4", launch_line(f"--srun-args={late}"), ".")
@@ -210,6 +213,7 @@ def test_lead_names_the_hosts_that_it_waits_for_and_takes_them_when_they_come(cl
     assert told(job.finish())["host"] == cluster.nodes
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("line", [launch_line(), f"python {WHERE}"], ids=["agents", "init"])
 def test_at_the_join_timeout_every_node_exits_with_the_list(cluster, tmp_path, line):
     absent = wrapper("[ $SLURM_PROCID -lt 2 ] || exit 0")
@@ -298,6 +302,7 @@ def test_death_during_the_rendezvous_ends_it(hosts, victim, expected):
     assert expected in errors(pair[1 - victim].finish())[0]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("flags", "files", "expected"),
     [
@@ -373,5 +378,6 @@ def test_ranks_get_the_original_limit_on_open_files(hosts):
     assert [succeeded(each.finish()).out for each in started] == ["1024\n"] * 2
 
 
+@pytest.mark.full
 def test_more_nodes_meet_than_the_usual_limit_on_open_files_allows(hosts):
     simulated_meeting_s(hosts, 1024)  # which checks each node's ranks and interface

@@ -51,6 +51,7 @@ def test_refused_requeue_with_no_agent_is_no_success():
     assert (result.status, result.out, "not requeued" in result.err) == (1, "bye\n", True)
 
 
+@pytest.mark.full
 def test_refused_requeue_under_bare_srun_fails_the_job(cluster):
     script = write("t.py", "import ddplaunch; ddplaunch.init().requeue()")
     result = cluster.submit("-N1 -n2 --no-requeue", f"srun python {script}", ".").finish()
@@ -69,6 +70,7 @@ def test_defer_term_keeps_a_term_for_the_first_should_stop(start_method):
     assert (result.status, "saving" in result.out, "not requeued" in result.err) == (1, True, True)
 
 
+@pytest.mark.full
 def test_requeue_from_below_a_program_is_reported_as_one(cluster):
     job = start(cluster, before=["--no-python", "sh", "-c", 'python -u "$0"; exit $?'])
     write("go", "")
@@ -81,6 +83,7 @@ def test_requeue_from_below_a_program_is_reported_as_one(cluster):
     )
 
 
+@pytest.mark.full
 def test_warning_and_requeue_outlast_a_controller_that_is_away(cluster):
     job = start(cluster, options="-N2")
     job.wait_for("ready ", 2)
@@ -107,6 +110,7 @@ def preempt(cluster, job):
     job.wait_for("saving")
 
 
+@pytest.mark.full
 def test_preempted_job_saves_and_runs_again(cluster):
     job = start(cluster, options="-N1 -p low")
     write("go", "")

@@ -48,12 +48,14 @@ def two_nodes(backend, fault, *flags):
     return first
 
 
+@pytest.mark.full
 @ON_BOTH
 def test_training_and_a_restart(backend):
     result = two_nodes(backend, "raise", "--max-restarts=1")
     assert (result.status, result.out) == (0, f"{backend} 1 True\n"), result.err
 
 
+@pytest.mark.full
 @ON_BOTH
 @pytest.mark.parametrize(("fault", "words"), [("raise", "raised ValueError"), ("hang", "held up")])
 def test_fault_is_blamed_on_its_rank(backend, fault, words):

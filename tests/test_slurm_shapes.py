@@ -16,7 +16,7 @@ PYTHON = shell("python", WHERE)
 ON_CPU = {"DDPLAUNCH_DEVICE": "cpu"}  # the GPUs are placeholders
 
 
-@pytest.fixture(params=["cluster", "newer_cluster"])
+@pytest.fixture(params=["cluster", pytest.param("newer_cluster", marks=pytest.mark.soak)])
 def slurm(request):
     return request.getfixturevalue(request.param)
 
@@ -78,6 +78,7 @@ def test_ranks_land_where_slurm_put_them(slurm, options, body, nodes):
     assert_variables_agree(ranks)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "gpus"),
     [
@@ -104,6 +105,7 @@ def test_one_rank_for_every_allocated_gpu(slurm, options, gpus):
     assert "backend nccl" in result.out
 
 
+@pytest.mark.full
 def test_salloc_shell_starts_the_step_from_the_login_node(slurm):
     result = slurm.run("head", "salloc", "-N2", "--gres=gpu:2", "ddplaunch", WHERE, env=ON_CPU)
     assert nodes_of(ranks_seen(result)) == "AABB"
@@ -113,6 +115,7 @@ def test_salloc_shell_starts_the_step_from_the_login_node(slurm):
     )
 
 
+@pytest.mark.full
 def test_pty_shell_runs_one_node_in_place_and_refuses_several(slurm):
     def in_terminal(options):
         command = f"srun {options} --pty {LAUNCH}"
@@ -124,6 +127,7 @@ def test_pty_shell_runs_one_node_in_place_and_refuses_several(slurm):
     assert "salloc" in refused.out
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("inner", [LAUNCH, f"srun -n2 {LAUNCH}"], ids=["shell", "srun"])
 def test_job_submitted_from_a_pty_shell_is_not_taken_for_that_shell(slurm, inner):
     write(
@@ -136,6 +140,7 @@ def test_job_submitted_from_a_pty_shell_is_not_taken_for_that_shell(slurm, inner
     assert nodes_of(ranks_seen(slurm.run("head", "script", "-qec", command, "/dev/null"))) == "AB"
 
 
+@pytest.mark.full
 def test_job_submitted_by_a_rank_is_not_taken_for_that_rank(cluster):
     write("job.sh", f"#!/bin/sh\n{LAUNCH}")
     submit = shlex.quote("[ $RANK = 1 ] || sbatch -N2 --wait job.sh")
@@ -145,6 +150,7 @@ def test_job_submitted_by_a_rank_is_not_taken_for_that_rank(cluster):
     )
 
 
+@pytest.mark.full
 def test_two_steps_at_once_form_two_groups(slurm):
     steps = [f"WHERE_NAME={name} srun -N2 -n2 --exact {LAUNCH} &" for name in "ab"]
     result = run_job(slurm, "-N2 --ntasks-per-node=2", "\n".join([*steps, "wait"]))
@@ -167,6 +173,7 @@ def test_two_launches_from_one_step_need_their_own_ids(cluster):
     assert apart.finish().status == 0
 
 
+@pytest.mark.full
 def test_container_without_slurms_commands(cluster):
     hidden = f'env PATH="$(dirname "$(command -v ddplaunch)")" {LAUNCH}'
     assert nodes_of(ranks_seen(run_job(cluster, "-N2 --gres=gpu:1", f"srun {hidden}"))) == "AB"
@@ -176,12 +183,14 @@ def test_container_without_slurms_commands(cluster):
     assert "Put srun outside the container" in refused.out
 
 
+@pytest.mark.full
 def test_srun_without_scontrol_still_gets_every_gpu(cluster):
     body = 'mkdir bin; ln -s "$(command -v srun)" "$(command -v ddplaunch)" bin; PATH=$PWD/bin '
     result = run_job(cluster, "-N2 --ntasks-per-node=2 --gpus-per-task=1", body + LAUNCH)
     assert column(ranks_seen(result), "CUDA_VISIBLE_DEVICES") == ["0,1"] * 4
 
 
+@pytest.mark.full
 def test_job_in_arbitrary_order_keeps_its_task_counts(cluster, tmp_path):
     (tmp_path / "hosts").write_text("gpu09\ngpu08\ngpu08\n")
     job = cluster.submit("-m arbitrary -n3", LAUNCH, ".", {"SLURM_HOSTFILE": tmp_path / "hosts"})
@@ -228,13 +237,16 @@ def test_dry_run_in_a_batch_shell_shows_the_srun_line(cluster):
     )
 
 
-def test_example_trains_on_two_nodes_as_one_process_does(cluster):
+def test_example_trains_on_two_nodes_with_forked_ranks_as_one_process_does(cluster):
     def losses(result):
         assert result.status == 0, result.out + result.err
         return [float(loss) for loss in re.findall(r"loss (\S+)", result.out)]
 
     train = [EXAMPLES / "train.py", "--steps", "30"]
-    result = run_job(cluster, "-N2 --ntasks-per-node=2", shell("ddplaunch", *train))
+    body = f"{shell('ddplaunch', '--dry-run', *train)}\n{shell('ddplaunch', *train)}"
+    result = run_job(cluster, "-N2 --ntasks-per-node=2", body)
+    assert re.search(r"(?m)^start +fork", result.out)
+    assert "spawned" not in result.out + result.err
     assert len(set(re.findall(r"rank \d of 4 on (gpu\d+)", result.out))) == 2
     assert losses(result)[-1] < 0.7 * losses(result)[0]
     alone = ddplaunch(*train, env={"OMP_NUM_THREADS": 1})

@@ -97,6 +97,7 @@ def test_bad_calls_start_no_rank(arguments, options, message):
         spawn(*arguments, **options)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_function_written_for_mp_spawn_runs_on_its_devices_with_no_main_guard(start):
     script = """

@@ -71,6 +71,7 @@ def test_stuck_rank_of_a_subgroup_is_named():
     assert verdict_of(stalled(body, 4).err) == HELD_UP.format(3)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("ranks", "who"), [(1, "rank 0"), (2, "ranks 0-1")])
 def test_all_are_stuck(ranks, who):
     result = stalled("time.sleep(600)", ranks)
@@ -78,6 +79,7 @@ def test_all_are_stuck(ranks, who):
     assert "t.py:3" in report_of(result.err)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_stuck_loader_workers_own_stack_is_shown(method):
     text = f"""
@@ -122,6 +124,7 @@ def test_stuck_rank_is_named_although_sends_have_made_the_counts_differ():
     assert verdict_of(stalled(body, 3).err) == HELD_UP.format(0)
 
 
+@pytest.mark.full
 def test_watch_off_leaves_nothing_of_ours_running_in_a_rank():
     text = """
         import faulthandler, os, torch
@@ -177,6 +180,7 @@ def test_restart_acts_on_a_stall():
     assert "restart 1 of 1" in succeeded(stalled(body, 2, "--max-restarts=1")).err
 
 
+@pytest.mark.full
 def test_start_up_steps_and_a_save_that_writes_are_no_stall():
     text = """
         import time, torch, torch.distributed as dist
@@ -219,6 +223,7 @@ def test_stacks_tells_ranks_apart_by_library_frames_without_slurm(hosts):
     assert "no run of yours" in hosts.run("gpu09", "ddplaunch", "stacks").err
 
 
+@pytest.mark.full
 def test_slow_rank_is_named_once_and_the_job_goes_on():
     launch = Running(["ddplaunch", "--nproc-per-node=3", SCRIPTS / "steady_training.py", "slow"])
     launch.wait_for("steadily slower")

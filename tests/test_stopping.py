@@ -59,6 +59,7 @@ def start_job(cluster, *words, options="-N2", launcher="exec ddplaunch", ranks=2
     return job
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
 def test_signal_to_one_rank_stops_all_on_the_same_call(number):
     launch = Running(["ddplaunch", "--nproc-per-node=4", write("t.py", LOOP)])
@@ -67,6 +68,7 @@ def test_signal_to_one_rank_stops_all_on_the_same_call(number):
     assert_stopped_together(succeeded(launch.finish()).out, 4)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "scancel",
     [["-s", "USR1"], ["-b", "-s", "USR1"], ["-s", "TERM"], ["-b", "-s", "TERM"]],
@@ -117,6 +119,7 @@ def test_scripts_own_term_handler_has_slurms_grace_time_after_a_peer_has_died(cl
     assert "saved" in job.finish().out
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("launcher", ["exec srun ddplaunch", "exec srun python"])
 def test_only_the_warned_array_task_is_requeued(cluster, launcher):
     body = f"[ $SLURM_ARRAY_TASK_ID = 1 ] || exec echo sibling\n{launcher}"
@@ -136,6 +139,7 @@ def test_cancelled_job_saves_but_is_not_requeued(cluster):
     assert (job.field("JobState"), job.field("Restarts")) == ("CANCELLED", "0")
 
 
+@pytest.mark.full
 def test_job_that_slurm_has_requeued_is_not_requeued_again(cluster):
     job = start_job(cluster, "requeue")
     cluster.slurm("scontrol", "requeue", job.id)
@@ -152,6 +156,7 @@ def test_job_that_reaches_its_time_limit_is_requeued(cluster):
     assert "DUE TO TIME LIMIT" in job.log
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "flag", "message"),
     [
@@ -166,6 +171,7 @@ def test_requeue_that_cannot_happen_fails_the_job_with_the_fix(cluster, options,
     assert result.out.endswith(f"{message}\n")
 
 
+@pytest.mark.full
 def test_example_resumes_after_a_requeue_with_the_same_weights_to_the_bit(cluster):
     train = [EXAMPLES / "train.py", "--steps=120", "--batch=6", "--checkpoints"]
     job = cluster.submit(

@@ -27,8 +27,11 @@ def finished(log):
     return re.findall(r"finished at step (\d+): (.*)", log)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("recipe", "prefix"), [(0, ""), (0, "srun "), (1, "")], ids=["lightning", "srun", "trainer"]
+    ("recipe", "prefix"),
+    [(0, ""), pytest.param(0, "srun ", marks=pytest.mark.soak), (1, "")],
+    ids=["lightning", "srun", "trainer"],
 )
 def test_recipe_ends_with_the_weights_of_an_uninterrupted_run(cluster, recipe, prefix):
     Path("examples").symlink_to(EXAMPLES)
@@ -72,6 +75,7 @@ TRL = """
 """
 
 
+@pytest.mark.full
 def test_preempted_trl_trainer_saves_and_is_requeued(cluster):
     body = shell("exec", "ddplaunch", "--requeue-on=time-limit", write("t.py", TRL))
     job = cluster.submit("-N1 -p low", body, ".", {"HF_HUB_OFFLINE": 1, "HF_HOME": Path.cwd()})
@@ -83,6 +87,7 @@ def test_preempted_trl_trainer_saves_and_is_requeued(cluster):
     assert Path(f"output/checkpoint-{step}/optimizer.pt").exists()
 
 
+@pytest.mark.full
 def test_lightning_is_left_alone_if_its_requeue_is_turned_off(cluster):
     script = (
         (EXAMPLES / "lightning_resumes.py")
@@ -101,6 +106,7 @@ def test_lightning_is_left_alone_if_its_requeue_is_turned_off(cluster):
     assert (len(finished(log)), "requeueing" in log) == (1, False)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("flag", ["", "--requeue-on=time-limit"])
 def test_term_in_the_middle_of_a_lightning_step_is_no_success(cluster, flag):
     terms = "        self.global_step == 5 and os.kill(os.getpid(), 15)\n        time.sleep("
@@ -148,6 +154,7 @@ def test_any_script_runs_until_just_before_the_limit(cluster):
     assert (log.count("resumed"), "DUE TO TIME LIMIT" in log, "failed" in log) == (2, False, False)
 
 
+@pytest.mark.full
 def test_script_that_ignores_term_at_the_limit_is_requeued_before_slurms_kill(cluster):
     job = start_any(cluster, "--requeue-on=time-limit", trap="trap '' TERM; ")
     shorten(cluster, job, 2)
@@ -168,6 +175,7 @@ def test_warning_that_nothing_handles_gets_one_line(cluster):
     assert "lose all work since its last checkpoint. Use --requeue-on time-limit." in job.log
 
 
+@pytest.mark.full
 def test_three_requeues_with_no_progress_end_the_job(cluster):
     write(
         "job.yaml", "requeue_on: [time-limit, hang]\nstall_timeout: 0.1\nlaunch: {no_python: true}"

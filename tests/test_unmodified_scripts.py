@@ -20,6 +20,7 @@ SHOW_GROUP = """
 """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("flags", "guard"), [([], "if not dist.is_initialized():"), (["--init=always"], "if True:")]
 )
@@ -118,6 +119,7 @@ SPAWNS = """
 """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("how", [("fork", "group"), ("spawn", "rpc")], ids="-".join)
 def test_script_that_spawns_its_own_ranks_is_told_flags_that_work(how):
     refused = ddplaunch(TWO, write("t.py", SPAWNS), *how)
@@ -126,6 +128,7 @@ def test_script_that_spawns_its_own_ranks_is_told_flags_that_work(how):
     assert succeeded(ddplaunch(*flags, "t.py", *how)).out.count("worker") == 2
 
 
+@pytest.mark.full
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has FSDP on GPUs only")
 def test_fsdp_with_a_device_mesh():
     script = """
@@ -139,6 +142,7 @@ def test_fsdp_with_a_device_mesh():
     assert succeeded(ddplaunch(TWO, write("t.py", script))).out == "(3, 4) 24.0\n" * 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["test_script", "test_ops", "test_sync"])
 def test_accelerates_own_scripts_pass_on_two_nodes(cluster, name):
     body = shell("ddplaunch", "-m", f"accelerate.test_utils.scripts.{name}")
@@ -177,6 +181,7 @@ def test_lightning_trains_on_two_nodes(cluster):
     assert len({line[4] for line in lines}) == 1
 
 
+@pytest.mark.full
 def test_under_torchrun_we_take_the_ranks_and_the_store_that_are_given():
     ranks = ranks_seen(run(*TORCHRUN, WHERE))
     assert column(ranks, "local_rank") == [0, 1]

@@ -111,6 +111,7 @@ def test_array_written_by_hand_is_shown_read_and_resubmitted(history, launch):
     assert "[0]" not in again.out
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("header", ["", "#SBATCH --out=%x-%j.log"])
 def test_resubmission_warns_that_typed_options_are_lost_and_its_own_log_is_found(history, header):
     text = f"{header}\nexec ddplaunch --no-python printenv SLURM_JOB_NAME"
@@ -132,6 +133,7 @@ def test_resubmission_warns_that_typed_options_are_lost_and_its_own_log_is_found
     assert history.out("logs", job).endswith("\ntyped\n")
 
 
+@pytest.mark.full
 def test_running_task_is_followed_alone_across_a_requeue_and_its_restarts_are_counted(history):
     shell = f"""
         echo "start ${{SLURM_RESTART_COUNT:-0}} try $TORCHELASTIC_RESTART_COUNT of $2"
@@ -243,6 +245,7 @@ def test_calls_to_slurm_do_not_grow_with_the_jobs_and_none_is_needed(history):
     assert "cannot tell whether" in history.run(*bare, "resubmit", jobs[0], "--failed").err
 
 
+@pytest.mark.full
 def test_job_that_cannot_requeue_for_want_of_scontrol_is_warned_at_its_start(history):
     Path("bin").mkdir()
     os.symlink(shutil.which("srun", path=history.cluster.env["PATH"]), "bin/srun")

@@ -100,6 +100,7 @@ def test_follow_shows_the_wait_then_the_log_across_a_requeue_then_the_status(clu
     assert f"job {number}: failed with status 7, after requeue 1" in result.err
 
 
+@pytest.mark.full
 def test_warning_signal_of_the_job_file_stops_the_script_which_requeues(cluster):
     script = """
         import os, time, ddplaunch

@@ -72,6 +72,7 @@ def test_job_finds_the_old_code_by_every_way_and_data_and_results_where_they_are
     assert ".ddplaunch" not in git("status", "--porcelain")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "entry",
     [
@@ -122,6 +123,7 @@ def test_what_cannot_be_frozen_is_refused_or_named_and_leaves_no_snapshot():
     )
 
 
+@pytest.mark.full
 def test_requeue_runs_the_snapshot_and_a_job_that_it_submits_does_not(cluster):
     history = History(cluster)
     shell = """
