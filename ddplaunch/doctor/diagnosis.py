@@ -143,7 +143,7 @@ def _networks(networks: Sequence[Record], nodes: Sequence[Record]) -> Iterator[P
     working = [kinds.get(each["address"], unknown) for each in networks if not each["error"]]
     for network in networks:
         if network["failed_test"]:
-            is_loss = kinds.get(network["address"], unknown) > max(working)
+            is_loss = kinds.get(network["address"], unknown) > max(working, default=unknown)
             effect = ", so jobs fall back on a slower network" if is_loss else ""
             text = f"{network['interface']} failed its test{effect}: {network['error']}."
             fix = "Have the link repaired, or give a firewall's open ports with --port-range."
