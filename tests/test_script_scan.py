@@ -70,7 +70,7 @@ def test_who_starts_the_group(script, group, reason):
             ["os", "torch"],
         ),
         ("import os, torch\nos.environ[name] = '1'\ntorch.optim", "fork", ["os", "torch"]),
-        ("import sys, torch\nsys.path.insert(0, '.')\ntorch.optim", "fork", ["sys", "torch"]),
+        ("import sys, torch\nsys.path.insert(0, '.')\ntorch.optim", "fork", ["torch"]),
         ("import os\nos.environ['ANY'] = '1'\nimport torch", "spawn", []),
         ("import sys\nsys.path += ['.']\nimport torch", "spawn", []),
         ("from dotenv import load_dotenv\nload_dotenv()\nimport torch", "spawn", []),

@@ -1,11 +1,10 @@
 """Run calls that may block in threads that cannot delay our exit."""
 
 import _thread
-import contextlib
 import gc
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -46,19 +45,18 @@ def in_hidden_thread(function: Callable[[], object]) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-@contextlib.contextmanager
-def collection_put_off() -> Iterator[None]:
-    """Keep this thread's objects from starting a garbage collection that is nearly due.
+def without_collection(work: Callable[[T], None], argument: T) -> None:
+    """Call `work`, and keep its objects from starting a garbage collection that is nearly due.
 
     That would run the script's finalisers in our thread. Before Python 3.11.9, one that starts
-    inside `sys._current_frames` can also deadlock.
+    inside `sys._current_frames` can also deadlock. A context manager would be such an object.
     """
-    usual = gc.get_threshold()[0]
-    raised = usual + 2 * _OWN_OBJECTS if 0 < usual < gc.get_count()[0] + _OWN_OBJECTS else None
+    usual, needed = gc.get_threshold()[0], gc.get_count()[0] + _OWN_OBJECTS
+    raised = needed + _OWN_OBJECTS if 0 < usual < needed else None
     if raised:
         gc.set_threshold(raised)
     try:
-        yield
+        work(argument)
     finally:
         if gc.get_threshold()[0] == raised:  # Otherwise the script has set its own meanwhile.
             gc.set_threshold(usual)

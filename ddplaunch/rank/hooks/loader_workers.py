@@ -16,7 +16,7 @@ from typing import Any
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.processes import WARNING_SIGNALS
-from ddplaunch.base.threads import collection_put_off, in_hidden_thread
+from ddplaunch.base.threads import in_hidden_thread, without_collection
 from ddplaunch.comms import control, protocol, stacks
 from ddplaunch.rank.hooks import torch_private
 
@@ -77,9 +77,12 @@ def _answer_with_stacks() -> None:
         while True:
             with listener.accept()[0] as visitor, ignoring(OSError):
                 if control.own_users_pid(visitor) is not None and visitor.recv(1024):
-                    with collection_put_off():
-                        frames = stacks.as_frames(stacks.main_thread_steps())
-                    visitor.sendall(wire.encode(protocol.RankStack(0, frames)), socket.MSG_NOSIGNAL)
+                    without_collection(_send_stack, visitor)
+
+
+def _send_stack(visitor: socket.socket) -> None:
+    frames = stacks.as_frames(stacks.main_thread_steps())
+    visitor.sendall(wire.encode(protocol.RankStack(0, frames)), socket.MSG_NOSIGNAL)
 
 
 def _then_survive(torch_setup: Callable[[], None]) -> Callable[[], None]:

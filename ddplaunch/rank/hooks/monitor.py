@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.processes import RELAYED_SIGNALS
-from ddplaunch.base.threads import collection_put_off, in_hidden_thread
+from ddplaunch.base.threads import in_hidden_thread, without_collection
 from ddplaunch.comms import protocol, stacks
 from ddplaunch.comms.preloading import Order
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
@@ -69,9 +69,9 @@ class RankMonitor:
         poll, decoder, dice = select.poll(), wire.Decoder(), random.Random()
         for from_agent in agent_pipe.descriptors()[:1]:
             poll.register(from_agent, select.POLLIN)
-        while True:
-            ready = poll.poll(dice.uniform(0.5, 1.5) * _SAMPLE_S * 1000)
-            with self._at_work, collection_put_off(), ignoring(Exception):
+
+        def work(ready: list[tuple[int, int]]) -> None:
+            with self._at_work, ignoring(Exception):
                 for descriptor, event in ready:
                     if event == select.POLLIN and agent_pipe.is_connected():
                         for request in decoder.feed(os.read(descriptor, 1 << 16)):
@@ -79,6 +79,9 @@ class RankMonitor:
                     else:  # The agent is gone, or the script has closed our files.
                         poll.unregister(descriptor)
                 self._look()
+
+        while True:
+            without_collection(work, poll.poll(dice.uniform(0.5, 1.5) * _SAMPLE_S * 1000))
 
     def _look(self) -> None:
         self._note_handlers()

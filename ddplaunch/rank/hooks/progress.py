@@ -29,7 +29,8 @@ class Sampler:
         self._stepped = self._has_optimizer = self._moved = False
         self._calls = self._calls_at_last_step = 0
         self._calls_at_steps: deque[int] = deque(maxlen=1000)  # since the last sample
-        self._step: list[tuple[int, bool]] = []  # for each sample, the calls and whether it waited
+        # This has the calls at each sample of the step, and whether the rank waited then.
+        self._step: deque[tuple[int, bool]] = deque(maxlen=10_000)
         self._step_lengths: deque[int] = deque(maxlen=50)
         self._samples = self._waits = 0
         self._told_at, self._told_saving = 0.0, False
