@@ -40,7 +40,7 @@ def test_handler_that_is_at_work_finishes_after_a_failure(saver):
 @pytest.mark.full
 @pytest.mark.parametrize(("saver", "rank"), [("exit-handler", 1), ("term-handler", 0)])
 def test_handler_that_outlasts_the_timeout_is_named(saver, rank):
-    flags = ["--nproc-per-node=2", "--shutdown-timeout=4"]
+    flags = ["--nproc-per-node=2", "--shutdown-timeout=20"]  # The other rank needs time to exit.
     result = ddplaunch(*flags, write("t.py", CLEANS_UP), saver, 600)
     assert (result.status, verdict_of(result.err)) == (1, VERDICT)
     (line,) = [line for line in result.err.splitlines() if "was killed" in line]
