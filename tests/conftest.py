@@ -23,10 +23,14 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     wanted = config.getoption("tier") or set(TIERS) - {"soak"}
-    chosen, others = [], []
+    chosen, others, in_ci = [], [], set()
     for item in items:
         if CLUSTER_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.cluster)
+        if item.get_closest_marker("first_case_in_ci") and not item.get_closest_marker("soak"):
+            if item.function in in_ci:
+                item.add_marker(pytest.mark.soak)
+            in_ci.add(item.function)
         tier = next(filter(item.get_closest_marker, TIERS), None)
         if tier is None:
             raise pytest.UsageError(f"{item.nodeid} has no tier. Mark it with one of {TIERS}.")

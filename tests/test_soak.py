@@ -12,9 +12,9 @@ import psutil
 import pytest
 from support.processes import succeeded, wait_until, write
 
-pytestmark = pytest.mark.full
+pytestmark = pytest.mark.soak
 
-SOAK = [pytest.mark.soak, pytest.mark.timeout(12_000)]
+SOAK = pytest.mark.timeout(12_000)
 RANKS = 2
 SCRIPT = """
     import itertools, sys, torch, torch.distributed as dist

@@ -99,6 +99,7 @@ def test_bad_calls_start_no_rank(arguments, options, message):
 
 @pytest.mark.full
 @pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.first_case_in_ci
 def test_function_written_for_mp_spawn_runs_on_its_devices_with_no_main_guard(start):
     script = """
         import os, torch.distributed as dist, ddplaunch

@@ -121,6 +121,7 @@ SPAWNS = """
 
 @pytest.mark.full
 @pytest.mark.parametrize("how", [("fork", "group"), ("spawn", "rpc")], ids="-".join)
+@pytest.mark.first_case_in_ci
 def test_script_that_spawns_its_own_ranks_is_told_flags_that_work(how):
     refused = ddplaunch(TWO, write("t.py", SPAWNS), *how)
     assert refused.status == 1
@@ -144,6 +145,7 @@ def test_fsdp_with_a_device_mesh():
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["test_script", "test_ops", "test_sync"])
+@pytest.mark.first_case_in_ci
 def test_accelerates_own_scripts_pass_on_two_nodes(cluster, name):
     body = shell("ddplaunch", "-m", f"accelerate.test_utils.scripts.{name}")
     result = succeeded(cluster.submit("-N2", body, ".").finish())
