@@ -14,7 +14,7 @@ from support.processes import succeeded, wait_until, write
 
 pytestmark = pytest.mark.soak
 
-SOAK = pytest.mark.timeout(12_000)
+LONG_TIMEOUT = pytest.mark.timeout(12_000)
 RANKS = 2
 SCRIPT = """
     import itertools, sys, torch, torch.distributed as dist
@@ -49,7 +49,7 @@ def find(victim, launch, is_lead, dice):
     return children[0] if victim == "store" else dice.choice(children[is_lead:])
 
 
-@pytest.mark.parametrize("jobs", [8, pytest.param(200, marks=SOAK)])
+@pytest.mark.parametrize("jobs", [8, pytest.param(200, marks=LONG_TIMEOUT)])
 def test_jobs_ended_at_random_moments_leave_the_right_status_and_nothing_else(
     hosts, tmp_path, jobs
 ):
@@ -110,7 +110,7 @@ DISTURBANCES = ["kill a rank", "warn", "crash a rank", "kill a preloader", "term
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=SOAK) for n in range(1, 25))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=LONG_TIMEOUT) for n in range(1, 25))])
 def test_restarts_signals_and_requeues_on_two_slurm_nodes_lose_and_repeat_no_step(cluster, seed):
     dice, script = random.Random(seed), write("t.py", TRAINING)
     body = f"exec ddplaunch --max-restarts=6 --log-dir=logs {script}"
