@@ -14,27 +14,29 @@ settings.load_profile("seeded")
 
 CLUSTER_FIXTURES = {"cluster", "newer_cluster", "confined_cluster", "slurm", "hosts", "site"}
 # A test is in the first of these tiers that it is marked with. pyproject.toml describes them.
-TIERS = ("gpu", "soak", "full", "conformance", "cluster", "local", "unit")
+TIERS = ("gpu", "soak", "standin", "full", "conformance", "cluster", "local", "unit")
+# The ends of the supported versions run the tests with these marks, from any tier but `soak`.
+ENDS = {"oldest": ("standin", "core"), "newest": ("standin", "core", "framework")}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--tier", action="append", choices=TIERS, help="run only these tiers")
+    parser.addoption(
+        "--tier", action="append", choices=(*TIERS, *ENDS), help="run only these tiers"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     wanted = config.getoption("tier") or set(TIERS) - {"soak"}
-    chosen, others, in_ci = [], [], set()
+    marks = [mark for end in ENDS.keys() & wanted for mark in ENDS[end]]
+    chosen, others = [], []
     for item in items:
         if CLUSTER_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.cluster)
-        if item.get_closest_marker("first_case_in_ci") and not item.get_closest_marker("soak"):
-            if item.function in in_ci:
-                item.add_marker(pytest.mark.soak)
-            in_ci.add(item.function)
         tier = next(filter(item.get_closest_marker, TIERS), None)
         if tier is None:
             raise pytest.UsageError(f"{item.nodeid} has no tier. Mark it with one of {TIERS}.")
-        (chosen if tier in wanted else others).append(item)
+        is_marked = tier not in ("gpu", "soak") and any(map(item.get_closest_marker, marks))
+        (chosen if tier in wanted or is_marked else others).append(item)
     config.hook.pytest_deselected(items=others)
     items[:] = chosen
 

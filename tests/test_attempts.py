@@ -135,7 +135,6 @@ def test_array_tasks_that_share_a_folder_each_keep_a_report(cluster):
     ],
     ids=lambda words: words[0],
 )
-@pytest.mark.first_case_in_ci
 def test_ranks_agree_on_an_id_that_is_new_for_each_run(launcher):
     env = {"DDPLAUNCH_RUN_ID": "inherited"}
     first, second = (

@@ -123,6 +123,7 @@ def test_full_disk_raises_on_every_rank_and_keeps_the_last_checkpoint():
     assert re.search(r"No space left on device.* \['checkpoint-00000001.pt'\] 10.0$", first)
 
 
+@pytest.mark.core
 @pytest.mark.full
 def test_ranks_load_the_same_checkpoint_or_all_raise_and_sharded_state_is_refused():
     script = """

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from support.cluster import shell
-from support.gpus import FAKE_CUDA, REAL_GPU, cuda_calls, fake_gpus, needs_gpu
+from support.gpus import REAL_GPU, communicators, contexts, needs_gpu, standin
 from support.processes import (
     EXAMPLES,
     SCRIPTS,
@@ -33,23 +33,30 @@ def test_cpu_ranks_feed_one_rank():
     assert_every_line_was_fed(ddplaunch("--devices=0,cpu,cpu", "--device=cpu", example))
 
 
-@pytest.mark.full
+@pytest.mark.standin
+def test_cpu_ranks_feed_a_gpu_rank():
+    example, env = EXAMPLES / "cpu_feeds_gpu.py", standin("0", kernels=True)
+    assert_every_line_was_fed(ddplaunch("--devices=0,cpu,cpu", example, env=env))
+    assert contexts() == {0: [0]}
+
+
+@pytest.mark.standin
 def test_job_with_gpu_and_cpu_nodes_needs_no_flag(cluster):
     script = """
         import torch, ddplaunch
         ctx = ddplaunch.init()
-        ddplaunch.group([0, 1] if ctx.device.type == "cuda" else [2, 3])
+        alike = ddplaunch.group([0, 1] if ctx.device.type == "cuda" else [2, 3])
+        torch.distributed.all_reduce(torch.ones(1).to(ctx.device), group=alike)
         if ctx.rank < 2:
             print(ctx.device, "got", *ddplaunch.recv())
         else:
             ddplaunch.send(torch.arange(ctx.rank), ctx.rank - 2)
     """
     options = "-N1 --gres=gpu:2 : -N1 --ntasks-per-node=2"
-    job = cluster.submit(options, shell("ddplaunch", write("t.py", script)), ".", FAKE_CUDA)
+    job = cluster.submit(options, shell("ddplaunch", write("t.py", script)), ".", standin(None))
     lines = succeeded(job.finish()).out.splitlines()
     assert {"cuda:0 got tensor([0, 1]) 2", "cuda:1 got tensor([0, 1, 2]) 3"} <= set(lines)
-    assert cuda_calls(1) == ["set_device 1 of 0,1", "group gloo world", "group nccl [0, 1]"]
-    assert cuda_calls(3) == ["group gloo world", "group gloo [2, 3]"]
+    assert communicators() == {0: ["2 on GPU 0"], 1: ["2 on GPU 1"]}
 
 
 def on_two_hosts(hosts, first, second, example, numbered=False, env=None):
@@ -86,32 +93,31 @@ def test_wrap_trains_on_two_hosts(hosts):
     ]
 
 
-@pytest.mark.full
-def test_wrap_names_gpu_0_on_both_hosts(hosts):
-    script = """
-        import torch, ddplaunch
-        class Model:  # no tensor can move to a faked GPU
-            def to(self, device):
-                return f"on {device}"
-        def record(model, device_ids):
-            print(model, *device_ids)
-        torch.nn.parallel.DistributedDataParallel = record
-        ddplaunch.init().wrap(Model())
-    """
-    said = on_two_hosts(hosts, "gpu08", "gpu09", write("t.py", script), env=fake_gpus("0"))
-    assert list(said.values()) == ["on cuda:0 cuda:0\n"] * 2
-    assert cuda_calls(1) == ["set_device 0 of 0", "group nccl world", "barrier on [0]"]
+@pytest.mark.standin
+def test_scatter_between_hosts_through_nccl(hosts):
+    example, env = EXAMPLES / "scatter_two_hosts.py", standin("0", kernels=True)
+    said = on_two_hosts(hosts, "gpu09", "gpu08", example, env=env)
+    assert said["gpu09"].startswith("rank 1 got [20.0, 30.0] over ")
+    assert communicators()[1][0] == "2 on GPU 0"
 
 
-@pytest.mark.full
+@pytest.mark.standin
+def test_wrap_trains_on_gpu_0_of_both_hosts(hosts):
+    example, env = EXAMPLES / "one_gpu_each.py", standin("0", kernels=True)
+    assert list(on_two_hosts(hosts, "gpu08", "gpu09", example, env=env).values()) == [
+        f"rank {rank} (local rank 0) on cuda:0 learned y = 3.000 x + 2.000\n" for rank in (0, 1)
+    ]
+    assert communicators() == {0: ["2 on GPU 0"], 1: ["2 on GPU 0"]}
+
+
+@pytest.mark.standin
 def test_barrier_script_runs_unmodified_on_gpus_and_names_the_fix_without(cluster):
     body = shell("ddplaunch", SCRIPTS / "fixed_port_barrier.py")
     # Two jobs on one node, which the script's port would not allow.
-    jobs = [cluster.submit("-w gpu08 -n2 --gres=gpu:2", body, ".", FAKE_CUDA) for _ in range(2)]
+    jobs = [cluster.submit("-w gpu08 -n2 --gres=gpu:2", body, ".", standin(None)) for _ in range(2)]
     for job in jobs:
         assert succeeded(job.finish()).out.count("is through") == 2
-    devices = {f"set_device 1 of {gpus}" for gpus in ("0,1", "2,3")}
-    assert set(cuda_calls(1)) == {*devices, "group nccl world", "barrier on [1]"}
+    assert contexts() == {0: [0, 2], 1: [1, 3]}
     refused = cluster.submit("-N1 -n2", body, ".").finish()
     assert refused.status == 1
     verdict = refused.out.splitlines()[-1]
@@ -131,6 +137,23 @@ def test_each_master_gets_its_own_workers_answer():
     assert result.out.splitlines() == [
         f"rank {rank} on cpu has {rank % 3 + 1}0.0, by gloo" for rank in range(6)
     ]
+
+
+@pytest.mark.standin
+def test_barrier_example_through_nccl():
+    result = succeeded(ddplaunch(EXAMPLES / "barrier_one_node.py", env=standin()))
+    assert "rank 1 on cuda:1 passed the barrier; the sum is 4950" in result.out
+    assert communicators() == {0: ["2 on GPU 0"], 1: ["2 on GPU 1"]}
+
+
+@pytest.mark.standin
+def test_masters_share_a_gpu_and_each_pair_uses_nccl():
+    env = standin("0,1,2,3", kernels=True)
+    result = succeeded(run("python", EXAMPLES / "master_worker_pairs.py", env=env))
+    assert result.out.splitlines() == [
+        f"rank {rank} on cuda:0 has {rank % 3 + 1}0.0, by nccl" for rank in range(6)
+    ]
+    assert contexts() == {rank: [gpu] for rank, gpu in enumerate([0, 0, 0, 1, 2, 3])}
 
 
 @needs_gpu

@@ -38,7 +38,6 @@ def run_in(request, tmp_path, tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.first_case_in_ci
 def test_warning_signal_requeue_and_report_cross_the_container(cluster, run_in):
     script = """
         import os, shutil, sys, time, ddplaunch

@@ -48,6 +48,7 @@ def test_init_checks_too_under_another_launcher():
     assert f"ddplaunch: error: {SENT} float32 of shape [1, 12] at t.py:6." in result.err
 
 
+@pytest.mark.core
 def test_right_calls_pass_and_wrong_ones_raise_in_place_of_hanging():
     script = """
         import torch, torch.distributed as dist

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support.gpus import ECC, standin
 from support.meetings import ENDPOINT, SPARE_SLURM, run_on_hosts
 from support.processes import ddplaunch, run, succeeded, write
 
@@ -240,3 +241,69 @@ def test_blame_for_slow_links(gigabits, slow):
 )
 def test_what_may_not_matter_is_a_warning(odd, kind):
     assert problems_of([90] * 3, **odd) == [(kind, ["n1"], False)]
+
+
+def on_two_gpu_hosts(hosts, env):
+    line = ["ddplaunch", "doctor", *ENDPOINT, "--nnodes=2", "--json"]
+    started = [hosts.start(host, *line, env=env) for host in ("gpu08", "gpu09")]
+    first, _ = (each.finish() for each in started)
+    return checked(first)
+
+
+def of_kind(report, kind):
+    return [each["text"] for each in report["problems"] if each["kind"] == kind]
+
+
+@pytest.mark.standin
+def test_healthy_gpu_nodes_pass_through_nccl_with_every_private_name_of_torch_at_work(hosts):
+    report = on_two_gpu_hosts(hosts, standin("0", kernels=True))
+    assert (report["backend"], passed(report), fatal(report)) == ("nccl", STEPS, [])
+    assert [link["error"] for link in report["links"]] == [None]
+    assert of_kind(report, "torch") + of_kind(report, "doctor") == []
+
+
+@pytest.mark.standin
+def test_broken_gpu_is_named_with_cudas_error(hosts):
+    report = on_two_gpu_hosts(hosts, standin("2", kernels=True, STANDIN_BROKEN="gpu09:2:214"))
+    assert (fatal(report), passed(report)) == ([("gpu", ["gpu09"])], STEPS)
+    assert of_kind(report, "gpu") == [f"gpu09: torch cannot use GPU 2: {ECC}."]
+
+
+def test_triton_cache_on_a_network_file_system_gets_a_warning():
+    # psutil reads the mounts from here.
+    write("proc/self/mounts", f"/dev/sda / ext4 rw 0 0\nfiler:/home {Path.cwd()} nfs4 rw 0 0\n")
+    hook = "import psutil; psutil.PROCFS_PATH = 'proc'\nfrom ddplaunch.doctor import checks\n"
+    show = "print(checks.read_health('.', None)['shared_triton_cache'])"
+    for cache, shown in (({}, f"{Path.cwd()}/.triton/cache"), ({"TRITON_CACHE_DIR": "/x"}, "None")):
+        env = {"HOME": Path.cwd(), **cache}
+        assert succeeded(run("python", "-c", hook + show, env=env)).out == f"{shown}\n"
+
+
+@pytest.mark.core
+def test_every_private_name_of_torch_is_at_work_on_cpus():
+    report = checked(ddplaunch("doctor", "--nproc-per-node=2", "--json"))
+    assert (passed(report), of_kind(report, "torch")) == (STEPS, [])
+
+
+def test_newer_torch_that_lacks_private_names_launches_and_the_doctor_says_what_is_off():
+    hook = """
+        import sys
+        if "ddplaunch.rank.start" in sys.orig_argv:
+            import torch, torch.utils.data._utils.worker as worker
+            torch.__version__ = torch.torch_version.TorchVersion("3.0.0")
+            del worker._worker_loop, torch.distributed.ProcessGroup._get_sequence_number_for_group
+    """
+    env = {"PYTHONPATH": write("newer/sitecustomize.py", hook).parent}
+    report = checked(succeeded(ddplaunch("doctor", "--nproc-per-node=2", "--json", env=env)))
+    assert passed(report) == STEPS
+    newer, counts, workers = of_kind(report, "torch")
+    assert newer == "torch 3.0.0 is newer than any that ddplaunch was tested with."
+    assert ("stalls and slow ranks" in counts, "DataLoader workers" in workers) == (True, True)
+
+
+def test_mistake_in_the_doctors_own_code_is_not_blamed_on_a_node():
+    env = with_all_reduce("real(values); raise TypeError('no such constructor')")
+    report = checked(succeeded(ddplaunch("doctor", "--nproc-per-node=2", "--json", env=env)))
+    (ours,) = of_kind(report, "doctor")
+    assert ours.endswith("not all was checked: TypeError: no such constructor.")
+    assert of_kind(report, "collective") == []

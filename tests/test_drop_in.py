@@ -74,7 +74,6 @@ def outcome(hosts, launcher, script, folder):
 
 @pytest.mark.full
 @pytest.mark.parametrize("habit", LIKE_PYTHON)
-@pytest.mark.first_case_in_ci
 def test_same_as_under_python(hosts, habit):
     script = write("src/t.py", LIKE_PYTHON[habit])
     ours = outcome(hosts, ["ddplaunch", "--start=fork"], script, "ours")

@@ -57,6 +57,7 @@ def test_fault_on_the_second_node_is_the_last_word(cluster, fault, status, verdi
     assert len(result.out.splitlines()) <= 4 + 1 + 25
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("fault", "status", "shown"),
     [
@@ -88,6 +89,7 @@ def test_error_whose_finally_block_waits_gets_a_warning_and_the_job_goes_on():
     assert verdict_of(launch.finish().err) == f"rank 1 on {HOST} raised KeyError: 'lost key'"
 
 
+@pytest.mark.core
 def test_mismatched_collective_gets_a_hint():
     result = ddplaunch("--nproc-per-node=2", FAULT, "wrong_size", 1)
     assert result.status != 0
@@ -120,6 +122,20 @@ def test_out_of_memory_killer_is_named(small_cgroup):
         == f"rank 1 on {HOST} was killed by SIGKILL from the out-of-memory killer"
     )
     assert "hint: the node's memory ran out" in report_of(result.err)
+
+
+def test_mistake_in_our_own_code_is_not_reported_as_the_scripts():
+    hook = """
+        import sys
+        if "ddplaunch.rank.start" in sys.orig_argv:
+            import torch.distributed
+            del torch.distributed.PrefixStore
+    """
+    env = {"PYTHONPATH": write("changed/sitecustomize.py", hook).parent}
+    result = ddplaunch(write("t.py", "import torch"), env=env)
+    assert verdict_of(result.err).endswith("has no attribute 'PrefixStore', inside ddplaunch")
+    assert "rank/api/world.py" in result.err
+    assert "that is our bug" in result.err
 
 
 def test_ranks_that_crash_alike_are_named_together():
@@ -389,6 +405,7 @@ RESTARTED = """
 """
 
 
+@pytest.mark.core
 def test_restart_reuses_the_preloader_with_a_fresh_store(cluster):
     body = shell("ddplaunch", "--max-restarts=2", "--log-dir=logs", write("t.py", RESTARTED))
     result = succeeded(cluster.submit("-w gpu08,gpu09", body, ".").finish())
@@ -404,6 +421,7 @@ def test_restart_reuses_the_preloader_with_a_fresh_store(cluster):
     ]
 
 
+@pytest.mark.core
 @pytest.mark.full
 def test_restarts_run_out():
     result = ddplaunch("--nproc-per-node=2", "--max-restarts=1", write("t.py", RESTARTED))

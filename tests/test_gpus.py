@@ -1,64 +1,68 @@
-"""Devices as a rank meets them. CUDA is faked, except in the tests marked `gpu`."""
+"""The plan for the GPUs, as ranks meet it."""
 
 import re
 
 import pytest
 from support.cluster import shell
-from support.gpus import FAKE_CUDA, REAL_GPU, cuda_calls, fake_gpus, needs_gpu
+from support.gpus import REAL_GPU, communicators, contexts, needs_gpu, standin
 from support.processes import EXAMPLES, ddplaunch, succeeded, write
 from support.ranks import WHERE, ranks_seen
 
 pytestmark = pytest.mark.local
 
+SUMS = """
+    import torch, torch.distributed as dist
+    dist.all_reduce(one := torch.ones(1).cuda())
+    print(dist.get_backend(), one.device, one.item())
+"""
 FOR_TORCHRUN = """
     import os, torch, torch.distributed as dist
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
+    dist.barrier()
+    dist.destroy_process_group()
 """
 
 
-def test_each_gpu_gets_a_rank_whose_device_is_set_before_nccl_starts():
-    result = succeeded(ddplaunch(write("t.py", "import torch"), env=fake_gpus("GPU-aa,GPU-bb")))
+def lines(result):
+    return sorted(succeeded(result).out.splitlines())
+
+
+@pytest.mark.standin
+def test_each_gpu_gets_a_rank_which_uses_no_other():
+    result = ddplaunch(write("t.py", SUMS), env=standin("GPU-3,GPU-1"))
+    assert lines(result) == ["nccl cuda:0 2.0", "nccl cuda:1 2.0"]
     assert "2 ranks on 1 node, backend nccl" in result.err
-    for rank in (0, 1):
-        assert cuda_calls(rank) == [f"set_device {rank} of GPU-aa,GPU-bb", "group nccl world"]
+    assert contexts() == {0: [3], 1: [1]}
 
 
+@pytest.mark.standin
+def test_gpus_with_no_device_file_and_no_variable_are_found():
+    result = ddplaunch(write("t.py", SUMS), env=standin(None, STANDIN_GPUS=2))
+    assert lines(result) == ["nccl cuda:0 2.0", "nccl cuda:1 2.0"]
+
+
+@pytest.mark.standin
 def test_mig_instances_are_shown_one_to_each_rank_and_use_gloo():
-    succeeded(ddplaunch(write("t.py", "import torch"), env=fake_gpus("MIG-aa,MIG-bb")))
-    assert cuda_calls(1) == ["set_device 0 of MIG-bb", "group gloo world"]
+    assert (
+        lines(ddplaunch(write("t.py", SUMS), env=standin("MIG-2,MIG-3"))) == ["gloo cuda:0 2.0"] * 2
+    )
+    assert contexts() == {0: [2], 1: [3]}
 
 
+@pytest.mark.standin
 def test_local_rank_is_a_valid_device_when_each_task_sees_only_its_own(cluster):
     body = shell("srun", "ddplaunch", write("t.py", FOR_TORCHRUN))
-    succeeded(cluster.submit("-N1 -n2 --gpus-per-task=1", body, ".", FAKE_CUDA).finish())
-    for rank in (0, 1):
-        assert cuda_calls(rank)[:2] == [f"set_device 0 of {rank}", "group nccl world"]
+    succeeded(cluster.submit("-N1 -n2 --gpus-per-task=1", body, ".", standin(None)).finish())
+    assert contexts() == {0: [0], 1: [1]}
 
 
-def test_script_that_hides_the_other_gpus_itself_gets_the_one_that_is_left():
-    script = """
-        import os, torch.distributed as dist
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["LOCAL_RANK"]
-        dist.init_process_group("nccl")
-    """
-    succeeded(ddplaunch(write("t.py", script), env=fake_gpus("0,1")))
-    assert cuda_calls(1)[:2] == ["set_device 0 of 1", "group nccl world"]
-
-
-def test_gpu_that_is_listed_but_missing_is_not_replaced_by_a_neighbours():
-    result = ddplaunch(
-        write("t.py", "import torch; print('ran')"), env={**fake_gpus("0,1"), "FAKE_CUDA_GPUS": 1}
-    )
-    assert (result.status, result.out) == (1, "")
-    assert re.search(r"rank 1 on .* torch sees 1 GPUs", result.err.splitlines()[-1])
-
-
-def test_rank_that_cannot_start_cuda_after_a_fork_starts_afresh():
-    env = {**fake_gpus("0"), "FAKE_CUDA_RUINED": 1}
-    result = succeeded(ddplaunch(write("t.py", "import torch; print('ran')"), env=env))
-    assert result.out == "ran\n"
-    assert cuda_calls(0) == ["set_device 0 of 0", "group nccl world"]
+@pytest.mark.standin
+def test_barrier_takes_the_ranks_own_gpu_where_ranks_are_dealt_round_the_nodes(cluster):
+    body = shell("srun", "-m", "cyclic", "ddplaunch", write("t.py", FOR_TORCHRUN))
+    options = "-N2 --ntasks-per-node=2 --gpus-per-node=2"
+    succeeded(cluster.submit(options, body, ".", standin(None)).finish())
+    assert communicators() == {rank: [f"4 on GPU {rank // 2}"] for rank in range(4)}
 
 
 @pytest.mark.parametrize(
@@ -69,7 +73,7 @@ def test_rank_that_cannot_start_cuda_after_a_fork_starts_afresh():
         (["--device=cuda"], "", r"has no GPU.*--device cpu\.$"),
         (["--devices=0,2"], "0,1", r"names GPU 2, but \S+ has 2 GPUs"),
         (["--devices=0,0", "--backend=nccl"], "0", r"ranks share a GPU.*--backend gloo\.$"),
-        ([], "7", r"was given a GPU on \S+, but .*--device cpu"),
+        ([], "7", r"cannot use its GPU on \S+: .* without CUDA\. .*--device cpu"),
     ],
 )
 def test_impossible_devices_are_refused_before_the_script_runs(flags, visible, message):

@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.gpus import REAL_GPU, cuda_calls, fake_gpus, needs_gpu
+from support.gpus import REAL_GPU, communicators, needs_gpu, standin
 from support.processes import ddplaunch, succeeded, write
 
 from ddplaunch import LaunchError
@@ -72,14 +72,14 @@ def test_group_gets_nccl_when_each_member_has_a_gpu_of_its_own(places, labels, b
     assert [group.backend for group in plan_groups(requests)] == backends
 
 
-@pytest.mark.full
+@pytest.mark.standin
 def test_masters_share_a_gpu_and_each_pair_gets_nccl_and_wrong_lists_raise_everywhere():
     script = """
         import torch, torch.distributed as dist, ddplaunch
         rank = dist.get_rank()
         def total(ranks):
             if group := ddplaunch.group(ranks):
-                dist.all_reduce(value := torch.tensor(rank), group=group)
+                dist.all_reduce(value := torch.tensor(rank).cuda(), group=group)
                 return value.item()
         assert total([rank % 3 + 3, rank % 3]) == 2 * (rank % 3) + 3
         try:
@@ -88,14 +88,12 @@ def test_masters_share_a_gpu_and_each_pair_gets_nccl_and_wrong_lists_raise_every
             print(error)
         assert total(range(3) if rank < 3 else []) == (3 if rank < 3 else None)
     """
-    result = ddplaunch("--devices=0,0,0,1,2,3", write("t.py", script), env=fake_gpus("0,1,2,3"))
+    result = ddplaunch("--devices=0,0,0,1,2,3", write("t.py", script), env=standin("0,1,2,3"))
     message, *others = succeeded(result).out.splitlines()
     assert others == [message] * 5
     assert "rank 0 named [0, 4]; ranks 1,4 named [1, 4]; rank 3 named [0, 3]." in message
-    for rank, gpu in enumerate([0, 0, 0, 1, 2, 3]):
-        calls = [f"set_device 0 of {gpu}", "group gloo world"]
-        calls += [f"group nccl {[rank % 3, rank % 3 + 3]}", *["group gloo [0, 1, 2]"] * (rank < 3)]
-        assert cuda_calls(rank) == calls
+    gpus = [0, 0, 0, 1, 2, 3]
+    assert communicators() == {rank: [f"2 on GPU {gpu}"] for rank, gpu in enumerate(gpus)}
 
 
 @needs_gpu

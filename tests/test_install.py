@@ -85,7 +85,6 @@ def ranks_in(log):
     ],
     ids=["one node, many GPUs", "many nodes, one GPU", "2 by 2"],
 )
-@pytest.mark.first_case_in_ci
 def test_installed_wheels_job_trains_on_slurm(cluster, from_wheel, shape, hosts):
     log = train(cluster, from_wheel, f"{shape} train.py --steps 2").out
     assert ranks_in(log) == [f"rank {n} of {len(hosts)} on {host}" for n, host in enumerate(hosts)]

@@ -121,7 +121,6 @@ def test_node_that_the_job_cannot_do_without_is_not_excluded(cluster, options, w
 
 @pytest.mark.full
 @pytest.mark.parametrize("options", ["", "--no-kill"])
-@pytest.mark.first_case_in_ci
 def test_lost_lead_is_recorded_by_another_node_and_the_job_is_requeued(site, options):
     job = submit(site, f"-N3 --requeue {options}", "--spare-nodes=1")
     runs_on(job, 8, 9)

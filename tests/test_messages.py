@@ -14,12 +14,12 @@ pytestmark = pytest.mark.local
 # Like NCCL, cuda:gloo leaves the world with no backend for CPU tensors.
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["gloo", "cuda:gloo"])
-@pytest.mark.first_case_in_ci
 def test_any_value_arrives_whole_and_in_order(backend):
     result = ddplaunch("--nproc-per-node=4", "--timeout=60", SCRIPTS / "exchange.py", backend, 150)
     assert succeeded(result).out == "ok\n" * 4
 
 
+@pytest.mark.core
 def test_bad_calls_name_the_fix_and_leave_both_kinds_of_message_working():
     script = """
         import numpy, torch, torch.distributed as dist

@@ -55,7 +55,6 @@ def test_processes_on_one_host_form_one_world(hosts, mpirun, runner):
 
 @pytest.mark.full
 @each_way
-@pytest.mark.first_case_in_ci
 def test_processes_on_two_hosts_form_one_world(hosts, mpirun, runner):
     ranks = ranks_seen(hosts.run("gpu08", *across(hosts, mpirun, 2, 1), runner, WHERE))
     assert column(ranks, "host") == ["gpu08", "gpu08", "gpu09"]

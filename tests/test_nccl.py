@@ -1,68 +1,140 @@
-"""NCCL's ways of failing, through the stand-in in support/fake_cuda. None has run on a GPU."""
+"""When a rank hangs or fails under NCCL, the report names it, and not those that wait for it."""
 
 import re
 import textwrap
 from pathlib import Path
 
 import pytest
-from support.gpus import cuda_calls, fake_gpus
+from support.gpus import standin
+from support.meetings import ENDPOINT
 from support.processes import ddplaunch, run, succeeded, write
 from support.reports import HOST, report_of, verdict_of
 
-pytestmark = pytest.mark.local
+pytestmark = pytest.mark.standin
 
-TOP = "import os, time, torch, torch.distributed as dist, sitecustomize as nccl\n"
-TOP += "rank = int(os.environ['RANK'])\n"
+TOP = """\
+import os, signal, sys, time, torch, torch.distributed as dist
+rank = int(os.environ["RANK"])
+"""
+HANGS = """
+    dist.init_process_group({backend!r})
+    value = torch.ones(4).cuda()
+    for step in range(10):
+        if step == {step} and rank == {rank}:
+            time.sleep(600)
+        dist.all_reduce(value)
+        if rank == 2:
+            value.cpu()
+        value.cpu()
+        time.sleep(0.1)
+"""
+LIMITS = pytest.mark.parametrize("limit", ["--timeout=8", "--stall-timeout=4"])
 
 
 def script(body):
     return write("t.py", TOP + textwrap.dedent(body).lstrip("\n"))
 
 
-def test_group_connects_while_all_are_there_and_barrier_uses_the_ranks_device():
-    body = "dist.init_process_group('nccl'); nccl.note('script'); dist.barrier()"
-    succeeded(ddplaunch(script(body), env=fake_gpus("0,1")))
-    assert cuda_calls(1)[1:] == ["group nccl world", "barrier on [1]", "script", "barrier on [1]"]
+def assert_held_up_by(rank, result):
+    assert result.status != 0
+    assert verdict_of(result.err).startswith(f"rank {rank} on {HOST} held up the"), result.err
 
 
-def test_group_that_starts_before_the_script_leaves_it_time_to_configure_nccl():
-    succeeded(ddplaunch(script("nccl.note('script'); dist.barrier()"), env=fake_gpus("0,1")))
-    assert cuda_calls(1)[1:] == ["group nccl world", "script", "barrier on [1]"]
+@LIMITS
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
+def test_rank_that_stops_is_named_though_the_others_wait_at_any_line(limit, backend):
+    path = script(HANGS.format(backend=backend, step=5, rank=1))
+    result = ddplaunch(limit, path, env=standin("0,1,2"))
+    assert_held_up_by(1, result)
+    assert f"rank 1 on {HOST} is at t.py:7" in report_of(result.err)
 
 
-def test_late_rank_0_is_blamed_and_not_those_that_wait_for_its_id():
-    body = "time.sleep(600) if rank == 0 else nccl.give_up_on_unique_id()"
-    result = ddplaunch(script(body), env=fake_gpus("0,1,2"))
-    assert verdict_of(result.err).startswith(f"rank 0 on {HOST} held up the others")
-
-
-def test_victims_of_the_watchdog_may_wait_at_any_line():
-    body = """
-        if rank < 3: nccl.watchdog_notices(rank)
-        dist.barrier()
-        if rank == 0: time.sleep(0.5); os.abort()
-        if rank < 3: time.sleep(600)
-        time.sleep(600)
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("start", ["dist.init_process_group('nccl')", ""], ids=["own", "ours"])
+def test_rank_that_misses_the_first_collective_is_named(start, rank):
+    body = f"""
+        {start}
+        if rank == {rank}: time.sleep(600)
+        dist.all_reduce(value := torch.ones(1).cuda()); value.cpu()
     """
-    result = ddplaunch(script(body), env=fake_gpus("0,1,2,3"))
-    assert (result.status, verdict_of(result.err)[: 24 + len(HOST)]) == (
-        134,
-        f"rank 3 on {HOST} held up the o",
+    assert_held_up_by(rank, ddplaunch("--timeout=8", script(body), env=standin()))
+
+
+@LIMITS
+def test_stage_that_sends_nothing_is_named(limit):
+    body = """
+        dist.init_process_group("nccl")
+        dist.all_reduce(value := torch.ones(4).cuda())
+        for step in range(10):
+            (dist.send if rank else dist.recv)(value, 1 - rank)
+            time.sleep(600) if (step, rank) == (5, 1) else value.cpu()
+    """
+    assert_held_up_by(1, ddplaunch(limit, script(body), env=standin()))
+
+
+def test_timeout_is_reported_before_torch_aborts_and_counts_as_a_hang():
+    body = HANGS.format(backend="nccl", step=5, rank=1).replace(
+        "    value = ",
+        "    signal.signal(15, lambda *_: os._exit(print('ended', rank) or 1))\n    value = ",
     )
-    assert "ranks 1-2 wait at t.py:6" in report_of(result.err)
+    result = ddplaunch("--timeout=8", "--log-dir=logs", script(body), env=standin())
+    assert_held_up_by(1, result)
+    assert '"kind": "hang"' in Path("logs/report.json").read_text()
+    assert "ended 1" in result.out
+    if "before aborting" in result.err:  # The older backend aborts at once.
+        assert "Fatal Python error" not in result.err
+        assert "was aborted by NCCL's watchdog" in result.err
 
 
-@pytest.mark.full
+def test_words_of_another_processs_abort_end_nothing():
+    body = """
+        dist.all_reduce(value := torch.ones(1).cuda()); value.cpu()
+        print("[E1 x.cpp:1] [TC] Aborting process on rank 0 due to timeout", file=sys.stderr)
+        for _ in range(20): dist.all_reduce(value); time.sleep(0.1)
+    """
+    succeeded(ddplaunch(script(body), env=standin()))
+
+
+def test_rank_that_leaves_early_on_another_host_is_named(hosts):
+    body = """
+        dist.init_process_group("nccl")
+        dist.all_reduce(value := torch.ones(1).cuda()); value.cpu()
+        if rank == 1: os._exit(0)
+        dist.all_reduce(value); time.sleep(600)
+    """
+    line = ["ddplaunch", *ENDPOINT, "--nnodes=2", script(body)]
+    first, second = (hosts.start(host, *line, env=standin("0")) for host in ("gpu08", "gpu09"))
+    assert verdict_of(first.finish().err).startswith("rank 1 on gpu09 finished early")
+    assert second.finish().status != 0
+
+
+def test_restart_follows_an_error_with_no_warning_for_the_rank_that_reported_it():
+    body = """
+        import torch.optim
+        dist.init_process_group("nccl")
+        value = torch.ones(4).cuda()
+        for step in range(10):
+            if (step, rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (5, 1, "0"):
+                raise ValueError("shard 7 is empty")
+            dist.all_reduce(value); value.cpu()
+        print("done")
+    """
+    result = succeeded(ddplaunch("--max-restarts=1", script(body), env=standin()))
+    assert result.out == "done\ndone\n"
+    assert f"failed: rank 1 on {HOST} raised ValueError: shard 7 is empty" in result.err
+    assert "ddplaunch: warning" not in result.err
+
+
 @pytest.mark.parametrize(
     "launcher", [["ddplaunch"], ["torchrun", "--standalone"]], ids=lambda words: words[0]
 )
 def test_teardown_that_waits_for_a_peer_at_work_fails_nobody(launcher):
     body = """
         import ddplaunch
-        ddplaunch.init()
+        ddplaunch.init(); dist.barrier()
         if rank == 0: time.sleep(4); open("final.pt", "w").close()
     """
-    env = {**fake_gpus("0,1"), "FAKE_NCCL_END_WAITS": 1, "DDPLAUNCH_SHUTDOWN_TIMEOUT": 1}
+    env = standin(DDPLAUNCH_SHUTDOWN_TIMEOUT=1)
     result = succeeded(run(*launcher, "--nproc-per-node=2", script(body), env=env))
     assert Path("final.pt").exists()
     assert not re.search("was killed", result.err)

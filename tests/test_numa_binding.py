@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.gpus import fake_gpus
 from support.processes import ddplaunch, run, succeeded, write
 
 from ddplaunch.base.options import read_options
@@ -193,19 +192,23 @@ EXCLUSIVE = ["--nproc-per-node=2", "--numa-binding=exclusive"]
 @pytest.mark.parametrize(
     ("launch", "env"),
     [
-        (["ddplaunch", *EXCLUSIVE, "t.py"], fake_gpus("0,1")),
+        (["ddplaunch", *EXCLUSIVE, "t.py"], {}),
         (["ddplaunch", *EXCLUSIVE, "--no-python", "sh", "show.sh"], {}),
         ([*TORCHRUN, "-m", "ddplaunch", EXCLUSIVE[1], "t.py"], {}),
     ],
-    ids=["forked-on-gpus", "program", "under-torchrun"],
+    ids=["forked", "program", "under-torchrun"],
 )
 def test_real_ranks_and_all_their_threads_are_pinned(launch, env):
-    if env and len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) > 1:
-        pytest.skip("a fake GPU is on no NUMA node")
     write("t.py", SHOW)
     write("show.sh", "echo $RANK $(grep Cpus_allowed_list /proc/self/status | cut -f2)")
     result = succeeded(run("taskset", "-c", ",".join(TWO_CPUS), *launch, env=env))
     assert sorted(result.out.splitlines()) == [f"{n} {cpu}" for n, cpu in enumerate(TWO_CPUS)]
+
+
+def test_inductor_counts_only_the_cpus_that_a_rank_is_bound_to():
+    script = write("t.py", "import torch._inductor.config as config; print(config.compile_threads)")
+    result = succeeded(run("taskset", "-c", ",".join(TWO_CPUS), "ddplaunch", *EXCLUSIVE, script))
+    assert result.out.split() == ["1"] * 2
 
 
 def test_dry_run_shows_the_cpus_and_a_mask_of_one_is_shared_with_a_warning():

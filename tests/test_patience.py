@@ -175,7 +175,6 @@ def test_save_may_take_longer_than_a_collective():
 
 @pytest.mark.full
 @pytest.mark.parametrize("hook", ["", "sys.excepthook = print"])
-@pytest.mark.first_case_in_ci
 def test_save_after_the_scripts_own_group_has_ended_has_one_writer(cluster, hook):
     script = f"""
         import os, sys, torch.distributed as dist, ddplaunch

@@ -7,10 +7,11 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support.gpus import fake_gpus
+from support.gpus import standin
 from support.processes import Running, ddplaunch, run, succeeded, write
 
 from ddplaunch.detect.preload_list import PACKAGES
+from ddplaunch.detect.torch_facts import torch_version
 
 pytestmark = pytest.mark.local
 
@@ -264,9 +265,14 @@ def test_native_destructors_of_a_preloaded_library_run_in_each_rank():
     assert sorted(result.out.split()) == ["True", "True", "end", "end"]
 
 
-@pytest.mark.full
+@pytest.mark.standin
 def test_ranks_are_spawned_if_torch_itself_starts_cuda_on_import():
-    env = {**fake_gpus("0"), "FAKE_CUDA_STARTS_ON_IMPORT": 1, "FAKE_CUDA_RUINED": 1}
+    write("site-packages/plugin-1.dist-info/METADATA", "Name: plugin\nVersion: 1")
+    write("site-packages/plugin-1.dist-info/entry_points.txt", "[torch.backends]\nit = plugin:load")
+    install(plugin="import ctypes\ndef load(): ctypes.CDLL('libcuda.so.1').cuInit(0)")
+    if torch_version().startswith("2.4."):
+        pytest.skip("this torch loads no plug-ins")
+    env = standin("0", **SITE)
     script = "import torch\ntorch.cuda.set_device(0)\ntorch.distributed.init_process_group()"
     result = succeeded(ddplaunch(write("t.py", script), env=env))
     assert "ranks are spawned, so nothing is preloaded: importing torch starts CUDA" in result.err

@@ -22,6 +22,7 @@ def _in_a_copy(request, _own_folder_and_processes):
     shutil.copytree(request.param, ".", dirs_exist_ok=True)
 
 
+@pytest.mark.core
 def test_program_runs_and_opens_its_checkpoint():
     result = succeeded(ddplaunch("--nproc-per-node=2", "program.py"))
     assert result.out == "the released interface works\n"
@@ -36,6 +37,7 @@ def test_every_flag_is_still_there():
     assert set(Path("flags.txt").read_text().split()) <= known
 
 
+@pytest.mark.core
 def test_yaml_gives_the_same_job_file():
     def lines(text):
         return [line for line in text.splitlines() if not line.startswith("# ")]

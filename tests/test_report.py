@@ -24,13 +24,9 @@ def text(failure):
     return describe_run(RunResult.of_failure(failure), Advice())
 
 
-def dump(file, line):
-    return f'Thread 0x1 (most recent call first):\n  File "{file}", line {line} in <module>\n'
-
-
 def test_under_nccl_the_victims_wait_outside_the_collective():
     watchdog = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)"
-    aborted = exit_of_code(0, -6, dump("/w/train.py", 41), watchdog, False)
+    aborted = exit_of_code(0, -6, [("/w/train.py", 41, "<module>")], watchdog)
     stacks = {
         1: [("/w/train.py", 41, "f")],
         2: [("/w/train.py", 41, "f")],

@@ -237,6 +237,7 @@ def test_dry_run_in_a_batch_shell_shows_the_srun_line(cluster):
     )
 
 
+@pytest.mark.core
 def test_example_trains_on_two_nodes_with_forked_ranks_as_one_process_does(cluster):
     def losses(result):
         assert result.status == 0, result.out + result.err

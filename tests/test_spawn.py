@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from support.gpus import cuda_calls, fake_gpus
+from support.gpus import contexts, standin
 from support.processes import Running, clean_env, run, succeeded, write
 
 from ddplaunch import LaunchError, RankError, spawn
@@ -97,23 +97,22 @@ def test_bad_calls_start_no_rank(arguments, options, message):
         spawn(*arguments, **options)
 
 
-@pytest.mark.full
+@pytest.mark.standin
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-@pytest.mark.first_case_in_ci
 def test_function_written_for_mp_spawn_runs_on_its_devices_with_no_main_guard(start):
     script = """
-        import os, torch.distributed as dist, ddplaunch
+        import os, torch, torch.distributed as dist, ddplaunch
         def work(rank, size):
             os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="12345")
             dist.init_process_group("gloo", rank=rank, world_size=size)
-            dist.barrier()
+            dist.all_reduce(torch.ones(1).cuda())
             dist.destroy_process_group()
             return rank
-        print(ddplaunch.spawn(work, 2, devices="1,1"))
+        print(ddplaunch.spawn(work, 2, devices="0,1"))
     """
-    env = {**fake_gpus("0,1"), "DDPLAUNCH_START": start}
+    env = standin(DDPLAUNCH_START=start)
     assert succeeded(run("python", write("t.py", script), env=env)).out == "[0, 1]\n"
-    assert cuda_calls(1)[0] == "set_device 0 of 1"
+    assert contexts() == {0: [0], 1: [1]}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -61,6 +61,7 @@ def test_stuck_rank_is_named(how):
     assert (result.status, verdict_of(result.err)) == (1, HELD_UP.format(1))
 
 
+@pytest.mark.core
 def test_stuck_rank_of_a_subgroup_is_named():
     body = """
         pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank // 2]
@@ -79,6 +80,7 @@ def test_all_are_stuck(ranks, who):
     assert "t.py:3" in report_of(result.err)
 
 
+@pytest.mark.core
 @pytest.mark.full
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_stuck_loader_workers_own_stack_is_shown(method):

@@ -59,6 +59,7 @@ def start_job(cluster, *words, options="-N2", launcher="exec ddplaunch", ranks=2
     return job
 
 
+@pytest.mark.core
 @pytest.mark.full
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
 def test_signal_to_one_rank_stops_all_on_the_same_call(number):
@@ -74,7 +75,6 @@ def test_signal_to_one_rank_stops_all_on_the_same_call(number):
     [["-s", "USR1"], ["-b", "-s", "USR1"], ["-s", "TERM"], ["-b", "-s", "TERM"]],
     ids=" ".join,
 )
-@pytest.mark.first_case_in_ci
 def test_slurms_signal_spares_loader_workers_and_reaches_the_scripts_handler_once(cluster, scancel):
     job = start_job(cluster, "loader", "handler")
     cluster.slurm("scancel", *scancel, job.id if "-b" in scancel else f"{job.id}.0")
@@ -122,7 +122,6 @@ def test_scripts_own_term_handler_has_slurms_grace_time_after_a_peer_has_died(cl
 
 @pytest.mark.full
 @pytest.mark.parametrize("launcher", ["exec srun ddplaunch", "exec srun python"])
-@pytest.mark.first_case_in_ci
 def test_only_the_warned_array_task_is_requeued(cluster, launcher):
     body = f"[ $SLURM_ARRAY_TASK_ID = 1 ] || exec echo sibling\n{launcher}"
     job = start_job(cluster, "requeue", options="-N1 -n2 --array=0-1", launcher=body)
@@ -166,7 +165,6 @@ def test_job_that_reaches_its_time_limit_is_requeued(cluster):
         ("-N1 --no-requeue", "", "sbatch --requeue."),
     ],
 )
-@pytest.mark.first_case_in_ci
 def test_requeue_that_cannot_happen_fails_the_job_with_the_fix(cluster, options, flag, message):
     script = write("t.py", "import ddplaunch; ddplaunch.init().requeue()")
     result = cluster.submit(options, f"ddplaunch {flag} {script}", ".").finish()

@@ -75,6 +75,7 @@ TRL = """
 """
 
 
+@pytest.mark.framework
 @pytest.mark.full
 def test_preempted_trl_trainer_saves_and_is_requeued(cluster):
     body = shell("exec", "ddplaunch", "--requeue-on=time-limit", write("t.py", TRL))
@@ -108,7 +109,6 @@ def test_lightning_is_left_alone_if_its_requeue_is_turned_off(cluster):
 
 @pytest.mark.full
 @pytest.mark.parametrize("flag", ["", "--requeue-on=time-limit"])
-@pytest.mark.first_case_in_ci
 def test_term_in_the_middle_of_a_lightning_step_is_no_success(cluster, flag):
     terms = "        self.global_step == 5 and os.kill(os.getpid(), 15)\n        time.sleep("
     script = (EXAMPLES / "lightning_resumes.py").read_text().replace("        time.sleep(", terms)

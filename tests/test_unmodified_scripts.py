@@ -50,6 +50,7 @@ def test_group_is_ready_for_a_script_that_starts_none_and_rank_0_may_finish_firs
     assert result.out == "gloo 99 2.0\n" * 2 + "the store outlives rank 0: 1\n"
 
 
+@pytest.mark.core
 def test_group_can_be_destroyed_and_started_again():
     script = """
     import torch, torch.distributed as dist
@@ -121,7 +122,6 @@ SPAWNS = """
 
 @pytest.mark.full
 @pytest.mark.parametrize("how", [("fork", "group"), ("spawn", "rpc")], ids="-".join)
-@pytest.mark.first_case_in_ci
 def test_script_that_spawns_its_own_ranks_is_told_flags_that_work(how):
     refused = ddplaunch(TWO, write("t.py", SPAWNS), *how)
     assert refused.status == 1
@@ -129,6 +129,7 @@ def test_script_that_spawns_its_own_ranks_is_told_flags_that_work(how):
     assert succeeded(ddplaunch(*flags, "t.py", *how)).out.count("worker") == 2
 
 
+@pytest.mark.core
 @pytest.mark.full
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has FSDP on GPUs only")
 def test_fsdp_with_a_device_mesh():
@@ -145,7 +146,6 @@ def test_fsdp_with_a_device_mesh():
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["test_script", "test_ops", "test_sync"])
-@pytest.mark.first_case_in_ci
 def test_accelerates_own_scripts_pass_on_two_nodes(cluster, name):
     body = shell("ddplaunch", "-m", f"accelerate.test_utils.scripts.{name}")
     result = succeeded(cluster.submit("-N2", body, ".").finish())
@@ -154,6 +154,7 @@ def test_accelerates_own_scripts_pass_on_two_nodes(cluster, name):
     assert name != "test_script" or "Num processes: 2" in result.out
 
 
+@pytest.mark.framework
 def test_lightning_trains_on_two_nodes(cluster):
     script = """
     import lightning, torch
@@ -183,6 +184,7 @@ def test_lightning_trains_on_two_nodes(cluster):
     assert len({line[4] for line in lines}) == 1
 
 
+@pytest.mark.core
 @pytest.mark.full
 def test_under_torchrun_we_take_the_ranks_and_the_store_that_are_given():
     ranks = ranks_seen(run(*TORCHRUN, WHERE))

@@ -12,6 +12,7 @@ from typing import Any
 
 from ddplaunch.agent import lost_lead
 from ddplaunch.agent.finish import Finish
+from ddplaunch.agent.gpu_trial import GpuTrial
 from ddplaunch.agent.node_attempt import NodeAttempt
 from ddplaunch.agent.node_plan import NodePlan, Preloader
 from ddplaunch.agent.siblings import claim_task
@@ -114,6 +115,7 @@ class _Agent(_Member):
     def __init__(self, plan: NodePlan, preloader: Preloader, observer: Observer) -> None:
         super().__init__(plan.setup, observer)
         self._plan, self._preloader = plan, preloader
+        self._gpu_trial = GpuTrial(plan.setup)
         self._attempt: NodeAttempt | None = None
         self._assignment: Assignment | None = None  # the latest one; it has no ranks on a spare
         self._stores: dict[str, socket.socket] = {}
@@ -127,6 +129,7 @@ class _Agent(_Member):
             try:
                 result = await self._take_part()
             finally:
+                self._gpu_trial.call_off()
                 self._supervisor.close(not self._attempt or self._attempt.done.done())
             return await self._finish.drain(result)
 
@@ -258,6 +261,7 @@ class _Agent(_Member):
                     raise AssertionError(f"the lead sent {order!r}")
 
     def _begin(self, start: protocol.Start, link: Link) -> None:
+        self._gpu_trial.call_off()
         if self._driver and not self._attempt and not self._setup.options.logging.quiet:
             self._announce(start.assignment, self._driver.membership)
         self._assignment, self._progressed_before = start.assignment, self._has_progressed()
@@ -278,7 +282,7 @@ class _Agent(_Member):
 
     async def _tell_when_loaded(self, link: Link) -> None:
         await self._supervisor.loaded.wait()
-        link.send(protocol.Loaded())
+        link.send(protocol.Loaded(await self._gpu_trial.fault()))
 
     async def _on_unhandled_warning(self, number: int) -> None:
         """Stop the job if an unhandled warning signal means pre-emption, or else warn of it.

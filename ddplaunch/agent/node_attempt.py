@@ -1,8 +1,10 @@
 """This module runs one attempt on one node."""
 
 import asyncio
+import functools
 import math
 import os
+import re
 import shlex
 import signal
 import time
@@ -22,6 +24,8 @@ from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import preloading, protocol
 from ddplaunch.comms.protocol import RankExit
 from ddplaunch.comms.stacks import waits_for_peers, without_ours
+from ddplaunch.detect.machine import gpu_name
+from ddplaunch.detect.torch_facts import DUMP_VARIABLES, WATCHDOG_WILL_ABORT
 from ddplaunch.plan.devices import RankDevice
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig, plan_configs, rank_variables
 from ddplaunch.report.result import CutOff
@@ -172,7 +176,10 @@ class NodeAttempt:
             path = folder / f"attempt-{self.number}" / f"rank-{config.rank}.log"
             file = self._console.open_file(path)
         output = Output(self._console, file, alone=config.world_size == 1)
-        rank = Rank(config.rank, output, self._on_news)
+        gpu = None if config.gpu is None else gpu_name({**setup.env, **variables}, config.gpu)
+        rank = Rank(config.rank, output, self._on_news, gpu)
+        if gpu and config.recovery.watch and setup.env.keys().isdisjoint(DUMP_VARIABLES):
+            output.on_stderr = functools.partial(self._on_stderr, rank)
         routes = plan_routes(config, setup.options.logging, setup.options.startup.role)
         descriptors = [*output.open(routes), *rank.their_ends]
         self._ranks[config.rank] = rank
@@ -243,6 +250,10 @@ class NodeAttempt:
                 self._send(protocol.WantsRequeue(self.number))
             case protocol.RankWarning(text):
                 self._console.say(f"warning: {text}")
+
+    def _on_stderr(self, rank: Rank, lines: bytes) -> None:
+        if re.search(WATCHDOG_WILL_ABORT, lines):
+            self._start(rank.foresee_abort())
 
     def _on_rank(self, news: preloading.Forked | preloading.Exited) -> None:
         assert news.rank is not None

@@ -57,6 +57,7 @@ class Output:
         self._console, self._file, self._alone = console, file, alone
         self._tail = b""  # the end of standard error
         self.bytes_read = 0
+        self.on_stderr: Callable[[bytes], None] = lambda recent: None
         self._streams: list[_Stream] = []
 
     def open(self, routes: dict[int, Route]) -> tuple[int, int]:
@@ -75,6 +76,7 @@ class Output:
         def keep(data: bytes) -> None:
             self.bytes_read += len(data)
             if stream == 2:
+                self.on_stderr(self._tail[self._tail.rfind(b"\n") + 1 :] + data)
                 self._tail = (self._tail + data)[-_TAIL_BYTES:]
             if file and not file.loss:
                 file.put(data)

@@ -4,11 +4,19 @@ import re
 import signal
 
 from ddplaunch.base.processes import exit_status, signal_name
-from ddplaunch.comms.protocol import RankExit, RankStack
+from ddplaunch.base.ranges import counted
+from ddplaunch.comms.protocol import Frames, GpuUse, RankExit, RankStack
 from ddplaunch.comms.stacks import as_traceback, parse_dump, without_ours
-from ddplaunch.detect.torch_facts import COMMUNICATION_ERROR, TIMEOUT_ERROR
+from ddplaunch.detect.torch_facts import (
+    COMMUNICATION_ERROR,
+    GPU_FAULT,
+    GPU_MISSING,
+    TIMEOUT_ERROR,
+    WATCHDOG_LOST_PEER,
+    WATCHDOG_TIMEOUT,
+)
 
-_WATCHDOG = re.compile(r".*(Watchdog caught collective operation timeout|ncclRemoteError).*")
+_WATCHDOG = re.compile(rf"(?m)^.*(?:({WATCHDOG_TIMEOUT})|{WATCHDOG_LOST_PEER}).*")
 _ABORT_MESSAGE = re.compile(
     r"(?m)^\s*(?:what\(\):\s*|(?=.*(?:Assertion.*failed|Fatal error)))(.+)$"
 )
@@ -44,6 +52,31 @@ def in_light_of_output(exit: RankExit, stderr_tail: str) -> RankExit:
     return exit
 
 
+def in_light_of_gpu(exit: RankExit, stderr_tail: str, gpus: GpuUse) -> RankExit:
+    """Turn a failure into the node's fault, if CUDA has said that the GPU is broken or missing."""
+    if exit.kind in ("returned", "stopped") or not gpus.names:
+        return exit
+    # A traceback's indented lines are the script's source, which may hold any words.
+    messages = [line for line in exit.detail.splitlines() if not line.startswith(" ")]
+    aborted = exit.status == 128 + signal.SIGABRT
+    text = stderr_tail if aborted else "\n".join([exit.summary, *messages])
+    pattern = GPU_FAULT if gpus.found_only is None else f"{GPU_FAULT}|{GPU_MISSING}"
+    if not (errors := re.findall(pattern, text)):
+        return exit
+    # An error of ours has its advice after CUDA's words.
+    summary = (
+        f"could not use GPU {' or '.join(gpus.names)}: {errors[-1].partition('. ')[0].strip()}"
+    )
+    if gpus.found_only is not None:
+        summary += f"; torch sees {counted(gpus.found_only, 'GPU')} there"
+    return exit._replace(kind="device", summary=summary, timed_out=False)
+
+
+def never_connected(rank: int, frames: Frames) -> RankExit:
+    summary = "timed out in its first collective, in which NCCL connects"
+    return RankExit(rank, "communication", 1, summary, as_traceback(frames), frames, timed_out=True)
+
+
 def nccl_victim(stack: RankStack, stderr_tail: str) -> RankExit | None:
     """Return a communication error if NCCL's watchdog has reported one for this rank.
 
@@ -59,12 +92,19 @@ def nccl_victim(stack: RankStack, stderr_tail: str) -> RankExit | None:
         summary=summary,
         detail=watchdog[0],
         frames=frames,
-        timed_out="timeout" in watchdog[1],
+        timed_out=bool(watchdog[1]),
     )
 
 
+def last_frames(code: int, dump: str, stderr_tail: str) -> Frames:
+    """Return the stack that faulthandler has printed, if the rank died of such a signal."""
+    # A script that enables faulthandler itself sends the dump to standard error.
+    dump = dump or stderr_tail.partition("Fatal Python error")[2]
+    return without_ours(parse_dump(dump)) if -code in _DUMPED else ()
+
+
 def exit_of_code(
-    rank: int, code: int, dump: str, stderr_tail: str, out_of_memory: bool
+    rank: int, code: int, frames: Frames, stderr_tail: str, out_of_memory: bool = False
 ) -> RankExit:
     """Describe the exit of a rank that reported none. A negative `code` is a signal's number."""
     if code == 0:
@@ -72,13 +112,10 @@ def exit_of_code(
     if code > 0:
         exit = RankExit(rank, "exit", code, f"exited with status {code}", _last_lines(stderr_tail))
         return in_light_of_output(exit, stderr_tail)
-    # A script that enables faulthandler itself sends the dump to standard error.
-    dump = dump or stderr_tail.partition("Fatal Python error")[2]
-    frames = without_ours(parse_dump(dump)) if -code in _DUMPED else ()
     summary, status = f"was killed by {signal_name(-code)}", exit_status(code)
     if -code == signal.SIGABRT and (watchdog := _WATCHDOG.search(stderr_tail)):
         detail = f"{as_traceback(frames)}\n{watchdog[0]}".strip()
-        summary, timed_out = "was aborted by NCCL's watchdog", "timeout" in watchdog[1]
+        summary, timed_out = "was aborted by NCCL's watchdog", bool(watchdog[1])
         return RankExit(rank, "communication", status, summary, detail, frames, timed_out)
     out_of_memory &= -code == signal.SIGKILL
     if out_of_memory:

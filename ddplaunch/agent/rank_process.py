@@ -7,16 +7,17 @@ import re
 import signal
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
+from ddplaunch.agent import rank_exit
 from ddplaunch.agent.output import Output
-from ddplaunch.agent.rank_exit import exit_of_code, in_light_of_output, nccl_victim
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.processes import STACK_SIGNAL, live_descendants
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import control, protocol
 from ddplaunch.comms.protocol import RankExit, RankStack
-from ddplaunch.comms.stacks import WORKER_LOOP, is_ours, parse_dump
+from ddplaunch.comms.stacks import WORKER_LOOP, is_ours, parse_dump, without_ours
 
 _WORKER_S = 0.1
 _DUMP_BYTES = 1 << 18
@@ -64,6 +65,7 @@ class Rank:
         number: int,
         output: Output,
         on_news: Callable[["Rank", object], None],
+        planned_gpu: str | None,
     ) -> None:
         self.number, self.output = number, output
         self.pid: int | None = None
@@ -72,6 +74,7 @@ class Rank:
         self.reported_exit = False  # it has said how its script ended
         self.killed_because = ""
         self._on_news = on_news
+        self._gpus = protocol.GpuUse([planned_gpu] if planned_gpu else [])
         self.in_teardown = False
         self._leaving = False  # the script's exit handlers have run
         self._ended_by_us = False
@@ -133,18 +136,39 @@ class Rank:
         """
         stack = RankStack(self.number, ())
         if self.is_watched and self.is_busy:
-            if not self._answer or self._answer.done():
-                self._answer = asyncio.get_running_loop().create_future()
-                with ignoring(OSError):
-                    os.write(self._to_rank, wire.encode(protocol.WantStack(self.number)))
-            answer = self._answer
-            await asyncio.wait([answer], timeout=_ANSWER_S if by_force else _SLOW_ANSWER_S)
+            answer = await self._ask(_ANSWER_S if by_force else _SLOW_ANSWER_S)
             if by_force and not answer.done():
                 stack = stack._replace(frames=await self._dump_stack(answer))
             if answer.done():
                 stack = answer.result()
-        victim = nccl_victim(stack, self.output.stderr_tail())
+            # This is a second question, since the driver may block and never answer it.
+            if by_force and stack.uses_gpu and (answer := await self._ask(_ANSWER_S, "gpu")).done():
+                stack = stack._replace(gpu_is_idle=answer.result().gpu_is_idle)
+        victim = rank_exit.nccl_victim(stack, self.output.stderr_tail())
         return stack._replace(handling=victim or stack.handling)
+
+    async def _ask(
+        self, patience_s: float, about: Literal["gpu", "nccl"] | None = None
+    ) -> "asyncio.Future[RankStack]":
+        if not self._answer or self._answer.done():
+            self._answer = asyncio.get_running_loop().create_future()
+            if self.is_busy:
+                with ignoring(OSError):
+                    os.write(self._to_rank, wire.encode(protocol.WantStack(self.number, about)))
+        answer = self._answer
+        await asyncio.wait([answer], timeout=patience_s)
+        return answer
+
+    async def foresee_abort(self) -> None:
+        """Report the abort that NCCL has announced, for which torch would wait 15 s more.
+
+        The rank must confirm it, since the words may be another process's, or an old log's.
+        """
+        answer = await self._ask(_SLOW_ANSWER_S, "nccl")
+        if answer.done() and answer.result().nccl_has_failed:
+            frames, tail = without_ours(answer.result().frames), self.output.stderr_tail()
+            if self.exit is None and not self._ended_by_us:
+                self._conclude(rank_exit.exit_of_code(self.number, -signal.SIGABRT, frames, tail))
 
     async def _dump_stack(self, answer: "asyncio.Future[RankStack]") -> protocol.Frames:
         """Get the stack from faulthandler, signalling only the monitor thread to spare others.
@@ -175,6 +199,10 @@ class Rank:
                     self._answer_with(
                         message._replace(handling=handling and self._with_own_rank(handling))
                     )
+                case protocol.GpuUse(names, found_only):
+                    self._gpus = protocol.GpuUse(names or self._gpus.names, found_only)
+                case protocol.NeverConnected(frames) if self.exit is None and not self._ended_by_us:
+                    self._conclude(rank_exit.never_connected(self.number, frames))
                 case protocol.Watching(thread):
                     self._monitor_thread = thread
                 case protocol.Leaving(in_teardown):
@@ -197,10 +225,11 @@ class Rank:
         if self.exit is None and self._ended_by_us:  # Its answer to our TERM is not a cause.
             self._conclude(RankExit(self.number, "stopped"))
         elif self.exit is None:
-            self._conclude(in_light_of_output(self._with_own_rank(exit), self.output.stderr_tail()))
+            exit = self._with_own_rank(exit)
+            self._conclude(rank_exit.in_light_of_output(exit, self.output.stderr_tail()))
 
     def _conclude(self, exit: RankExit) -> None:
-        self.exit = exit
+        self.exit = exit = rank_exit.in_light_of_gpu(exit, self.output.stderr_tail(), self._gpus)
         self._on_news(self, exit)
         if exit.kind != "exit" and exit.detail:
             self.output.log(exit.detail)
@@ -215,9 +244,9 @@ class Rank:
             if self.exit is None:
                 self._conclude(RankExit(self.number, "stopped"))
         elif self.exit is None or (code and self.exit.kind == "returned"):
-            dump, stderr_tail = self._dump.decode(errors="replace"), self.output.stderr_tail()
-            out_of_memory = _oom_kills() > self._oom_kills
-            self._conclude(exit_of_code(self.number, code, dump, stderr_tail, out_of_memory))
+            tail, out_of_memory = self.output.stderr_tail(), _oom_kills() > self._oom_kills
+            frames = rank_exit.last_frames(code, self._dump.decode(errors="replace"), tail)
+            self._conclude(rank_exit.exit_of_code(self.number, code, frames, tail, out_of_memory))
         self._answer_with(RankStack(self.number, ()))
         self.exited.set()
 

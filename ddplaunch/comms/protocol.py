@@ -14,10 +14,12 @@ from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import DialFailure
 from ddplaunch.report.result import CutOff, RunResult
 
-VERSION = 6
+VERSION = 7
 
 Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
-ExitKind = Literal["returned", "error", "refused", "exit", "signal", "communication", "stopped"]
+ExitKind = Literal[
+    "returned", "error", "refused", "exit", "signal", "device", "communication", "stopped"
+]
 
 
 # These are sent during the rendezvous.
@@ -122,6 +124,7 @@ class RankExit(NamedTuple):
     refused        an error of ours, which a restart would only repeat
     exit           a status other than 0
     signal         killed, or interrupted
+    device         its GPU is broken or missing
     communication  whatever follows from an error that another rank caused
     stopped        we ended it
     """
@@ -136,6 +139,7 @@ class RankExit(NamedTuple):
     pending: "RankExit | None" = None  # its own exception, which it was handling at that time
     out_of_memory: bool = False
     cut_off: bool = False  # it had returned, but we killed it before it was done
+    in_our_code: bool = False  # the exception arose in ddplaunch
 
 
 @record
@@ -147,6 +151,23 @@ class RankStack(NamedTuple):
     calls: Mapping[str, int] = {}  # by group, the collectives that it has issued
     uses_gpu: bool = False  # its collectives then return at once, and it may wait at any line
     in_handler: bool = False  # it is inside a signal handler
+    gpu_is_idle: bool = False  # so it is not waiting for NCCL; known only if asked about
+    nccl_has_failed: bool = False  # known only if asked about
+
+
+@record
+class GpuUse(NamedTuple):
+    """The GPUs on which the rank works, by their names in CUDA_VISIBLE_DEVICES."""
+
+    names: Sequence[str]
+    found_only: int | None = None  # how many torch sees, if the planned one is not among them
+
+
+@record
+class NeverConnected(NamedTuple):
+    """The rank has waited for the whole timeout in its first collective."""
+
+    frames: Frames
 
 
 @record
@@ -199,6 +220,7 @@ class Leaving(NamedTuple):
 @record
 class WantStack(NamedTuple):
     rank: int
+    asks_about: Literal["gpu", "nccl"] | None = None  # Either may block, so only after a failure.
 
 
 # These go from the lead to an agent.
@@ -318,7 +340,9 @@ class Signalled(NamedTuple):
 
 @record
 class Loaded(NamedTuple):
-    """A node that waits has finished its imports."""
+    """A node that waits has finished its imports, and has tried its GPUs."""
+
+    gpu_fault: str = ""
 
 
 AttemptNews = (

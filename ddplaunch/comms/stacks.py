@@ -67,6 +67,12 @@ def may_wait_in_torch(frames: Frames) -> bool:
     return bool(frames) and any(part in frames[-1][0] for part in _MAY_WAIT)
 
 
+def may_be_connecting(frames: Frames) -> bool:
+    """Tell whether a stack ends in a collective, as the script or DDP's constructor makes one."""
+    in_call = bool(frames) and frames[-1][0].endswith((_COLLECTIVES, "/torch/distributed/utils.py"))
+    return in_call and not any(frame[2] == "new_group" for frame in frames)
+
+
 def is_saving(frames: Frames) -> bool:
     saves = (*_SAVES, f"{OUR_FOLDER}rank/api/checkpoints.py")
     return any(part in frame[0] for frame in frames for part in saves)

@@ -1,5 +1,7 @@
 """Read this machine's name, CPUs and GPUs, without torch: counting must not start CUDA."""
 
+import ctypes
+import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -44,8 +46,37 @@ class Machine(NamedTuple):
 def read_machine(env: Mapping[str, str], grant: Grant) -> Machine:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     nvidia, amd = nvidia_files(), amd_files()
-    gpus = read_gpus(env, grant, len(nvidia), len(amd))._replace(files=(*nvidia, *amd))
+    # Some machines make NVIDIA's device files only at their first use, and WSL has none.
+    asks_nvml = not (glob.glob("/dev/nvidia[0-9]*") or amd or "CUDA_VISIBLE_DEVICES" in env)
+    nvidia_count = _count_by_nvml() if asks_nvml else len(nvidia)
+    gpus = read_gpus(env, grant, nvidia_count, len(amd))._replace(files=(*nvidia, *amd))
     return Machine(grant.host or os.uname().nodename, cpus or 1, grant.cpus, gpus)
+
+
+def _count_by_nvml() -> int:
+    """Ask NVIDIA's management library, which does not start CUDA."""
+    count = ctypes.c_uint(0)
+    with ignoring(OSError, AttributeError):
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+            nvml.nvmlShutdown()
+    return count.value
+
+
+def driver_has_started() -> bool:
+    """Tell whether CUDA's driver has read its variables. No forked child can use it after that."""
+    with ignoring(OSError, AttributeError):
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        # This call starts nothing, and fails until somebody has called cuInit.
+        return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+    return False
+
+
+def gpu_name(env: Mapping[str, str], index: int) -> str:
+    """Name the GPU that torch knows by `index`, as nvidia-smi shows it within the job."""
+    listed = next((listed_gpus(env[name]) for name in VISIBILITY_VARIABLES if name in env), ())
+    return listed[index] if index < len(listed) else str(index)
 
 
 def _listed(folder: str) -> list[str]:

@@ -24,8 +24,36 @@ _READ_LATE = ("_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "NVML_BA
 COMMUNICATION_ERROR = (
     r"gloo/transport|NCCL communicator was aborted|ncclRemoteError|Watchdog caught"
     r"|failed to pass monitoredBarrier|retrieving ncclUniqueId|Dist(Network|Store)Error|PeerGone"
+    r"|NCCL operation timed out|NCCL Async Error"
 )
 TIMEOUT_ERROR = r"[Tt]imed out|[Tt]imeout"
+
+# NCCL's watchdog logs these words. Each has the old backend's first, and then those of nccl2.
+WATCHDOG_TIMEOUT = (
+    r"Watchdog caught collective operation timeout"
+    r"|\] Operation timed out after \d+ ms|Aborting process on rank \d+ due to timeout"
+)
+WATCHDOG_LOST_PEER = r"ncclRemoteError|nccl hit async error"
+WATCHDOG_WILL_ABORT = rb"\] Aborting process on rank \d+ due to"
+# With one of these set, the user wants the dumps that torch writes before it aborts.
+DUMP_VARIABLES = (
+    "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE",
+)  # fmt: skip
+
+# These are CUDA's and HIP's words for faults that only the node can have caused.
+GPU_FAULT = (
+    r"(?:CUDA|HIP) error: (?:uncorrectable (?:ECC|NVLink) error|unknown error|system not yet init"
+    r"|[^\n']*busy or unavailable|[^\n']*requires reset|[^\n']*unsupported display driver)[^\n']*"
+    r"|Cuda failure \d* ?'uncorrectable (?:ECC|NVLink) error[^\n']*'|CUDA unknown error"
+    r"|Error (?:214|220|802|803|999): [^\n(]*"
+)
+# These count as the node's fault only if its planned GPU is not there.
+GPU_MISSING = (
+    r"CUDA error: invalid device ordinal|No CUDA GPUs are available|no CUDA-capable device[^\n.]*"
+    r"|Found no NVIDIA driver|CUDA driver initialization failed|device_id \S+ is out of range"
+    r"|only supported with GPUs, no GPUs found|HIP error: invalid device ordinal"
+)
+NEWEST_TESTED = (2, 16)
 
 
 def read_at_import(variable: str) -> bool:

@@ -17,8 +17,10 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -28,19 +30,22 @@ from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.base.threads import in_background
 from ddplaunch.detect.interfaces import read_interfaces
-from ddplaunch.detect.machine import read_machine
+from ddplaunch.detect.machine import gpu_name, read_machine
 from ddplaunch.doctor.diagnosis import FINDINGS_MARK, Record, ring_rounds
 from ddplaunch.rank.api import devices, stores, world
+from ddplaunch.rank.hooks import torch_private
 from ddplaunch.rank.start import exit_record
 
 _TIMEOUT_S = 30
 _MARGIN_S = 5  # added to a timeout, so that torch's own comes first where it works
 _IMPORT_S = 300  # for the slowest node to load torch
 _SOURCE_LINE = re.compile(r"\[\S+:\d+\] ")  # Gloo starts its errors with one.
+_LINK_FIELDS = ("error", "is_ours", "latency_s", "bytes_per_s")
 _PINGS = 20
 _SIZES = [2**power for power in (16, 18, 20, 22, 23, 23, 23)]  # in 4-byte elements
 _LONG_ENOUGH_S = 0.5  # A slow link is not sent the larger sizes.
 _ALL_REDUCE_SIZE = 2**18
+_NETWORK_FILE_SYSTEM = r"nfs|lustre|gpfs|beegfs|ceph|weka|panfs|gluster|cifs"
 
 
 class Checks:
@@ -60,7 +65,10 @@ class Checks:
                 {"interface": name, "address": address, "error": error, "failed_test": failed}
                 for name, address, error, failed in self._config.networks
             ],
-            **{part: [] for part in ("ranks", "links", "collectives", "silent_ranks")},
+            **{
+                part: []
+                for part in ("ranks", "links", "collectives", "silent_ranks", "features_off")
+            },
         }
 
     def run(self, folder: str) -> bool:
@@ -71,6 +79,8 @@ class Checks:
         self._describe(folder)
         self._print(final=False)
         passed = not self._findings["silent_ranks"] and self._test_links() and self._test_world()
+        if passed:
+            self._findings["features_off"] = torch_private.features_off(self._device.type == "cuda")
         self._print(final=True)
         self._gather("printed", None)
         return passed
@@ -99,6 +109,9 @@ class Checks:
         if error := running.exception():
             first_line = str(error).strip().partition("\n")[0].rstrip(". ")
             text = _SOURCE_LINE.sub("", first_line) or type(error).__name__
+            if not isinstance(error, RuntimeError | OSError | LaunchError):
+                # torch reports faults of GPUs and networks with those, so this one is our mistake.
+                return {"error": f"{type(error).__name__}: {text}", "is_ours": True}
             return {"error": text, "waiting": exit_record.describe(error).kind == "communication"}
         return {"error": None, **(running.result() or {})}
 
@@ -152,7 +165,7 @@ class Checks:
                 facts["node"]["interface"] = config.interface
             if config.gpu is not None:
                 tried = self._attempt(_try_gpu, torch.device("cuda", config.gpu))
-                facts["gpu"] = {"name": tried.get("name"), "error": tried["error"]}
+                facts["gpu"] = {"id": gpu_name(os.environ, config.gpu), "name": None, **tried}
             ranks = list(self._gather("facts", facts).values())
         self._findings |= {"folder": folder, "ranks": ranks}
         self._gpus_work = not any(each["gpu"] and each["gpu"]["error"] for each in ranks)
@@ -176,7 +189,8 @@ class Checks:
             for pair in pairs:
                 first, second = (results[end["rank"]] for end in pair)
                 worse = second if second["error"] and not second.get("waiting") else first
-                figures = {name: worse.get(name) for name in ("error", "latency_s", "bytes_per_s")}
+                worse = first if first.get("is_ours") else worse
+                figures = {name: worse.get(name) for name in _LINK_FIELDS}
                 links.append({"hosts": [end["host"] for end in pair], **figures})
         places = {each["host"]: each["node_rank"] for each in firsts}
         links.sort(key=lambda link: places[link["hosts"][0]])
@@ -217,7 +231,18 @@ def read_health(folder: str, token_file: str | None) -> dict[str, Any]:
         "shm_free_bytes": shm_bytes,
         "memlock_bytes": None if memlock_bytes == resource.RLIM_INFINITY else memlock_bytes,
         "working_directory": sight,
+        "shared_triton_cache": _shared_triton_cache(),
     }
+
+
+def _shared_triton_cache() -> str | None:
+    """Return Triton's cache folder if it is on a network file system, where ranks race for it."""
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    folder = Path(os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache").resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    # The last of the longest is the one that lies on top.
+    kinds = [each.fstype for each in sorted(mounts, key=lambda each: len(each.mountpoint))]
+    return str(folder) if kinds and re.search(_NETWORK_FILE_SYSTEM, kinds[-1]) else None
 
 
 def _try_gpu(device: torch.device) -> Record:
@@ -236,7 +261,17 @@ def _versions() -> Record:
 
 def _require(tensor: torch.Tensor, expected: torch.Tensor | int) -> None:
     if not bool((tensor == expected).all()):
-        raise ValueError("a wrong value arrived")  # This text is the whole finding.
+        raise RuntimeError("a wrong value arrived")  # This text is the whole finding.
+
+
+def _pair(store: dist.Store, side: int, device: torch.device, timeout: timedelta) -> Any:
+    if device.type == "cpu":
+        return dist.ProcessGroupGloo(store, side, 2, timeout)
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    takes_device = nccl is getattr(dist, "ProcessGroupNCCL2", None)
+    return nccl(store, side, 2, options, device) if takes_device else nccl(store, side, 2, options)
 
 
 def _measure_link(
@@ -246,8 +281,7 @@ def _measure_link(
 
     They have a group of their own, so that a broken link spoils no other test.
     """
-    kind: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-    group = kind(store, side, 2, timeout)
+    group = _pair(store, side, device, timeout)
 
     def move(tensor: torch.Tensor, sender: int) -> None:
         (group.send if side == sender else group.recv)([tensor], 1 - side, 0).wait()

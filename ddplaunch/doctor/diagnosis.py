@@ -1,11 +1,13 @@
 """Decide what is wrong with an allocation, from what the doctor's ranks recorded."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ddplaunch.base.ranges import compress_hosts, ranks_named
+from ddplaunch.detect.torch_facts import GPU_FAULT, GPU_MISSING, NEWEST_TESTED
 
 T = TypeVar("T")
 Record = dict[str, Any]
@@ -45,11 +47,13 @@ def diagnose(findings: Record, one_command: bool) -> list[Problem]:
     nodes = nodes_of(findings)
     hosts = {rank["rank"]: rank["host"] for rank in findings["ranks"]}
     return [
+        *_our_errors(findings, nodes),
+        *_torch_release(findings["features_off"], nodes),
         *_gpus(nodes),
         *_resources(nodes, findings["folder"], one_command),
         *_differences(nodes),
         *_networks(findings["networks"], nodes),
-        *_links(findings["links"], nodes),
+        *_links([link for link in findings["links"] if not link["is_ours"]], nodes),
         *_collectives(findings["collectives"], hosts),
         *_silent_ranks(findings["silent_ranks"], hosts),
     ]
@@ -63,17 +67,38 @@ def _problem_on(
     return [Problem(kind, names, f"{compress_hosts(names)}: {text}", fix, fatal)] if names else []
 
 
+def _our_errors(findings: Record, nodes: Sequence[Record]) -> Iterator[Problem]:
+    """Report the checks that our own code could not make, which says nothing about the nodes."""
+    results = [gpu for node in nodes for gpu in node["gpus"]] + findings["links"]
+    results += [failure for step in findings["collectives"] for failure in step["failures"]]
+    for error in sorted({each["error"] for each in results if each.get("is_ours")}):
+        text = f"the doctor's own code failed, so not all was checked: {error}."
+        yield Problem("doctor", [], text, "That is a bug in ddplaunch: please report it.", False)
+
+
+def _torch_release(features_off: Sequence[str], nodes: Sequence[Record]) -> Iterator[Problem]:
+    for node in nodes[:1]:
+        fix = f"Upgrade ddplaunch, or use torch {NEWEST_TESTED[0]}.{NEWEST_TESTED[1]}."
+        if tuple(map(int, re.findall(r"\d+", node["torch"])[:2])) > NEWEST_TESTED:
+            text = f"torch {node['torch']} is newer than any that ddplaunch was tested with."
+            yield Problem("torch", [], text, fix, fatal=False)
+        for loss in features_off:
+            yield Problem("torch", [], f"with torch {node['torch']}, {loss}.", fix, fatal=False)
+
+
 def _gpus(nodes: Sequence[Record]) -> Iterator[Problem]:
-    broken: dict[str, list[str]] = {}
+    broken: dict[str, list[tuple[str, str]]] = {}
     for node in nodes:
         for gpu in node["gpus"]:
-            broken.setdefault(gpu["error"], []).append(node["host"])
-    fix = (
-        "Install a build of torch that suits the driver (see nvidia-smi), or run with --device cpu."
-    )
-    for error in filter(None, broken):
-        text = f"torch cannot use a GPU of this job: {error}."
-        yield from _problem_on("gpu", broken[error], text, fix)
+            if gpu["error"] and not gpu.get("is_ours"):
+                broken.setdefault(gpu["error"], []).append((node["host"], gpu["id"]))
+    for error, places in broken.items():
+        if re.search(f"{GPU_FAULT}|{GPU_MISSING}", error):
+            fix = f"Check the node with nvidia-smi, and {_EXCLUDE}."
+        else:
+            fix = "Install a build of torch that suits the driver, or run with --device cpu."
+        text = f"torch cannot use GPU {', '.join(sorted({gpu for _, gpu in places}))}: {error}."
+        yield from _problem_on("gpu", (host for host, _ in places), text, fix)
 
 
 def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Iterator[Problem]:
@@ -103,6 +128,13 @@ def _resources(nodes: Sequence[Record], folder: str, one_command: bool) -> Itera
         (node["host"] for node in nodes if is_small(node["shm_free_bytes"])),
         "/dev/shm has under 1 GiB free, and DataLoader workers and NCCL both need it.",
         "Clear it, or enlarge it (Docker: --shm-size).",
+        fatal=False,
+    )
+    yield from _problem_on(
+        "compile cache",
+        (node["host"] for node in nodes if node["gpus"] and node["shared_triton_cache"]),
+        "Triton's cache is on a network file system, where ranks that compile kernels can fail.",
+        "Set TRITON_CACHE_DIR to a folder on the node's own disk.",
         fatal=False,
     )
     yield from _problem_on(
@@ -193,6 +225,8 @@ def gigabits(bytes_per_s: float) -> str:
 def _collectives(steps: Sequence[Record], hosts: dict[int, str]) -> Iterator[Problem]:
     for step in steps:
         failures = step["failures"]
+        if any(each.get("is_ours") for each in failures):
+            continue
         if causes := [each for each in failures if not each.get("waiting")] or failures:
             ranks = [each["rank"] for each in causes]
             yield from _problem_on(

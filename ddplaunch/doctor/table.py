@@ -15,7 +15,7 @@ def render(report: Record) -> str:
         for each in report["networks"]
     ]
     collectives = [
-        (each["name"], "failed" if each["failures"] else "correct")
+        (each["name"], _outcome(each["failures"]) if each["failures"] else "correct")
         for each in report["collectives"]
     ]
     problems = [
@@ -53,8 +53,12 @@ def _node(node: Record) -> Sequence[str]:
 def _link(link: Record) -> Sequence[str]:
     hosts = " - ".join(link["hosts"])
     if link["error"]:
-        return hosts, "failed", "failed"
+        return hosts, _outcome([link]), _outcome([link])
     return hosts, f"{link['latency_s'] * 1e6:.0f} us", gigabits(link["bytes_per_s"])
+
+
+def _outcome(failures: Sequence[Record]) -> str:
+    return "not checked" if any(each.get("is_ours") for each in failures) else "failed"
 
 
 def _speed(mbps: int) -> str:

@@ -9,10 +9,10 @@ from ddplaunch.base.processes import signal_name
 from ddplaunch.base.ranges import compress_hosts, ranks_named
 from ddplaunch.comms.protocol import RankExit, RankStack
 from ddplaunch.comms.stacks import as_traceback
-from ddplaunch.lead.stack_groups import group_live_stacks, group_stacks
+from ddplaunch.lead.stack_groups import group_live_stacks, group_stacks, held_up_by
 from ddplaunch.report.result import Failure, FailureKind, Hint, Trace
 
-OWN_FAULTS = ("error", "refused", "exit", "signal")
+OWN_FAULTS = ("error", "refused", "exit", "signal", "device")
 
 _NOTE_LENGTH = 300
 _SHOWN = 3
@@ -70,6 +70,8 @@ def blame(evidence: Evidence) -> Failure:
         return _node_fault(evidence, "lost node", evidence.losses)
     if evidence.helper_faults:
         return _node_fault(evidence, "helper", evidence.helper_faults)
+    if broken := evidence.of_kind("device"):
+        return _gpu_fault(evidence, broken)
     if evidence.stalled_s:
         return stall(evidence, evidence.stalled_s, " (--stall-timeout)")
     if own:
@@ -129,6 +131,17 @@ def _node_fault(evidence: Evidence, kind: FailureKind, faults: Sequence[NodeFaul
     return _failure(evidence, kind, 1, ranks, what, notes=notes, hint="lost node")
 
 
+def _gpu_fault(evidence: Evidence, broken: Sequence[RankExit]) -> Failure:
+    """Name the first broken GPU in the summary. The failure's ranks and hosts hold them all."""
+    first, *others = broken
+    notes = [f"{evidence.who([each.rank])} also {each.summary}" for each in others[:_SHOWN]]
+    notes += _consequences(evidence, _ranks(broken))
+    failure = _failure(
+        evidence, "device", first.status, _ranks(broken), "", first.detail, notes, "bad gpu"
+    )
+    return failure._replace(summary=f"{evidence.who([first.rank])} {first.summary}")
+
+
 def _signalled(evidence: Evidence) -> Failure:
     number, host = evidence.signals[0]
     finished = evidence.finished()
@@ -180,6 +193,8 @@ def _summary_of(alike: Sequence[RankExit]) -> str:
 def _hint_for(cause: RankExit) -> Hint | None:
     if cause.out_of_memory:
         return "node memory"
+    if cause.in_our_code:
+        return "our code"
     words = f"{cause.summary}\n{cause.detail[-1000:]}" if cause.kind != "refused" else ""
     by_signal = _SIGNAL_HINTS.get(cause.status - 128) if cause.kind == "signal" else None
     return next((hint for text, hint in _HINTS.items() if re.search(text, words)), by_signal)
@@ -228,7 +243,11 @@ def _blame_awaited_ranks(evidence: Evidence) -> Failure:
     stacks = {rank: stack.frames for rank, stack in evidence.stacks.items()}
     stacks |= {each.rank: each.frames for each in victims if each.frames}
     stacks = {rank: stacks.get(rank, ()) for rank in evidence.hosts if rank not in returned}
-    phrases, stragglers = group_stacks(stacks, evidence.hosts, _ranks(victims))
+    # Under NCCL, a rank whose own timeout has yet to come may wait at any line.
+    on_gpus = {rank: s for rank, s in evidence.stacks.items() if s.uses_gpu and rank in stacks}
+    awaited = held_up_by(on_gpus, _ranks(victims))
+    waiting = {*_ranks(victims), *(on_gpus.keys() - awaited if awaited else ())}
+    phrases, stragglers = group_stacks(stacks, evidence.hosts, waiting, awaited)
     first = next((each for each in victims if each.timed_out), victims[0])
     pending = _alike(_pending(evidence, victims))
     unfinished = [

@@ -18,11 +18,10 @@ _CONTACT_S = 300  # longer than the scheduler's commands may take
 _CAUSED_BY_STOPPING = ("stopped", "communication", "early exit")
 
 
-# CUDA, NCCL and HIP print these. An illegal access or a failed assert is the script's own fault.
-_GPU_FAULT = re.compile(
-    r"uncorrectable (ECC|NVLink)|ECC error|\bXid\b|fallen off the bus|GPU is lost|GPU Hang"
-    r"|unspecified launch failure|CUDA (error: )?unknown error|busy or unavailable"
-    r"|GPU requires reset|hardware (stack )?error|cudaError(ECC|Nvlink|Contained)",
+# A faulty GPU can cause these errors, but so can a script. Only a repeat counts against the node.
+_MAYBE_GPU_FAULT = re.compile(
+    r"\bXid\b|fallen off the bus|GPU is lost|GPU Hang|unspecified launch failure"
+    r"|hardware (stack )?error|ECC error",
     re.IGNORECASE,
 )
 _TOGETHER_S = 5
@@ -34,7 +33,7 @@ def suspect(failure: Failure | None, owners: Mapping[int, str]) -> str | None:
     if failure is None or failure.hint in ("node memory", "early return"):
         return None
     words = f"{failure.summary}\n{failure.trace.text if failure.trace else ''}"
-    is_its_own = failure.kind in ("signal", "hang", "helper") or _GPU_FAULT.search(words)
+    is_its_own = failure.kind in ("signal", "hang", "helper") or _MAYBE_GPU_FAULT.search(words)
     nodes = {owners[rank] for rank in failure.ranks}
     return nodes.pop() if is_its_own and len(nodes) == 1 else None
 
@@ -60,11 +59,12 @@ class NodeChanges:
         self._silent_at: dict[str, float] = {}
         self._is_cut_off = False
         self._last_suspect: str | None = None
+        self._faulty_hosts: set[str] = set()  # those that have been swapped out
         # These last for one attempt.
         self._lost: dict[str, str] = {}  # by token, how each node was lost
         self._signalled: dict[str, int] = {}
         self._making_way_for: Sequence[Member] = ()
-        self.swapped: str | None = None
+        self.swapped: dict[str, str] = {}  # by token, why each node is left out
 
     # These methods are called while an attempt runs.
 
@@ -105,6 +105,13 @@ class NodeChanges:
         if len(self._membership.spares) > self._membership.room:
             self._note(f"{member.host} has joined, and waits as a spare")
 
+    def note_loaded(self, node: str, gpu_fault: str) -> None:
+        membership = self._membership
+        membership.note_loaded(node, is_fit=not gpu_fault)
+        if gpu_fault and not membership.is_active(node):
+            host = membership.members[node].host
+            self._note(f"{host} cannot be a spare: {gpu_fault}; {self._spares_left()}")
+
     def grow(self, attempt: Attempt) -> None:
         if (newcomers := self._membership.newcomers()) and attempt.make_way():
             self._making_way_for = newcomers
@@ -142,10 +149,15 @@ class NodeChanges:
             return None, False
         if self.leavers():
             return membership.select_nodes(self._signalled), True
+        if failure and failure.kind == "device":
+            broken = {attempt.owners[rank] for rank in failure.ranks}
+            if membership.lead.token not in broken and (rest := membership.select_nodes(broken)):
+                self.swapped = dict.fromkeys(sorted(broken), "has a faulty GPU")
+                return rest, True
         if blamed and blamed == last and blamed != membership.lead.token:
             selection = membership.select_nodes([blamed])
             if selection and len(selection.active) >= len(membership.active):
-                self.swapped = blamed
+                self.swapped = {blamed: "was blamed twice in a row"}
                 return selection, True
         made_way = bool(self._making_way_for and failure and failure.kind == "stopped")
         return membership.select_nodes(), made_way or bool(failure and failure.kind == "lost node")
@@ -168,8 +180,8 @@ class NodeChanges:
             for node, number in self._signalled.items()
             if node not in self._lost
         ]
-        if self.swapped:
-            causes.append(f"{members[self.swapped].host} was blamed twice in a row")
+        causes += [f"{members[node].host} {why}" for node, why in self.swapped.items()]
+        self._faulty_hosts.update(members[node].host for node in self.swapped)
         if self._lost:
             self._tell_outer_launcher([], run_goes_on=True)
         outcomes = self._outcomes(selection)
@@ -177,12 +189,16 @@ class NodeChanges:
         if causes or outcomes:
             self._note("; ".join([*causes, *outcomes]))
         self._silent_at.clear()
-        self._lost, self._signalled, self._making_way_for, self.swapped = {}, {}, (), None
+        self._lost, self._signalled, self._making_way_for, self.swapped = {}, {}, (), {}
 
-    def lost_hosts(self) -> list[str]:
+    def hosts_to_leave_out(self, failure: Failure | None) -> list[str]:
+        """Return the hosts that a requeued job should not get, if a node has ended the run."""
+        if not failure or failure.kind not in ("lost node", "device"):
+            return []
         membership = self._membership
-        nodes = [membership.lead.token] if self._is_cut_off else sorted(membership.gone)
-        return sorted({membership.members[node].host for node in nodes})
+        nodes = [membership.lead.token] if self._is_cut_off else membership.gone
+        hosts = {membership.members[node].host for node in nodes} | self._faulty_hosts
+        return sorted(hosts.union(failure.hosts if failure.kind == "device" else ()))
 
     def why_too_few(self) -> str:
         if not self._membership.renumbers or self._is_cut_off:

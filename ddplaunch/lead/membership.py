@@ -60,8 +60,9 @@ class Membership:
         self._spares.append(member)
         self._loading.add(member.token)
 
-    def note_loaded(self, token: str) -> None:
+    def note_loaded(self, token: str, is_fit: bool = True) -> None:
         self._loading.discard(token)
+        self._spares = [spare for spare in self._spares if is_fit or spare.token != token]
 
     def newcomers(self) -> list[Member]:
         """Return the spares for which there is room, and whose imports will hold nobody up."""

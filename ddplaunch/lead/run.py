@@ -120,8 +120,8 @@ class Run:
                 self._changes.admit(member)
                 part = self._membership.assignments(site)[member.token]
                 self._emit(events.Send(member.token, protocol.Wait(part)))
-            case protocol.Loaded():
-                self._membership.note_loaded(node)
+            case protocol.Loaded(gpu_fault):
+                self._changes.note_loaded(node, gpu_fault)
             case events.KillExpected() if self._expects_kill:
                 pass  # Slurm may repeat its TERM, which does not put off its KILL.
             case events.KillExpected(after_s):
@@ -221,18 +221,17 @@ class Run:
             self._emit(Say(f"the run cannot go on: {why}"))
         elif next_step(facts, nodes_ready=True, restarts_left=restarts_left) == "restart":
             self._emit(Say("no restart: it needs every node, with the old ranks gone"))
-        is_loss = failure and failure.kind == "lost node"
         self.result = self._result_of(self._attempts)._replace(
             requeue=step == "requeue",
             terminated=signal.SIGTERM in attempt.signal_numbers,
-            leave_out=changes.lost_hosts() if is_loss else (),
+            leave_out=changes.hosts_to_leave_out(failure),
         )
 
     def _go_on(self, selection: NodeSelection, is_restart: bool) -> None:
         if is_restart:
             self._restarts += 1
         # Otherwise the node event's own line is enough.
-        is_fault = is_restart or self._changes.swapped is not None
+        is_fault = is_restart or bool(self._changes.swapped)
         self._emit(events.GoingOn(self._result_of(self._attempts), is_fault))
         if is_restart:
             self._emit(Say(f"restart {self._restarts} of {self._recovery.max_restarts}"))

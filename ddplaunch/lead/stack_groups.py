@@ -81,7 +81,9 @@ def _location_key(frames: Frames) -> object:
     return (place(frames), *frames[-1][:2]) if frames else None
 
 
-def _groups(stacks: Mapping[int, Frames], victims: Collection[int]) -> list[tuple[bool, list[int]]]:
+def _groups(
+    stacks: Mapping[int, Frames], victims: Collection[int], awaited: Collection[int]
+) -> list[tuple[bool, list[int]]]:
     """Group the ranks by stack, and tell whether each group waits. Waiting groups come first."""
     spots = {rank: _location_key(frames) for rank, frames in stacks.items()}
     # Where a rank timed out, the others at that line wait too; under NCCL it is no collective.
@@ -91,7 +93,7 @@ def _groups(stacks: Mapping[int, Frames], victims: Collection[int]) -> list[tupl
         waiting |= {_location_key(frames) for frames in elsewhere if frames and place(frames)[2]}
     groups: dict[tuple[bool, object], list[int]] = {}
     for rank, frames in sorted(stacks.items()):
-        waits = spots[rank] in waiting
+        waits = spots[rank] in waiting and rank not in awaited
         groups.setdefault((waits, spots[rank] if waits else str(frames)), []).append(rank)
     return sorted(((waits, ranks) for (waits, _), ranks in groups.items()), key=lambda g: not g[0])
 
@@ -100,10 +102,14 @@ def group_stacks(
     stacks: Mapping[int, Frames],
     hosts: Mapping[int, str],
     victims: Collection[int] = (),
+    awaited: Collection[int] = (),
     full: bool = False,
 ) -> tuple[list[str], list[int]]:
-    """Return a phrase for each group, waiting ones first, and the ranks that are not waiting."""
-    groups = _groups(stacks, victims)
+    """Return a phrase for each group, waiting ones first, and the ranks that are not waiting.
+
+    `victims` are known to wait, and so does any rank at the same line, unless it is `awaited`.
+    """
+    groups = _groups(stacks, victims, awaited)
     places = Counter(place(stacks[ranks[0]]) for _, ranks in groups if stacks[ranks[0]])
     phrases, stragglers = [], []
     for waits, ranks in groups:
@@ -134,19 +140,28 @@ def group_live_stacks(
     """Group the stacks of running ranks as `group_stacks` does, working out which ones wait."""
     frames = {rank: stacks[rank].frames if rank in stacks else () for rank in running}
     known = {rank: stacks.get(rank, RankStack(rank, ())) for rank in frames}
-    return group_stacks(frames, hosts, known.keys() - _held_up_by(known), full)
+    awaited = held_up_by(known)
+    # Under Gloo, ranks at one line are in one call, whatever their counts are.
+    on_gpus = [rank for rank in awaited if known[rank].uses_gpu]
+    return group_stacks(frames, hosts, known.keys() - awaited, on_gpus, full)
 
 
-def _held_up_by(stacks: Mapping[int, RankStack]) -> set[int]:
-    """Return the ranks that are not waiting for others."""
+def held_up_by(stacks: Mapping[int, RankStack], victims: Collection[int] = ()) -> set[int]:
+    """Return the ranks that are not waiting for others. `victims` are known to wait."""
     others = {
         rank: stack
         for rank, stack in stacks.items()
-        if not stack.waits and not (stack.frames and place(stack.frames)[2])
+        if not (rank in victims or stack.waits or (stack.frames and place(stack.frames)[2]))
     }
     # Gloo counts sends too, so its counts may differ for good. But it waits inside torch's call.
     outside = {r: s for r, s in others.items() if s.uses_gpu or not may_wait_in_torch(s.frames)}
-    suspects = outside or others
+    awaited = _behind(outside or others) or set(outside)
+    # NCCL does not count sends and receives, but a rank that waits for one has a busy GPU.
+    return {rank for rank in awaited if stacks[rank].gpu_is_idle} or awaited
+
+
+def _behind(suspects: Mapping[int, RankStack]) -> set[int]:
+    """Return the suspects that have issued the fewest collectives, or none if all are level."""
     if silent := {rank for rank, stack in suspects.items() if not stack.calls}:
         return silent
     # A rank that waits has issued a collective which some other member of its group has not.
@@ -155,6 +170,4 @@ def _held_up_by(stacks: Mapping[int, RankStack]) -> set[int]:
         for group, count in stack.calls.items():
             fewest[group] = min(count, fewest.get(group, count))
     behind = {r for r, s in suspects.items() if all(n == fewest[g] for g, n in s.calls.items())}
-    if behind and behind != suspects.keys():
-        return behind
-    return set(outside)
+    return set() if behind == suspects.keys() else behind

@@ -24,6 +24,7 @@ DEBUG_VARIABLES = {
     "GLOO_LOG_LEVEL": "DEBUG",
     "NCCL_DEBUG": "INFO",
 }
+_MOST_COMPILE_THREADS = 32  # Inductor's own limit
 
 
 class Setup(NamedTuple):
@@ -58,11 +59,19 @@ def prepare(launch: Launch, options: Options, env: Mapping[str, str]) -> Setup:
         return setup.failing(problem)
 
 
+def thread_variables(local: LocalRanks) -> dict[str, str]:
+    variables = {"OMP_NUM_THREADS": str(local.threads)}
+    # Inductor counts its workers on import, which may come before a rank is bound to its CPUs.
+    if bound := [len(device.cpus) for device in local.devices if device.cpus]:
+        variables["TORCHINDUCTOR_COMPILE_THREADS"] = str(min(*bound, _MOST_COMPILE_THREADS))
+    return variables
+
+
 def node_environment(env: Mapping[str, str], local: LocalRanks, logging: Logging) -> dict[str, str]:
     def is_dropped(name: str) -> bool:
         # MPI's variables describe one task, so MPI would take each rank for that task.
         misleads = len(local.devices) > 1 and describes_mpi_task(name)
         return misleads or name.startswith((SECRET_VARIABLE, "DDPLAUNCH_INTERNAL_"))
 
-    defaults = {"OMP_NUM_THREADS": str(local.threads), **(DEBUG_VARIABLES if logging.debug else {})}
+    defaults = thread_variables(local) | (DEBUG_VARIABLES if logging.debug else {})
     return defaults | {name: value for name, value in env.items() if not is_dropped(name)}

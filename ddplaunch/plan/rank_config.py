@@ -10,7 +10,7 @@ from ddplaunch.base.wire import record
 from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.plan.assign import Assignment, Layout, NetworkVerdict, pooled_gpu_id
 from ddplaunch.plan.devices import RankDevice
-from ddplaunch.plan.prepare import RUN_ID_VARIABLE, Setup
+from ddplaunch.plan.prepare import RUN_ID_VARIABLE, Setup, thread_variables
 from ddplaunch.plan.shape import Launch
 from ddplaunch.schedulers.interface import RankPlace
 from ddplaunch.schedulers.torchrun import ADDED_VARIABLE
@@ -28,6 +28,7 @@ class RankConfig(NamedTuple):
     num_nodes: int
     gpu: int | None
     gpu_id: str | None  # equal for two ranks of a node exactly when they share a GPU
+    gpu_is_named: bool  # by the user, as with --devices
     backend: str
     no_nccl: str | None  # why NCCL cannot span the world
     master_addr: str
@@ -103,6 +104,7 @@ def plan_configs(
             num_nodes=layout.num_nodes,
             gpu=layout.gpu_pick if device.pool else device.gpu,
             gpu_id=pooled_gpu_id(layout.gpu_pick, device.gpu_id) if device.pool else device.gpu_id,
+            gpu_is_named=bool(options.placement.devices),
             backend=layout.backend,
             no_nccl=layout.no_nccl,
             master_addr=assignment.address,
@@ -157,7 +159,7 @@ def rank_variables(
         # Without it, accelerate's CPU ranks connect and then each trains alone.
         variables["ACCELERATE_USE_CPU"] = env.get("ACCELERATE_USE_CPU", "true")
     added = {name: variables[name] for name in assignment.variables}
-    defaults = {"OMP_NUM_THREADS": setup.local.threads, "ACCELERATE_USE_CPU": "true"}
+    defaults = thread_variables(setup.local) | {"ACCELERATE_USE_CPU": "true"}
     added |= {name: value for name, value in defaults.items() if name not in env}
     variables[ADDED_VARIABLE] = "\n".join(f"{name}={value}" for name, value in added.items())
     place = RankPlace(

@@ -8,7 +8,11 @@ from ddplaunch.report.result import FailureKind
 from ddplaunch.schedulers.interface import Ending
 
 Reason = Literal["asked", "owed", "abandoned", "time-limit", "hang", "lost-node"]
-_FAULTS: dict[FailureKind | None, Reason] = {"hang": "hang", "lost node": "lost-node"}
+_FAULTS: dict[FailureKind | None, Reason] = {
+    "hang": "hang",
+    "lost node": "lost-node",
+    "device": "lost-node",
+}
 
 
 class RequeueFacts(NamedTuple):

@@ -11,6 +11,7 @@ FailureKind = Literal[
     "exit",
     "signal",
     "refused",
+    "device",
     "early exit",
     "hang",
     "communication",
@@ -29,6 +30,8 @@ Hint = Literal[
     "missing module",
     "lost node",
     "bad node",
+    "bad gpu",
+    "our code",
     "terminated",
 ]
 

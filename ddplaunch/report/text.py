@@ -9,7 +9,7 @@ from ddplaunch.schedulers.interface import Advice
 MAX_LINES = 25
 _MAX_LINE_LENGTH = 400
 _MAX_NOTES, _MAX_CUT_OFFS = 14, 8
-_REQUEUED_FAULTS = ("hang", "lost node")
+_REQUEUED_FAULTS = ("hang", "lost node", "device")
 
 
 def describe_run(result: RunResult, advice: Advice) -> str:
@@ -83,6 +83,14 @@ def _hint(hint: Hint, advice: Advice) -> str:
             "--requeue-on lost-node."
         ),
         "bad node": check_node,
+        "bad gpu": (
+            f"the node is at fault; check it with nvidia-smi. If it recurs, {advice.leave_out}. "
+            "A run can outlive it with --spare-nodes or --requeue-on lost-node."
+        ),
+        "our code": (
+            "this error arose in ddplaunch's own code. Unless the script passed it a wrong value, "
+            "that is our bug: please report it. `--no-python python SCRIPT` keeps us out of ranks."
+        ),
         "terminated": f"{advice.who_terminates}. ctx.should_stop() lets you save.",
     }
     return hints[hint]

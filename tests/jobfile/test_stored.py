@@ -62,6 +62,7 @@ def test_both_tasks_are_shown_and_the_failed_one_runs_again_as_submitted(site):
     ]
 
 
+@pytest.mark.core
 def test_yaml_gives_the_same_job_file():
     def lines(text):
         text = re.sub("/snapshots/[^/]+", "/snapshots/NAME", text)

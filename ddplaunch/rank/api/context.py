@@ -16,8 +16,8 @@ from ddplaunch.base.errors import LaunchError
 from ddplaunch.comms import protocol
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE
 from ddplaunch.rank import agent_pipe
-from ddplaunch.rank.api import devices, stores, world
-from ddplaunch.rank.hooks import agentless, excepthook, signal_handlers
+from ddplaunch.rank.api import stores, world
+from ddplaunch.rank.hooks import agentless, excepthook, process_group, signal_handlers
 from ddplaunch.rank.hooks.debug_checks import install_checks
 from ddplaunch.rank.hooks.stop_request import Stopper, ask_agent
 
@@ -49,7 +49,7 @@ def init(
     if defer_term:
         signal_handlers.listen(signal.SIGTERM)
     current = world.current(flags)
-    if _context is None:
+    if is_first_call := _context is None:
         current.choose_device(flags.get("device", "auto"))
         if current.group_is_ours and (backend or timeout or device):
             current.end_group()
@@ -61,8 +61,8 @@ def init(
         _context = Context(current, stopper)
     if not current.has_group():
         current.start_group(backend, timeout)
-    elif not current.groups_started:  # The script started a group before we could.
-        devices.select(current.device)
+    elif is_first_call:
+        current.choice.fix(None if current.group_is_ours else process_group.bound_device())
     return _context
 
 

@@ -78,9 +78,9 @@ def in_group(call: str) -> Peers:
 
 
 def own_device() -> torch.device:
-    """Return the planned device, or with no plan, the one that the script has chosen."""
+    """Return the device that the script has chosen, or else the planned one."""
     if world.entered:
-        return world.entered.device
+        return world.entered.choice.in_use()
     if torch.cuda.is_initialized() or (dist.is_initialized() and dist.get_backend() == "nccl"):
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")

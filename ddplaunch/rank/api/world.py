@@ -1,9 +1,7 @@
 """This process's place in the job: its rank, its store, its device and its process group."""
 
 import functools
-import math
 import os
-import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -14,6 +12,7 @@ import torch.distributed as dist
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
+from ddplaunch.detect.machine import driver_has_started
 from ddplaunch.plan.devices import needs_gpus
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig
 from ddplaunch.rank import agent_pipe
@@ -49,8 +48,9 @@ class World:
         self.prefix = f"ddplaunch/{config.restart_count}"
         self.groups_started = 0
         self.group_is_ours = False  # we have started it, before the script or in init()
-        self.took_gpu_first = False
-        self.own_calls_until = 0.0  # collectives before then are ours, and no progress
+        self.too_late: tuple[str, ...] = ()  # the variables that our early group has read
+        self.connect_timeout: timedelta | None = None  # NCCL has none for its first collective
+        self.choice = devices.DeviceChoice(config)
         self.before_leaving: list[Callable[[], None]] = []
         self.after_leaving: list[Callable[[], None]] = []
         self._pid, self._has_left = os.getpid(), False
@@ -67,9 +67,9 @@ class World:
         """The job's store, under a prefix that keeps this attempt's keys apart."""
         return dist.PrefixStore(self.prefix, stores.connect_store(self.config))
 
-    @functools.cached_property
+    @property
     def device(self) -> torch.device:
-        return devices.find(self.config)
+        return self.choice.device
 
     def choose_device(self, kind: str) -> None:
         """Apply init(device=...), which comes after an agent has made the plan."""
@@ -83,7 +83,7 @@ class World:
             self.config = self.config._replace(
                 gpu=None, gpu_id=None, backend=backend, no_nccl=on_cpu
             )
-            self.device = torch.device("cpu")
+            self.choice = devices.DeviceChoice(self.config)
 
     @staticmethod
     def has_group() -> bool:
@@ -101,16 +101,27 @@ class World:
     ) -> None:
         if before_script:  # --timeout is for the script, not for a node that imports slowly.
             stores.meet(self.store, "started", self.config.world_size)
-            self.took_gpu_first = self.config.gpu is not None
         self.end_group()
-        devices.select(self.device)
-        self._init({"backend": backend or self.config.backend, "timeout": timeout}, before_script)
+        backend = backend or self.config.backend
+        arguments = self._meet({"backend": backend, "timeout": timeout})
+        if not before_script:
+            self.choice.fix()
+        if self._uses_nccl(backend):
+            process_group.give_barrier_a_device()
+            self._init(arguments | process_group.connect_late(self.device))
+            process_group.bind_at_first_use(dist.group.WORLD)
+            self.connect_timeout = arguments["timeout"]
+        else:
+            self._init(arguments)
         self.group_is_ours = True
+        self.choice.offer()
+        if before_script and self._uses_nccl(backend):
+            self.too_late = ("TORCH_NCCL_", "CUDA_") if driver_has_started() else ("TORCH_NCCL_",)
 
     def end_group(self) -> None:
         if self.has_group():
             dist.destroy_process_group()
-        self.group_is_ours = False
+        self.group_is_ours, self.connect_timeout = False, None
 
     def _init_for_script(self, arguments: dict[str, Any]) -> None:
         """Serve the script's call of init_process_group, on our store if it is for all ranks."""
@@ -131,11 +142,28 @@ class World:
             self.groups_started += 1
             return
         arguments["rank"] = rank
-        if not devices.has_started():
-            devices.select(self.device)
         if arguments.get("backend") is None and self.config.backend != "nccl":
             arguments["backend"] = self.config.backend
-        self._init(arguments)
+        uses_nccl = self._uses_nccl(arguments.get("backend") or self._default_backend())
+        planned = self.device if uses_nccl else None  # This fails if the GPU is missing.
+        agreed = self._meet(arguments)
+        self._init(agreed)
+        bound = process_group.bound_device()
+        # Under torchrun, ranks that choose no GPU would all take GPU 0, which NCCL refuses.
+        if uses_nccl or self.config.gpu_is_named:
+            self.choice.offer(bound)
+        if planned is None:
+            return
+        if not bound and rank % max(1, torch.cuda.device_count()) != planned.index:
+            process_group.give_barrier_a_device()  # torchrun would not number the ranks so.
+        if not bound and agreed.get("timeout") != arguments.get("timeout"):
+            self.connect_timeout = agreed["timeout"]
+
+    def _default_backend(self) -> str:
+        return self.config.backend if torch.backends.cuda.is_built() else "gloo"
+
+    def _uses_nccl(self, backend: str) -> bool:
+        return "nccl" in backend.lower() and not self.config.no_nccl
 
     def _asked(self, name: str, arguments: Mapping[str, Any]) -> int:
         """Return the rank or the world size that torch would take from this call."""
@@ -149,7 +177,8 @@ class World:
             return arguments | {"timeout": timedelta(seconds=self.config.recovery.timeout)}
         return arguments
 
-    def _init(self, arguments: dict[str, Any], before_script: bool = False) -> None:
+    def _meet(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Wait for all ranks, and return the arguments that start their group on our store."""
         config = self.config
         if needs_gpus(str(arguments.get("backend"))) and config.no_nccl:
             raise LaunchError(
@@ -166,20 +195,16 @@ class World:
                 f"init_process_group was given rank={rank}, which is not free among the job's "
                 f"{config.world_size}. Pass no rank, and leave RANK as it is."
             )
-        stores.meet(self.store, f"{key}/before", config.world_size)
-        arguments |= {"init_method": None, "rank": rank, "world_size": config.world_size}
-        process_group.torch_init(arguments | {"store": dist.PrefixStore(key, self.store)})
+        with self.choice.compared(self.store, f"{key}/choices/{config.node_rank}"):
+            stores.meet(self.store, f"{key}/before", config.world_size)
+        place = {"init_method": None, "rank": rank, "world_size": config.world_size}
+        return arguments | place | {"store": dist.PrefixStore(key, self.store)}
+
+    def _init(self, arguments: dict[str, Any]) -> None:
+        process_group.torch_init(arguments)
         self.groups_started += 1
         # Otherwise a rank with nothing to do could leave while its peers are still connecting.
-        stores.meet(self.store, f"{key}/after", config.world_size)
-        if "nccl" in str(arguments.get("backend") or config.backend).lower() and not config.no_nccl:
-            process_group.give_barrier_a_device()
-            # NCCL connects in the first collective, and no timeout bounds that. Now all are here.
-            # Before the script it would read the NCCL_* variables too early.
-            if not before_script and config.world_size > 1:
-                self.own_calls_until = math.inf
-                dist.barrier()
-                self.own_calls_until = time.monotonic() + 0.5
+        stores.meet(arguments["store"], "ddplaunch/after", self.config.world_size)
 
     def call_off_group(self) -> None:
         """Tell the peers if this rank ends without a group, so that they do not wait for it."""

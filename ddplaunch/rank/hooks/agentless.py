@@ -23,7 +23,7 @@ _sampler: Sampler | None = None
 def install_agentless_hooks(world: World) -> None:
     global _sampler
     if world.config.recovery.requeue_on and world.config.recovery.watch:
-        _sampler = Sampler(world)  # The guard against endless requeues asks whether it has trained.
+        _sampler = Sampler()  # The guard against endless requeues asks whether it has trained.
     atexit.register(_leave, world, _GroupEnder(world))
 
 

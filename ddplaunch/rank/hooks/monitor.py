@@ -22,7 +22,6 @@ from ddplaunch.base.processes import RELAYED_SIGNALS
 from ddplaunch.base.threads import in_hidden_thread, without_collection
 from ddplaunch.comms import protocol, stacks
 from ddplaunch.comms.preloading import Order
-from ddplaunch.detect.machine import VISIBILITY_VARIABLES
 from ddplaunch.detect.torch_facts import is_set_too_late
 from ddplaunch.rank import agent_pipe
 from ddplaunch.rank.agent_pipe import warn
@@ -37,6 +36,7 @@ _SAMPLE_S = 0.1  # on average; at random, so as not to keep time with the steps
 _SETTLED_S = 60  # by when a script should have set its variables and started its group
 _STUCK_S = 10
 _STOP_S = 2
+_READ_LATE = ("CUDA_MODULE_LOADING", "CUDA_HOME", "CUDA_PATH")  # torch itself sets the first.
 _USUAL_SIGNALS = (*RELAYED_SIGNALS, signal.SIGALRM, signal.SIGXCPU, signal.SIGCONT)
 
 
@@ -52,6 +52,8 @@ class RankMonitor:
             self._check_at = time.monotonic() + _SETTLED_S
         self._handlers: set[CodeType] = set()
         self._stuck_since: float | None = None
+        self._connecting_since: float | None = None
+        self._gpus: protocol.GpuUse | None = protocol.GpuUse(())  # None once training is under way
         self._at_work = threading.Lock()
         in_hidden_thread(self._run)
 
@@ -75,7 +77,7 @@ class RankMonitor:
                 for descriptor, event in ready:
                     if event == select.POLLIN and agent_pipe.is_connected():
                         for request in decoder.feed(os.read(descriptor, 1 << 16)):
-                            agent_pipe.tell(self._describe(request.rank))
+                            agent_pipe.tell(self._describe(request))
                     else:  # The agent is gone, or the script has closed our files.
                         poll.unregister(descriptor)
                 self._look()
@@ -92,24 +94,57 @@ class RankMonitor:
                 self._check_at = time.monotonic() + _SETTLED_S  # Imports can take minutes.
             elif time.monotonic() > self._check_at:
                 self._check_set_up(expects_group=True)
-        if self.sampler:
+        if self.sampler and self.world:
             frames = stacks.as_frames(stacks.main_thread_steps())
             if sample := self.sampler.sample(frames):
                 agent_pipe.tell(sample)
             self._check_stuck_error(frames, self.sampler.communicated_at)
+            self._check_connecting(self.world, frames)
+            self._name_gpus(self.world, is_last_time=bool(sample and sample.samples))
 
-    def _describe(self, rank: int) -> protocol.RankStack:
+    def _name_gpus(self, world: "World", is_last_time: bool) -> None:
+        """Tell the agent which GPUs are in use. If one breaks, NCCL aborts and does not name it."""
+        from ddplaunch.rank.api import devices  # It imports torch.
+
+        if self._gpus and world.config.gpu is not None:
+            if (gpus := devices.describe_use(world.config)).names != list(self._gpus.names):
+                agent_pipe.tell(gpus)
+            self._gpus = None if is_last_time else gpus
+
+    def _check_connecting(self, world: "World", frames: protocol.Frames) -> None:
+        """Apply the timeout that was asked for to NCCL's first collective, as torch does not."""
+        if not world.connect_timeout:
+            return
+        counts = list(torch_private.calls_issued().values())
+        if counts not in ([0], [1]):  # Another group may have a longer timeout.
+            world.connect_timeout = None
+        elif not stacks.may_be_connecting(frames):
+            self._connecting_since = None
+        elif self._connecting_since is None:
+            self._connecting_since = time.monotonic()
+        elif time.monotonic() > self._connecting_since + world.connect_timeout.total_seconds():
+            world.connect_timeout = None
+            agent_pipe.tell(protocol.NeverConnected(stacks.without_ours(frames)))
+
+    def _describe(self, request: protocol.WantStack) -> protocol.RankStack:
         self._note_handlers()
         steps = stacks.main_thread_steps()
-        frames = stacks.as_frames(steps)
-        return protocol.RankStack(
-            rank=rank,
-            frames=frames,
+        cuda = sys.modules["torch"].cuda if self.world else None
+        stack = protocol.RankStack(
+            rank=request.rank,
+            frames=stacks.as_frames(steps),
             handling=_handled_error(),
             calls=torch_private.calls_issued() if self.world else {},
-            uses_gpu=bool(self.world and sys.modules["torch"].cuda.is_initialized()),
+            uses_gpu=bool(cuda and cuda.is_initialized()),
             in_handler=any(code in self._handlers for code, _ in steps),
         )
+        with ignoring(RuntimeError):  # A broken GPU answers with its error.
+            if request.asks_about == "nccl" and cuda:
+                return stack._replace(nccl_has_failed=torch_private.nccl_has_failed())
+            if request.asks_about == "gpu" and cuda:
+                streams = map(cuda.default_stream, torch_private.gpus_with_context())
+                return stack._replace(gpu_is_idle=all(stream.query() for stream in streams))
+        return stack
 
     def _note_handlers(self) -> None:
         """Remember the code of each handler, since one may replace itself as it begins."""
@@ -149,8 +184,11 @@ class RankMonitor:
         for name, _ in dict(os.environ).items() - self._variables.items():
             if self._early and is_set_too_late(name):
                 warn(f"the script set {name} after torch was preloaded. Use --start spawn.")
-            elif world and world.took_gpu_first and name in VISIBILITY_VARIABLES:
-                warn(f"the script set {name} too late: its GPU was in use. Use --init never.")
+            elif world and name.startswith(world.too_late) and name not in _READ_LATE:
+                warn(
+                    f"the script set {name} after its group had been started for it. Set it before "
+                    "`import torch`, or have the script start the group."
+                )
         for folder in set(sys.path) - set(self._path) if self._early else ():
             names = os.listdir(folder) if os.path.isdir(folder) else []
             for name in {name.removesuffix(".py") for name in names}.intersection(self._early):

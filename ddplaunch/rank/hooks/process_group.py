@@ -1,10 +1,11 @@
-"""Our wrappers around init_process_group and barrier."""
+"""Our wrappers around init_process_group and barrier, and our hook in a group of NCCL."""
 
 import ctypes
 import functools
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from ddplaunch.rank.hooks import excepthook, torch_private
 
 _torch_init = dist.init_process_group
+_HOOK_ID = 0x646470  # far from any that a script would choose
 
 
 def wrap_init(instead: Callable[[dict[str, Any]], None]) -> None:
@@ -45,19 +47,61 @@ def spare_in_forks(is_ours: Callable[[], bool]) -> None:
     os.register_at_fork(after_in_child=keep)
 
 
+def bound_device() -> torch.device | None:
+    """Return the GPU that the world's group is bound to, by `device_id=` or by torch itself."""
+    device = dist.group.WORLD.bound_device_id if dist.group.WORLD else None
+    return device if device and device.type == "cuda" else None
+
+
+def _can_connect_late() -> bool:
+    return hasattr(dist.ProcessGroupNCCL.Options, "lazy_init")
+
+
+def connect_late(device: torch.device) -> dict[str, Any]:
+    """Return the arguments for a group of NCCL on `device` that connects at its first use.
+
+    Until then the script may set NCCL's variables, or choose another GPU. Older releases of torch
+    always connect so late, while newer ones connect at once, on the GPU that LOCAL_RANK names.
+    """
+    arguments: dict[str, Any] = {}
+    if _can_connect_late():
+        arguments["pg_options"] = dist.ProcessGroupNCCL.Options()
+        arguments["pg_options"].lazy_init = True
+    if os.environ.get("LOCAL_RANK") != str(device.index):
+        arguments["device_id"] = device
+    return arguments
+
+
+def bind_at_first_use(group: Any) -> None:
+    """Move a group that has yet to connect to the GPU on which the script first uses it."""
+    unconnected: list[Any] = [weakref.ref(group)]
+
+    def bind(call: Any) -> None:
+        if not unconnected:  # The hook cannot remove itself, as torch is going through its hooks.
+            return
+        group = unconnected.pop()()
+        on_gpu = [t for t in (*call.input_tensors, *call.output_tensors) if t.is_cuda]
+        device = on_gpu[0].device if on_gpu else torch.device("cuda", torch.cuda.current_device())
+        if device != group.bound_device_id and (backend := torch_private.gpu_backend(group)):
+            group.bound_device_id = backend.bound_device_id = device
+
+    if group.bound_device_id and _can_connect_late():
+        group.register_pre_hook(_HOOK_ID, bind)
+
+
 @functools.cache
 def give_barrier_a_device() -> None:
-    """Otherwise NCCL's takes the global rank modulo the number of GPUs, whatever device is set."""
+    """Otherwise an older NCCL's takes the rank modulo the number of GPUs, whatever is current."""
     barrier = dist.barrier
     signature = inspect.signature(barrier)
 
     @functools.wraps(barrier)
-    def on_our_device(*args: Any, **kwargs: Any) -> Any:
+    def on_current_device(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        group = given.get("group")
-        is_member = dist.is_initialized() and group != dist.GroupMember.NON_GROUP_MEMBER
-        if is_member and not given.get("device_ids") and dist.get_backend(group) == "nccl":
+        group = given.get("group") or dist.group.WORLD
+        is_unbound = isinstance(group, dist.ProcessGroup) and not group.bound_device_id
+        if is_unbound and not given.get("device_ids") and dist.get_backend(group) == "nccl":
             given["device_ids"] = [torch.cuda.current_device()]
         return barrier(**given)
 
-    torch_private.replace_in_distributed("barrier", on_our_device)
+    torch_private.replace_in_distributed("barrier", on_current_device)

@@ -9,7 +9,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ddplaunch.base.debug import ignoring
 from ddplaunch.comms import protocol
 from ddplaunch.comms.stacks import is_saving, waits_for_peers
-from ddplaunch.rank.api.world import World
 from ddplaunch.rank.hooks import torch_private
 
 _TELL_S = 0.4
@@ -23,8 +22,7 @@ def _calls() -> int:
 class Sampler:
     """Counts a rank as waiting inside a collective, or after it has issued its step's last one."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self) -> None:
         self.communicated_at = time.monotonic()
         self._stepped = self._has_optimizer = self._moved = False
         self._calls = self._calls_at_last_step = 0
@@ -51,7 +49,7 @@ class Sampler:
         if communicated:
             self.communicated_at = now
         self._has_optimizer |= stepped
-        self._moved |= stepped or (communicated and now > self._world.own_calls_until)
+        self._moved |= stepped or communicated
         if stepped if self._has_optimizer else communicated:
             self._end_step(steps)
         self._step.append((calls, waits_for_peers(frames)))

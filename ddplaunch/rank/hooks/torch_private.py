@@ -1,56 +1,60 @@
-"""Reach the private names of torch that we rely on. Each use still works if a name is gone."""
+"""Reach the private names of torch that we rely on. Each use still works if a name is gone.
 
+`features_off` says what is lost then. The doctor prints it, and the tests require it to be empty.
+"""
+
+import functools
 import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from ddplaunch.base.debug import debug
+from ddplaunch.base.debug import debug, ignoring
 
 _uncounted: set[str] = set()
 # The modules that hold the names init_process_group and new_group.
 _GROUP_MODULES = ("distributed", "distributed.distributed_c10d", "distributed.device_mesh")
+_C10D = "distributed.distributed_c10d"
+_WORKER_START = "utils.data.dataloader._MultiProcessingDataLoaderIter.__init__"
+_WORKER_LOOP = "utils.data._utils.worker._worker_loop"
+_WORKER_SIGNALS = "utils.data._utils.signal_handling._set_worker_signal_handlers"
+_CREATE_STORE = "distributed.rendezvous._create_c10d_store"
+
+
+def _find(path: str) -> Any:
+    """Return what `path` names below `torch`, or None. A module wins over its namesake."""
+    owner, _, name = path.rpartition(".")
+    module = sys.modules.get(f"torch.{path}")
+    return module or getattr(_find(owner) if owner else sys.modules["torch"], name, None)
+
+
+def _replace(path: str, wrap: Callable[[Any], Any]) -> None:
+    """Replace one of torch's internals with `wrap(original)`."""
+    if original := _find(path):
+        owner, _, name = path.rpartition(".")
+        setattr(_find(owner), name, wrap(original))
+
+
+wrap_worker_start = functools.partial(_replace, _WORKER_START)
+wrap_worker_loop = functools.partial(_replace, _WORKER_LOOP)
+wrap_worker_signal_setup = functools.partial(_replace, _WORKER_SIGNALS)
+wrap_store_creation = functools.partial(_replace, _CREATE_STORE)
 
 
 def replace_in_distributed(name: str, replacement: Callable[..., object]) -> None:
     for module_name in _GROUP_MODULES:
-        module = sys.modules.get(f"torch.{module_name}")
-        if hasattr(module, name):
-            setattr(module, name, replacement)
-
-
-def _replace(module_name: str, name: str, wrap: Callable[[Any], Any]) -> None:
-    """Replace one of torch's internals with `wrap(original)`."""
-    owner: Any = sys.modules.get(module_name)
-    *path, last = name.split(".")
-    for part in path:
-        owner = getattr(owner, part, None)
-    if hasattr(owner, last):
-        setattr(owner, last, wrap(getattr(owner, last)))
-
-
-def wrap_worker_start(wrap: Callable[[Any], Any]) -> None:
-    _replace("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter.__init__", wrap)
-
-
-def wrap_worker_loop(wrap: Callable[[Any], Any]) -> None:
-    _replace("torch.utils.data._utils.worker", "_worker_loop", wrap)
-
-
-def wrap_worker_signal_setup(wrap: Callable[[Any], Any]) -> None:
-    _replace("torch.utils.data._utils.signal_handling", "_set_worker_signal_handlers", wrap)
+        _replace(f"{module_name}.{name}", lambda original: replacement)
 
 
 def default_store() -> Any:
     """Return the store behind the default process group, or None."""
-    get = getattr(sys.modules["torch.distributed.distributed_c10d"], "_get_default_store", None)
+    get = _find(f"{_C10D}._get_default_store")
     return get and get()
 
 
 def had_group() -> bool:
     """Tell whether there has been a group. torch keeps the last one's backend after its end."""
-    c10d = sys.modules["torch.distributed.distributed_c10d"]
-    return bool(getattr(c10d, "_backend", "undefined") != "undefined")
+    return _find(f"{_C10D}._backend") not in (None, "undefined")
 
 
 def former_rank() -> int | None:
@@ -63,14 +67,21 @@ def former_rank() -> int | None:
     return None
 
 
-def wrap_store_creation(wrap: Callable[[Any], Any]) -> None:
-    _replace("torch.distributed.rendezvous", "_create_c10d_store", wrap)
-
-
 def send_to_spawned_children(value: object) -> None:
     """Have multiprocessing pickle `value` for each child that it spawns, with its own settings."""
     process = sys.modules["multiprocessing"].current_process()
     getattr(process, "_config", {})["ddplaunch"] = value
+
+
+def _groups() -> dict[Any, str]:
+    return dict(_find(f"{_C10D}._world.pg_names") or {})
+
+
+def gpu_backend(group: Any) -> Any:
+    """Return the backend that serves a group's GPU tensors, or None."""
+    with ignoring(AttributeError, RuntimeError):
+        return group._get_backend(sys.modules["torch"].device("cuda"))
+    return None
 
 
 def calls_issued() -> dict[str, int]:
@@ -79,13 +90,67 @@ def calls_issued() -> dict[str, int]:
     This reads one integer for each group, which is safe from any thread. torch's flight recorder
     knows more, but a read of that can crash the rank.
     """
-    c10d = sys.modules["torch.distributed.distributed_c10d"]
     calls: dict[str, int] = {}
-    for group, name in dict(getattr(getattr(c10d, "_world", None), "pg_names", {})).items():
+    for group, name in _groups().items():
         if name not in _uncounted:
             try:
-                calls[name] = group._get_sequence_number_for_group()
+                calls[name] = _count(group)
             except (AttributeError, RuntimeError) as error:
                 debug(f"group {name} does not count its collectives: {error}")
                 _uncounted.add(name)
     return calls
+
+
+def _count(group: Any) -> int:
+    # In older releases, a group of several backends has no count of its own.
+    counter = gpu_backend(group) if re.search("undefined|,", group.name()) else group
+    return int(counter._get_sequence_number_for_group())
+
+
+def nccl_has_failed() -> bool:
+    """Tell whether NCCL's watchdog has found an error or a timeout in one of our groups."""
+    backends = (gpu_backend(group) for group in _groups())
+    return any(hasattr(each, "get_error") and each.get_error().value for each in backends)
+
+
+def set_device_lazily(device: Any, is_still_wanted: Callable[[], bool]) -> None:
+    """Make `device` current as soon as CUDA has started. Only its first use makes a context."""
+    call_at_start, exchange = _find("cuda._lazy_call"), _find("cuda._maybe_exchange_device")
+    if call_at_start and exchange:
+        call_at_start(lambda: is_still_wanted() and exchange(device.index))
+    else:
+        _find("cuda.set_device")(device)
+
+
+def gpus_with_context() -> list[int]:
+    cuda, has_context = _find("cuda"), _find("_C._cuda_hasPrimaryContext")
+    if not (has_context and cuda.is_initialized()):
+        return []
+    return [index for index in range(cuda.device_count()) if has_context(index)]
+
+
+def features_off(on_gpu: bool) -> list[str]:
+    """List what does not work with this torch. Call it in a group that has run a collective."""
+    rank = _find("distributed.get_rank")()
+    works = {
+        "stalls and slow ranks are not told by their collectives": sum(calls_issued().values()),
+        "DataLoader workers give no stacks, and a warning signal may kill them": all(
+            map(_find, (_WORKER_START, _WORKER_LOOP, _WORKER_SIGNALS))
+        ),
+        "a script that meets at a port of its own may hang": _find(_CREATE_STORE),
+        "send(), group() and checkpoints need a launcher's store": default_store(),
+        "every rank may write a checkpoint that is saved after the group has ended": (
+            had_group() and former_rank() == rank
+        ),
+    }
+    if on_gpu:
+        works |= {
+            "a rank gets a context on its planned GPU, even if the script chooses another": (
+                _find("cuda._lazy_call") and _find("cuda._maybe_exchange_device")
+            ),
+            "a broken GPU is named from the plan, not from the rank": gpus_with_context(),
+            "NCCL's errors are noticed only when it aborts the rank": gpu_backend(
+                _find("distributed.group.WORLD")
+            ),
+        }
+    return [loss for loss, is_there in works.items() if not is_there]

@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any
 
 from ddplaunch.base.errors import LaunchError, say
+from ddplaunch.base.processes import OUR_FOLDER
 from ddplaunch.comms.protocol import ExitKind, Frames, RankExit
 from ddplaunch.comms.stacks import is_ours, without_ours
 from ddplaunch.detect.torch_facts import COMMUNICATION_ERROR, TIMEOUT_ERROR
@@ -20,6 +21,7 @@ from ddplaunch.rank.hooks import excepthook
 _MAX_DETAIL, _MAX_SUMMARY, _MAX_FRAMES = 40_000, 500, 100
 # Anyone may use these words, so they count only from inside torch.distributed.
 _VAGUE_COMMUNICATION = r"Connection (closed|reset) by peer|Broken pipe|[Tt]imed out|[Tt]imeout in"
+_MISTAKES = (TypeError, AttributeError, NameError, ImportError, LookupError, AssertionError)
 _NO_ERRORS = (StopIteration, StopAsyncIteration, GeneratorExit)
 
 
@@ -37,7 +39,8 @@ def announce(error: BaseException) -> int:
         if not told:
             say(f"error: {error}")
     else:
-        _drop_our_frames(error)
+        if not exit.in_our_code:
+            _drop_our_frames(error)
         excepthook.report_uncaught(error, is_shown=told)
     return exit.status
 
@@ -89,9 +92,19 @@ def _describe_own_error(error: BaseException) -> RankExit:
     elif isinstance(error, LaunchError):
         kind, summary = "refused", f"stopped{where}: {error}"
     else:
-        kind, summary, detail = "error", f"raised {_headline(error)}", _detail(error)
+        inside = ", inside ddplaunch" if _arose_in_our_code(error) else ""
+        kind, summary, detail = "error", f"raised {_headline(error)}{inside}", _detail(error)
     summary = " ".join(summary[: 4 * _MAX_SUMMARY].splitlines())
-    return RankExit(0, kind, _status(error), summary, detail, frames, pending=cause)
+    exit = RankExit(0, kind, _status(error), summary, detail, frames, pending=cause)
+    return exit._replace(in_our_code=_arose_in_our_code(error))
+
+
+def _arose_in_our_code(error: BaseException) -> bool:
+    """Tell whether a programming error was raised by a line of ours, or during our set-up."""
+    files = [step.tb_frame.f_code.co_filename for step in _steps(error)]
+    if not isinstance(error, _MISTAKES) or not files:
+        return False
+    return files[-1].startswith(OUR_FOLDER) or f"{OUR_FOLDER}rank/start/set_up.py" in files
 
 
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
@@ -160,7 +173,7 @@ def _headline(error: BaseException) -> str:
 
 def _detail(error: BaseException) -> str:
     whole = traceback.TracebackException.from_exception(error)
-    pending: list[Any] = [whole]
+    pending: list[Any] = [] if _arose_in_our_code(error) else [whole]
     while pending:
         if part := pending.pop():
             part.stack[:] = [frame for frame in part.stack if not is_ours(frame.filename)]

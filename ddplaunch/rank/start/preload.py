@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ddplaunch.base.debug import ignoring
+from ddplaunch.detect.machine import driver_has_started
 from ddplaunch.detect.top_imports import Import
 from ddplaunch.plan.start import Preload
 from ddplaunch.rank.hooks.after_fork import after_fork
@@ -85,7 +86,8 @@ def _import(wanted: Import, guard: "_ProjectGuard", named: Sequence[str]) -> str
         return guard.problem or f"raises {type(error).__name__}"
     if has_seeded:
         return "uses a global random generator"
-    if _cuda_has_started():
+    torch = sys.modules.get("torch")
+    if driver_has_started() or (torch and torch.cuda.is_initialized()):
         return "starts CUDA"
     return guard.problem or ("starts a thread" if _has_other_threads() else None)
 
@@ -135,19 +137,6 @@ def _generator_states() -> dict[str, bytes]:
         state = torch.default_generator.get_state()
         states["torch"] = ctypes.string_at(state.data_ptr(), state.numel())
     return states
-
-
-def _cuda_has_started() -> bool:
-    """Tell whether CUDA has started, after which no forked child can use it."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        return True
-    if b"/libcuda.so" not in Path("/proc/self/maps").read_bytes():
-        return False
-    with ignoring(OSError, AttributeError):
-        # This call starts nothing, and fails until somebody has called cuInit.
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-        return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
-    return False
 
 
 def _has_other_threads() -> bool:

@@ -10,6 +10,7 @@ from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
 
 import ddplaunch
+from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import UsageError
 from ddplaunch.comms.preloading import Order
 from ddplaunch.detect.entry import Entry
@@ -38,19 +39,30 @@ def run(order: Order, teardown: Teardown, early: Collection[str] | None) -> None
     def on_torch() -> None:
         from ddplaunch.rank.start.set_up import set_up  # It imports torch.
 
-        set_up(order, forked, monitor, teardown)
+        set_up(order, monitor, teardown)
 
     try:
         # In a spawned rank this waits for the script's import, and so for its variables.
         after_import("torch", on_torch)
         _call(order.entry)
     except BaseException as error:
+        _name_gpu(error)
         status = exit_record.announce(error)
     else:
         status = exit_record.announce(SystemExit())
     if monitor:
         monitor.script_ended(succeeded=status == 0)
     sys.exit(status)
+
+
+def _name_gpu(error: BaseException) -> None:
+    """Tell the agent which GPU was in use, in case `error` turns out to be that GPU's fault."""
+    if "ddplaunch.rank.start.set_up" in sys.modules:
+        from ddplaunch.rank.api import devices, world  # They import torch.
+
+        with ignoring(Exception):
+            if world.entered and world.entered.config.gpu is not None:
+                agent_pipe.tell(devices.describe_use(world.entered.config, error))
 
 
 def _call(entry: Entry) -> None:
