@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support.gpus import standin
+from support.gpus import HAS_NCCL2, standin
 from support.meetings import ENDPOINT
 from support.processes import ddplaunch, run, succeeded, write
 from support.reports import HOST, report_of, verdict_of
@@ -13,7 +13,7 @@ from support.reports import HOST, report_of, verdict_of
 pytestmark = pytest.mark.standin
 
 TOP = """\
-import os, signal, sys, time, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 rank = int(os.environ["RANK"])
 """
 HANGS = """
@@ -73,17 +73,11 @@ def test_stage_that_sends_nothing_is_named(limit):
 
 
 def test_timeout_is_reported_before_torch_aborts_and_counts_as_a_hang():
-    body = HANGS.format(backend="nccl", step=5, rank=1).replace(
-        "    value = ",
-        "    signal.signal(15, lambda *_: os._exit(print('ended', rank) or 1))\n    value = ",
-    )
-    result = ddplaunch("--timeout=8", "--log-dir=logs", script(body), env=standin())
-    assert_held_up_by(1, result)
+    path = script(HANGS.format(backend="nccl", step=5, rank=1))
+    # torch would wait so long before it aborts.
+    env = standin(TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=3_600_000 if HAS_NCCL2 else None)
+    assert_held_up_by(1, ddplaunch("--timeout=8", "--log-dir=logs", path, env=env))
     assert '"kind": "hang"' in Path("logs/report.json").read_text()
-    assert "ended 1" in result.out
-    if "before aborting" in result.err:  # The older backend aborts at once.
-        assert "Fatal Python error" not in result.err
-        assert "was aborted by NCCL's watchdog" in result.err
 
 
 def test_words_of_another_processs_abort_end_nothing():

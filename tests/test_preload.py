@@ -218,23 +218,13 @@ def test_what_the_scan_cannot_see_gets_a_warning():
     assert result.err.count("sympy was preloaded, so that in vendor is not used") == 1
 
 
-DRIVER = """
-    static int started;
-    int cuInit(unsigned flags) { started = 1; return 0; }
-    int cuDeviceGetCount(int *count) { *count = 2; return started ? 0 : 3; }
-"""
-
-
-@pytest.mark.full
-@needs_cc
+@pytest.mark.standin
 def test_preloader_that_has_started_cuda_is_replaced_before_any_rank_is_forked():
-    write("driver.c", DRIVER)
+    env = standin(**SITE)
     write("kernels.c", "int cuInit(); __attribute__((constructor)) void begin(void) { cuInit(0); }")
-    build = ["cc", "-shared", "-fPIC", "-o"]
-    succeeded(run(*build, "libcuda.so.1", "-Wl,-soname,libcuda.so.1", "driver.c"))
-    succeeded(run(*build, "kernels.so", "kernels.c", "libcuda.so.1", "-Wl,-rpath,$ORIGIN"))
+    succeeded(run("cc", "-shared", "-fPIC", "-o", "kernels.so", "kernels.c"))
     install(
-        loads_driver="import ctypes\ndriver = ctypes.CDLL('./libcuda.so.1')",
+        loads_driver="import ctypes\ndriver = ctypes.CDLL('libcuda.so.1')",
         in_c="import ctypes\nctypes.CDLL('./kernels.so')",
         by_torch="import torch; torch.cuda.set_device(0)",
     )
@@ -245,8 +235,6 @@ def test_preloader_that_has_started_cuda_is_replaced_before_any_rank_is_forked()
         import in_c, by_torch
         print(sorted(before & {"loads_driver", "in_c", "by_torch"}))
     """
-    env = fake_gpus("0,1")
-    env["PYTHONPATH"] = f"{env['PYTHONPATH']}:site-packages"
     named = "--preload=loads_driver,in_c,by_torch"
     result = succeeded(ddplaunch(TWO, named, write("t.py", script), env=env))
     assert result.out == "['loads_driver']\n" * 2

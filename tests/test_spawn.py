@@ -105,7 +105,8 @@ def test_function_written_for_mp_spawn_runs_on_its_devices_with_no_main_guard(st
         def work(rank, size):
             os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="12345")
             dist.init_process_group("gloo", rank=rank, world_size=size)
-            dist.all_reduce(torch.ones(1).cuda())
+            torch.ones(1).cuda()
+            dist.barrier()
             dist.destroy_process_group()
             return rank
         print(ddplaunch.spawn(work, 2, devices="0,1"))

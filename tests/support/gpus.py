@@ -10,13 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from ddplaunch.detect.torch_facts import torch_version
+
 SOURCE = Path(__file__).parent / "standin"
 PACKAGES = Path(sysconfig.get_path("purelib"))
 # torch's own dependencies bring CUDA's headers: that of CUDA 13, that of 12, and what both include.
 HEADERS = ("nvidia/cu13", "nvidia/cuda_runtime", "triton/backends/nvidia")
 HAS_CUDA_BUILD = (PACKAGES / "torch/lib/libtorch_cuda.so").exists()
 # This backend binds a group to one GPU, and connects at once.
-HAS_NCCL2 = (PACKAGES / "torch/include/torch/csrc/distributed/c10d/nccl2").exists()
+HAS_NCCL2 = tuple(map(int, torch_version().split(".")[:2])) >= (2, 15)
 ECC = "CUDA error: uncorrectable ECC error encountered"
 REAL_GPU = {"CUDA_VISIBLE_DEVICES": "0"}
 

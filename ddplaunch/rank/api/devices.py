@@ -37,6 +37,10 @@ class DeviceChoice:
     def device(self) -> torch.device:
         return _planned(self._config)
 
+    def check(self) -> None:
+        """Raise if the planned GPU is missing, where torch might take a neighbour's."""
+        _planned(self._config)
+
     def in_use(self) -> torch.device:
         """Return `device`, or the GPU that the script has made current since."""
         is_main = threading.current_thread() is threading.main_thread()
@@ -67,12 +71,13 @@ class DeviceChoice:
 
     def offer(self, bound: torch.device | None = None) -> None:
         """Make the device current with no context, unless the script has chosen or goes on to."""
-        if self._config.gpu is not None and not self._is_settled and not _current_index():
-            self.device, self._is_settled = bound or self.device, True
-            visibility, is_read = _visibility(), driver_has_started()
-            torch_private.set_device_lazily(
-                self.device, lambda: is_read or _visibility() == visibility
-            )
+        if self._config.gpu is None or self._is_settled or _current_index():
+            return
+        if bound:  # The group has made a context there.
+            self.fix(bound)
+            return
+        visibility, is_read, self._is_settled = _visibility(), driver_has_started(), True
+        torch_private.set_device_lazily(self.device, lambda: is_read or _visibility() == visibility)
 
 
 def _visibility() -> list[str | None]:

@@ -31,6 +31,7 @@ from ddplaunch.plan.rank_config import (
 from ddplaunch.plan.shape import plan_launch
 from ddplaunch.rank.api.devices import bind_to_cpus
 from ddplaunch.rank.api.stores import connect_store, host_store
+from ddplaunch.rank.hooks import torch_private
 
 
 class Joined(NamedTuple):
@@ -50,6 +51,9 @@ class Joined(NamedTuple):
 
 
 def join(env: Mapping[str, str], flags: Mapping[str, str]) -> Joined:
+    has_group = torch.distributed.is_initialized()
+    if has_group and str(torch_private.default_store_port()) == env.get("MASTER_PORT"):
+        env = {**env, "TORCHELASTIC_USE_AGENT_STORE": "True"}  # The script hosts a store there.
     options = read_options(flags, env)
     launch = plan_launch(options, env, schedulers.detect(env), as_rank=True)
     setup = prepare(launch, options, env)

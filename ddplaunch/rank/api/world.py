@@ -145,19 +145,18 @@ class World:
         if arguments.get("backend") is None and self.config.backend != "nccl":
             arguments["backend"] = self.config.backend
         uses_nccl = self._uses_nccl(arguments.get("backend") or self._default_backend())
-        planned = self.device if uses_nccl else None  # This fails if the GPU is missing.
+        if uses_nccl:
+            self.choice.check()
         agreed = self._meet(arguments)
         self._init(agreed)
         bound = process_group.bound_device()
         # Under torchrun, ranks that choose no GPU would all take GPU 0, which NCCL refuses.
         if uses_nccl or self.config.gpu_is_named:
             self.choice.offer(bound)
-        if planned is None:
-            return
-        if not bound and rank % max(1, torch.cuda.device_count()) != planned.index:
-            process_group.give_barrier_a_device()  # torchrun would not number the ranks so.
-        if not bound and agreed.get("timeout") != arguments.get("timeout"):
-            self.connect_timeout = agreed["timeout"]
+        if uses_nccl and not bound:
+            process_group.give_barrier_a_device()
+            if agreed.get("timeout") != arguments.get("timeout"):
+                self.connect_timeout = agreed["timeout"]
 
     def _default_backend(self) -> str:
         return self.config.backend if torch.backends.cuda.is_built() else "gloo"

@@ -91,7 +91,7 @@ def bind_at_first_use(group: Any) -> None:
 
 @functools.cache
 def give_barrier_a_device() -> None:
-    """Otherwise an older NCCL's takes the rank modulo the number of GPUs, whatever is current."""
+    """Otherwise a barrier that is an unbound group's first call takes its GPU from the rank."""
     barrier = dist.barrier
     signature = inspect.signature(barrier)
 
@@ -100,8 +100,10 @@ def give_barrier_a_device() -> None:
         given = signature.bind(*args, **kwargs).arguments
         group = given.get("group") or dist.group.WORLD
         is_unbound = isinstance(group, dist.ProcessGroup) and not group.bound_device_id
-        if is_unbound and not given.get("device_ids") and dist.get_backend(group) == "nccl":
+        is_nccl = is_unbound and dist.get_backend(group) == "nccl"
+        if is_nccl and not given.get("device_ids") and not torch_private.calls_of(group):
             given["device_ids"] = [torch.cuda.current_device()]
+            torch.cuda.set_device(*given["device_ids"])  # It may have been current only lazily.
         return barrier(**given)
 
     torch_private.replace_in_distributed("barrier", on_current_device)

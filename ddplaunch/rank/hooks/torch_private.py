@@ -6,12 +6,13 @@
 import functools
 import re
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ddplaunch.base.debug import debug, ignoring
+from ddplaunch.base.debug import ignoring
 
-_uncounted: set[str] = set()
+_uncounted: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # The modules that hold the names init_process_group and new_group.
 _GROUP_MODULES = ("distributed", "distributed.distributed_c10d", "distributed.device_mesh")
 _C10D = "distributed.distributed_c10d"
@@ -52,6 +53,14 @@ def default_store() -> Any:
     return get and get()
 
 
+def default_store_port() -> int | None:
+    """Return the port of the TCPStore behind the default process group, if that has one."""
+    store = default_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "port", None)
+
+
 def had_group() -> bool:
     """Tell whether there has been a group. torch keeps the last one's backend after its end."""
     return _find(f"{_C10D}._backend") not in (None, "undefined")
@@ -90,21 +99,18 @@ def calls_issued() -> dict[str, int]:
     This reads one integer for each group, which is safe from any thread. torch's flight recorder
     knows more, but a read of that can crash the rank.
     """
-    calls: dict[str, int] = {}
-    for group, name in _groups().items():
-        if name not in _uncounted:
-            try:
-                calls[name] = _count(group)
-            except (AttributeError, RuntimeError) as error:
-                debug(f"group {name} does not count its collectives: {error}")
-                _uncounted.add(name)
-    return calls
+    counts = {name: calls_of(group) for group, name in _groups().items()}
+    return {name: count for name, count in counts.items() if count is not None}
 
 
-def _count(group: Any) -> int:
-    # In older releases, a group of several backends has no count of its own.
-    counter = gpu_backend(group) if re.search("undefined|,", group.name()) else group
-    return int(counter._get_sequence_number_for_group())
+def calls_of(group: Any) -> int | None:
+    if group not in _uncounted:
+        with ignoring(AttributeError, RuntimeError):
+            # In older releases, a group of several backends has no count of its own.
+            counter = gpu_backend(group) if re.search("undefined|,", group.name()) else group
+            return int(counter._get_sequence_number_for_group())
+        _uncounted.add(group)
+    return None
 
 
 def nccl_has_failed() -> bool:
@@ -116,10 +122,18 @@ def nccl_has_failed() -> bool:
 def set_device_lazily(device: Any, is_still_wanted: Callable[[], bool]) -> None:
     """Make `device` current as soon as CUDA has started. Only its first use makes a context."""
     call_at_start, exchange = _find("cuda._lazy_call"), _find("cuda._maybe_exchange_device")
-    if call_at_start and exchange:
-        call_at_start(lambda: is_still_wanted() and exchange(device.index))
+
+    def make_current() -> None:
+        if is_still_wanted():
+            # On a GPU that has a context already, `exchange` may do nothing.
+            has_context = _find("_C._cuda_hasPrimaryContext")
+            is_lazy = exchange and has_context and not has_context(device.index)
+            (exchange if is_lazy else _find("cuda.set_device"))(device.index)
+
+    if call_at_start:
+        call_at_start(make_current)
     else:
-        _find("cuda.set_device")(device)
+        make_current()
 
 
 def gpus_with_context() -> list[int]:

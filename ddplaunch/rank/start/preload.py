@@ -5,6 +5,7 @@ import ctypes
 import os
 import pickle
 import sys
+import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from importlib import import_module
@@ -116,8 +117,9 @@ def _captured_output() -> Iterator[dict[int, bytes]]:
     output: dict[int, bytes] = {}
     originals = {stream: os.dup(stream) for stream in (1, 2)}
     for stream in originals:
-        with open(os.memfd_create("ddplaunch-imports"), "wb") as file:
+        with tempfile.TemporaryFile() as file:  # conda's Python has no os.memfd_create.
             os.dup2(file.fileno(), stream)
+    tempfile.tempdir = None  # The script may yet set TMPDIR.
     try:
         yield output
     finally:

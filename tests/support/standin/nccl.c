@@ -188,6 +188,8 @@ int ncclCommUserRank(Communicator *comm, int *rank) {
 
 SUCCEEDS(ncclGroupStart)
 SUCCEEDS(ncclGroupEnd)
+SUCCEEDS(ncclCommRegister)
+SUCCEEDS(ncclCommDeregister)
 
 /* These functions queue a collective on a stream, and return at once. */
 
