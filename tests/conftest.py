@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import uuid
 
 import pytest
@@ -11,6 +12,8 @@ from support.processes import Running
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A shell ignores SIGINT in what it starts in the background, and our commands would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 CLUSTER_FIXTURES = {"cluster", "newer_cluster", "confined_cluster", "slurm", "hosts", "site"}
 # A test is in the first of these tiers that it is marked with. pyproject.toml describes them.

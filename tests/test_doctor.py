@@ -196,6 +196,7 @@ def problems_of(gigabits, **odd):
     """For a ring of GPU nodes n0, n1, ... with these rates. `odd` changes the facts of n1."""
     node = {"python": "3.12.1", "torch": "2.8.0", "interfaces": [CARD], "memlock_bytes": None}
     node |= {"shm_free_bytes": 2**36, "working_directory": "shared", "interface": "ib0"}
+    node |= {"shared_triton_cache": None}
     count, gpu = len(gigabits), {"name": "H100", "error": None}
     ranks = [
         {
@@ -208,11 +209,12 @@ def problems_of(gigabits, **odd):
         for n in range(count)
     ]
     links = [
-        {"hosts": [f"n{n}", f"n{(n + 1) % count}"], "error": None, "bytes_per_s": rate * 1e9 / 8}
+        {"hosts": [f"n{n}", f"n{(n + 1) % count}"], "bytes_per_s": rate * 1e9 / 8}
+        | {"error": None, "is_ours": None}
         for n, rate in enumerate(gigabits)
     ]
     findings = {"ranks": ranks, "links": links, "folder": "/project"}
-    findings |= {"networks": [], "collectives": [], "silent_ranks": []}
+    findings |= {"networks": [], "collectives": [], "silent_ranks": [], "features_off": []}
     return [(each.kind, each.hosts, each.fatal) for each in diagnose(findings, one_command=True)]
 
 
@@ -235,6 +237,7 @@ def test_blame_for_slow_links(gigabits, slow):
     [
         ({"memlock_bytes": 2**16}, "locked memory"),
         ({"working_directory": "separate"}, "working directory"),
+        ({"shared_triton_cache": "/home/me/.triton/cache"}, "compile cache"),
         ({"python": "3.10.4"}, "difference"),
         ({"interfaces": [CARD | {"mtu": 9000}]}, "difference"),
     ],

@@ -133,8 +133,8 @@ def test_mistake_in_our_own_code_is_not_reported_as_the_scripts():
     """
     env = {"PYTHONPATH": write("changed/sitecustomize.py", hook).parent}
     result = ddplaunch(write("t.py", "import torch"), env=env)
-    assert verdict_of(result.err).endswith("has no attribute 'PrefixStore', inside ddplaunch")
-    assert "rank/api/world.py" in result.err
+    assert re.search(r"PrefixStore.*, inside ddplaunch$", verdict_of(result.err)), result.err
+    assert "ddplaunch/rank/" in result.err
     assert "that is our bug" in result.err
 
 

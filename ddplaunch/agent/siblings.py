@@ -8,7 +8,7 @@ import zlib
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.plan.shape import Launch
 
-_LATE_S = 3  # This is enough, as the tasks start together and share the node's file cache.
+_LATE_S = 10  # The tasks start together, but a busy node can hold one back for seconds.
 _held: list[socket.socket] = []
 
 

@@ -109,8 +109,7 @@ class Checks:
         if error := running.exception():
             first_line = str(error).strip().partition("\n")[0].rstrip(". ")
             text = _SOURCE_LINE.sub("", first_line) or type(error).__name__
-            if not isinstance(error, RuntimeError | OSError | LaunchError):
-                # torch reports faults of GPUs and networks with those, so this one is our mistake.
+            if isinstance(error, exit_record.MISTAKES):  # No GPU or network causes these.
                 return {"error": f"{type(error).__name__}: {text}", "is_ours": True}
             return {"error": text, "waiting": exit_record.describe(error).kind == "communication"}
         return {"error": None, **(running.result() or {})}

@@ -21,7 +21,7 @@ from ddplaunch.rank.hooks import excepthook
 _MAX_DETAIL, _MAX_SUMMARY, _MAX_FRAMES = 40_000, 500, 100
 # Anyone may use these words, so they count only from inside torch.distributed.
 _VAGUE_COMMUNICATION = r"Connection (closed|reset) by peer|Broken pipe|[Tt]imed out|[Tt]imeout in"
-_MISTAKES = (TypeError, AttributeError, NameError, ImportError, LookupError, AssertionError)
+MISTAKES = (TypeError, AttributeError, NameError, ImportError, LookupError)
 _NO_ERRORS = (StopIteration, StopAsyncIteration, GeneratorExit)
 
 
@@ -102,7 +102,7 @@ def _describe_own_error(error: BaseException) -> RankExit:
 def _arose_in_our_code(error: BaseException) -> bool:
     """Tell whether a programming error was raised by a line of ours, or during our set-up."""
     files = [step.tb_frame.f_code.co_filename for step in _steps(error)]
-    if not isinstance(error, _MISTAKES) or not files:
+    if not isinstance(error, MISTAKES) or not files:
         return False
     return files[-1].startswith(OUR_FOLDER) or f"{OUR_FOLDER}rank/start/set_up.py" in files
 

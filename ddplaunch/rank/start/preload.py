@@ -53,7 +53,8 @@ def import_all(preload: Preload, folder: str) -> Imported:
                 early.update(filter(str.isidentifier, sys.modules.keys() - before), [wanted.module])
     sys.meta_path.remove(guard)
     if "torch" in sys.modules:
-        import_module("ddplaunch.rank.start.set_up")
+        with ignoring(Exception):  # Each rank then fails with the error, and reports it.
+            import_module("ddplaunch.rank.start.set_up")
     changed = {name for name, _ in variables.items() ^ os.environ.items()}
     return Imported(output, changed, early)
 
