@@ -80,10 +80,21 @@ def test_timeout_is_reported_before_torch_aborts_and_counts_as_a_hang():
     assert '"kind": "hang"' in Path("logs/report.json").read_text()
 
 
+def test_script_that_ends_before_the_announced_abort_is_no_success():
+    body = """
+        dist.init_process_group("nccl")
+        dist.all_reduce(value := torch.ones(1).cuda()); value.cpu()
+        if rank == 1: time.sleep(600)
+        dist.all_reduce(value); value.cpu()
+    """
+    assert_held_up_by(1, ddplaunch("--timeout=8", "--watch=off", script(body), env=standin()))
+
+
 def test_words_of_another_processs_abort_end_nothing():
     body = """
         dist.all_reduce(value := torch.ones(1).cuda()); value.cpu()
-        print("[E1 x.cpp:1] [TC] Aborting process on rank 0 due to timeout", file=sys.stderr)
+        for when in (time.strftime("%m%d %H:%M:%S"), "0000 00:00:00"):
+            print(f"[E{when} x.cpp:1] Aborting process on rank 0 due to timeout", file=sys.stderr)
         for _ in range(20): dist.all_reduce(value); time.sleep(0.1)
     """
     succeeded(ddplaunch(script(body), env=standin()))

@@ -4,7 +4,6 @@ import asyncio
 import functools
 import math
 import os
-import re
 import shlex
 import signal
 import time
@@ -15,6 +14,7 @@ import psutil
 
 from ddplaunch.agent.output import Output, plan_routes
 from ddplaunch.agent.progress import NodeProgress
+from ddplaunch.agent.rank_exit import announces_abort
 from ddplaunch.agent.rank_process import Rank, with_worker
 from ddplaunch.agent.stopping import stop_rank
 from ddplaunch.agent.supervisor import Supervisor
@@ -25,7 +25,7 @@ from ddplaunch.comms import preloading, protocol
 from ddplaunch.comms.protocol import RankExit
 from ddplaunch.comms.stacks import waits_for_peers, without_ours
 from ddplaunch.detect.machine import gpu_name
-from ddplaunch.detect.torch_facts import DUMP_VARIABLES, WATCHDOG_WILL_ABORT
+from ddplaunch.detect.torch_facts import DUMP_VARIABLES
 from ddplaunch.plan.devices import RankDevice
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig, plan_configs, rank_variables
 from ddplaunch.report.result import CutOff
@@ -252,7 +252,7 @@ class NodeAttempt:
                 self._console.say(f"warning: {text}")
 
     def _on_stderr(self, rank: Rank, lines: bytes) -> None:
-        if re.search(WATCHDOG_WILL_ABORT, lines):
+        if b"Aborting" in lines and announces_abort(lines.decode(errors="replace")):
             self._start(rank.foresee_abort())
 
     def _on_rank(self, news: preloading.Forked | preloading.Exited) -> None:

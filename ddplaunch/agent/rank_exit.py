@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 from ddplaunch.base.processes import exit_status, signal_name
 from ddplaunch.base.ranges import counted
@@ -14,6 +15,7 @@ from ddplaunch.detect.torch_facts import (
     TIMEOUT_ERROR,
     WATCHDOG_LOST_PEER,
     WATCHDOG_TIMEOUT,
+    WATCHDOG_WILL_ABORT,
 )
 
 _WATCHDOG = re.compile(rf"(?m)^.*(?:({WATCHDOG_TIMEOUT})|{WATCHDOG_LOST_PEER}).*")
@@ -70,6 +72,12 @@ def in_light_of_gpu(exit: RankExit, stderr_tail: str, gpus: GpuUse) -> RankExit:
     if gpus.found_only is not None:
         summary += f"; torch sees {counted(gpus.found_only, 'GPU')} there"
     return exit._replace(kind="device", summary=summary, timed_out=False)
+
+
+def announces_abort(text: str) -> bool:
+    """Tell whether NCCL has said, in this minute or the last, that it will abort a rank."""
+    minutes = [time.strftime("%m%d %H:%M", time.localtime(time.time() - ago)) for ago in (0, 60)]
+    return any(minute in minutes for minute in re.findall(WATCHDOG_WILL_ABORT, text))
 
 
 def never_connected(rank: int, frames: Frames) -> RankExit:

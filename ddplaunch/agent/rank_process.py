@@ -77,7 +77,7 @@ class Rank:
         self._gpus = protocol.GpuUse([planned_gpu] if planned_gpu else [])
         self.in_teardown = False
         self._leaving = False  # the script's exit handlers have run
-        self._ended_by_us = False
+        self._ended_by_us = self._denies_abort = False
         self._unsent_signals: list[int] = []
         self._monitor_thread: int | None = None
         self._answer: asyncio.Future[RankStack] | None = None
@@ -165,9 +165,12 @@ class Rank:
         The rank must confirm it, since the words may be another process's, or an old log's.
         """
         answer = await self._ask(_SLOW_ANSWER_S, "nccl")
-        if answer.done() and answer.result().nccl_has_failed:
+        if not answer.done() or not answer.result().frames:
+            return
+        self._denies_abort = not answer.result().nccl_has_failed
+        if not self._denies_abort:
             frames, tail = without_ours(answer.result().frames), self.output.stderr_tail()
-            if self.exit is None and not self._ended_by_us:
+            if not self.has_failed and not self._ended_by_us:
                 self._conclude(rank_exit.exit_of_code(self.number, -signal.SIGABRT, frames, tail))
 
     async def _dump_stack(self, answer: "asyncio.Future[RankStack]") -> protocol.Frames:
@@ -240,6 +243,11 @@ class Rank:
         self.pid = None
         self._messages.drain()
         self._dumps.drain()
+        # After a timeout the script runs on with wrong values, and may end before the abort comes.
+        if not (code or self._denies_abort) and rank_exit.announces_abort(
+            self.output.stderr_tail()
+        ):
+            code = -signal.SIGABRT
         if self._ended_by_us:
             if self.exit is None:
                 self._conclude(RankExit(self.number, "stopped"))
