@@ -93,7 +93,8 @@ def _groups(
         waiting |= {_location_key(frames) for frames in elsewhere if frames and place(frames)[2]}
     groups: dict[tuple[bool, object], list[int]] = {}
     for rank, frames in sorted(stacks.items()):
-        waits = spots[rank] in waiting and rank not in awaited
+        is_alike = bool(frames) and spots[rank] in waiting
+        waits = (is_alike or rank in victims) and rank not in awaited
         groups.setdefault((waits, spots[rank] if waits else str(frames)), []).append(rank)
     return sorted(((waits, ranks) for (waits, _), ranks in groups.items()), key=lambda g: not g[0])
 
