@@ -50,12 +50,14 @@ def measure() -> dict[str, object]:
     stepping = both(CORES, WORKLOADS / "ddp_step.py", 300)
     watched = {"ddplaunch": ours(CORES, WORKLOADS / "watch_cost.py")}
     stalling = {"ddplaunch": ours(CORES, "--stall-timeout=5", WORKLOADS / "stalls.py")}
+    resuming = {f"{n} workers": ours(CORES, WORKLOADS / "resumable_cost.py", n) for n in (0, 1)}
     return {
         "restart, 8 ranks (s)": side_by_side(restarting, restart_seconds),
         "failure to exit, 8 ranks (s)": side_by_side(failing, seconds_to_end),
         "training step (s)": side_by_side(stepping, printed_number),
         "watching, share of a 10 ms step": side_by_side(watched, printed_number),
         "stall to exit, --stall-timeout 5 (s)": side_by_side(stalling, seconds_to_end),
+        "resumable, share of a 10 ms step": side_by_side(resuming, printed_number),
         "should_stop (s)": printed_number(ours(CORES, WORKLOADS / "stop_cost.py")),
         "idle share of a core": idle_share_of_core(),
     }

@@ -7,19 +7,22 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ddplaunch.base.errors import LaunchError, RankError
     from ddplaunch.launch.spawn import spawn
-    from ddplaunch.rank.api.checkpoints import load_checkpoint, save_checkpoint
     from ddplaunch.rank.api.context import Context, init
     from ddplaunch.rank.api.messages import recv, send
     from ddplaunch.rank.api.peers import group
+    from ddplaunch.rank.api.resumable import Step, resumable
+    from ddplaunch.rank.saves.checkpoints import load_checkpoint, save_checkpoint
 
 __all__ = [
     "Context",
     "LaunchError",
     "RankError",
+    "Step",
     "group",
     "init",
     "load_checkpoint",
     "recv",
+    "resumable",
     "save_checkpoint",
     "send",
     "spawn",
@@ -29,11 +32,13 @@ _MODULE_OF = {
     "Context": "rank.api.context",
     "LaunchError": "base.errors",
     "RankError": "base.errors",
+    "Step": "rank.api.resumable",
     "group": "rank.api.peers",
     "init": "rank.api.context",
-    "load_checkpoint": "rank.api.checkpoints",
+    "load_checkpoint": "rank.saves.checkpoints",
     "recv": "rank.api.messages",
-    "save_checkpoint": "rank.api.checkpoints",
+    "resumable": "rank.api.resumable",
+    "save_checkpoint": "rank.saves.checkpoints",
     "send": "rank.api.messages",
     "spawn": "launch.spawn",
 }

@@ -12,10 +12,7 @@ class Model(lightning.LightningModule):
         super().__init__()
         self.layer = torch.nn.Linear(4, 1)
 
-    def training_step(self, _: object) -> torch.Tensor:
-        # Lightning does not restore a plain DataLoader's place, so the step picks the data.
-        seed = self.global_step * self.trainer.world_size + self.global_rank
-        batch = torch.randn(8, 4, generator=torch.Generator().manual_seed(seed)).to(self.device)
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
         time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
         return (self.layer(batch) - batch.sum(1, keepdim=True)).square().mean()
 
@@ -32,5 +29,6 @@ if __name__ == "__main__":
         max_steps=300,
         enable_progress_bar=False,
     )
-    trainer.fit(model := Model(), torch.utils.data.DataLoader(range(10_000)))
+    loader = torch.utils.data.DataLoader(torch.randn(2048, 4), batch_size=8, shuffle=True)
+    trainer.fit(model := Model(), loader)
     print(f"finished at step {trainer.global_step}: {model.layer.weight.tolist()}")

@@ -1,43 +1,31 @@
-"""Survive the time limit with a sharded model, which torch.distributed.checkpoint has to save.
+"""Survive the time limit with a model that FSDP2 has sharded.
 
-    ddplaunch --nproc-per-node 2 examples/sharded_checkpoint.py FOLDER STEPS      # torch 2.6+
+    ddplaunch --nproc-per-node 2 examples/sharded_checkpoint.py FOLDER EPOCHS      # torch 2.6+
 
-Each save goes to a new folder. Its .metadata file is written last, and so marks it as whole.
+resumable() saves it with torch.distributed.checkpoint, each rank writing its own shards.
 """
 
 import sys
-from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, DistributedSampler
 
 import ddplaunch
 
-folder, steps = Path(sys.argv[1]), int(sys.argv[2])
-ctx = ddplaunch.init(defer_term=True)
+folder, epochs = sys.argv[1], int(sys.argv[2])
+ctx = ddplaunch.init()
 torch.manual_seed(0)
 mesh = torch.distributed.init_device_mesh(ctx.device.type, (ctx.world_size,))
 model = fully_shard(torch.nn.Linear(16, 16, device=ctx.device), mesh=mesh)
 optimizer = torch.optim.AdamW(model.parameters())
+data = torch.randn(256, 16)
+loader = DataLoader(data, batch_size=32, sampler=DistributedSampler(data))
 
-done = max((int(file.parent.name) for file in folder.glob("*/.metadata")), default=0)
-if done:
-    weights, moments = get_state_dict(model, optimizer)
-    dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=folder / str(done))
-    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
-
-for step in range(done + 1, steps + 1):
-    draw = torch.Generator().manual_seed(step * ctx.world_size + ctx.rank)
-    inputs = torch.randn(32, 16, generator=draw).to(ctx.device)
+for step in ddplaunch.resumable(loader, folder, epochs, model=model, optimizer=optimizer):
+    inputs = step.batch.to(ctx.device)
     optimizer.zero_grad()
     (loss := torch.nn.functional.mse_loss(model(inputs), inputs)).backward()
     optimizer.step()
     if ctx.is_main:
-        print(f"step {step} loss {loss.item()}")
-    if ctx.should_stop() or step == steps:  # True on every rank at once, as a collective needs
-        weights, moments = get_state_dict(model, optimizer)
-        dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder / str(step))
-        if step < steps:
-            ctx.requeue()
+        print(f"step {step.number} loss {loss.item()}")

@@ -1,11 +1,10 @@
-"""An ordinary script for transformers' Trainer, which resumes from its last checkpoint."""
+"""An ordinary script for transformers' Trainer. When Slurm warns it, it saves and resumes."""
 
 import os
 import time
 
 import torch
 import transformers
-from transformers.trainer_utils import get_last_checkpoint
 
 
 class Model(torch.nn.Module):
@@ -30,6 +29,5 @@ if __name__ == "__main__":
     )
     data = [{"x": row} for row in torch.randn(512, 4)]
     trainer = transformers.Trainer(model := Model(), arguments, train_dataset=data)
-    last = get_last_checkpoint("output") if os.path.isdir("output") else None
-    trainer.train(resume_from_checkpoint=last)
+    trainer.train()
     print(f"finished at step {trainer.state.global_step}: {model.layer.weight.tolist()}")

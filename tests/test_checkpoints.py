@@ -23,7 +23,7 @@ def test_newest_two_are_kept_as_plain_torch_files_and_other_files_are_left():
     for step in range(11):
         save_checkpoint({"step": step, "weights": torch.full([3], step)}, Path("new/folder"))
     names = ["checkpoint-00000010.pt", "checkpoint-00000011.pt", "checkpoint-7.pt"]
-    assert sorted(os.listdir("new/folder")) == names
+    assert sorted(os.listdir("new/folder")) == [".ddplaunch-owner", *names]
     assert torch.load(f"new/folder/{names[0]}", weights_only=True)["step"] == 9
     assert load_checkpoint("new/folder")["weights"].tolist() == [10] * 3
 
@@ -36,11 +36,14 @@ def test_objects_load_only_when_asked_for():
 
 
 @pytest.mark.parametrize("kept", [0, 2, 500, -1])
-def test_damaged_file_is_named_and_never_passed_over(kept):
+def test_damaged_file_is_named_and_passed_over_only_for_a_whole_one(kept, capsys):
     for step in (1, 2):
         save_checkpoint(torch.full([999], step), "saved")
     newest = Path("saved/checkpoint-00000002.pt")
     newest.write_bytes(newest.read_bytes()[:kept])
+    assert load_checkpoint("saved")[0] == 1
+    assert "00000002.pt is damaged, so the checkpoint before it" in capsys.readouterr().err
+    Path("saved/checkpoint-00000001.pt").unlink()
     with pytest.raises(LaunchError, match=r"00000002\.pt is damaged.*Move it away"):
         load_checkpoint("saved")
 
@@ -98,7 +101,7 @@ def test_kill_before_any_file_operation_or_within_the_write_leaves_a_whole_check
     phases = ["before_operation killed 0", "before_operation killed 1", "before_operation done 1"]
     phases += ["at_byte killed 0", "at_byte done 1"]
     assert list(dict.fromkeys(result.out.splitlines())) == phases
-    assert len(os.listdir("saved")) == 2
+    assert len(os.listdir("saved")) == 3
 
 
 def test_full_disk_raises_on_every_rank_and_keeps_the_last_checkpoint():
@@ -111,7 +114,8 @@ def test_full_disk_raises_on_every_rank_and_keeps_the_last_checkpoint():
         try:
             ddplaunch.save_checkpoint(torch.zeros(1 << 20), "disk")
         except ddplaunch.LaunchError as error:
-            print(error, os.listdir("disk"), ddplaunch.load_checkpoint("disk").sum().item())
+            names = sorted(os.listdir("disk"))[1:]
+            print(error, names, ddplaunch.load_checkpoint("disk").sum().item())
     """
     os.mkdir("disk")
     launch = f"ddplaunch --nproc-per-node 2 {write('t.py', script)}"
@@ -125,7 +129,7 @@ def test_full_disk_raises_on_every_rank_and_keeps_the_last_checkpoint():
 
 @pytest.mark.core
 @pytest.mark.full
-def test_ranks_load_the_same_checkpoint_or_all_raise_and_sharded_state_is_refused():
+def test_ranks_load_their_own_states_or_all_raise_and_sharded_state_is_refused():
     script = """
         import os, torch, torch.distributed as dist
         from torch.distributed._tensor import Shard, distribute_tensor
@@ -139,12 +143,17 @@ def test_ranks_load_the_same_checkpoint_or_all_raise_and_sharded_state_is_refuse
 
         rank = int(os.environ["RANK"])
         save_checkpoint(rank, "shared")
-        show("before the group", load_checkpoint, "shared")
+        assert load_checkpoint("shared") == rank
         dist.init_process_group("gloo")
         for step in range(20):
-            save_checkpoint([step, rank], "shared")
+            own = {"offset": step * rank, "draws": torch.rand(2), "none": rank or None}
+            save_checkpoint({"same": torch.ones(99999), "own": own}, "shared")
             assert os.path.exists(f"shared/checkpoint-{step + 2:08}.pt")
-            assert load_checkpoint("shared") == [step, 0]
+            assert str(load_checkpoint("shared")["own"]) == str(own)
+        part = "shared/by-rank-1-of-2.checkpoint-00000021"
+        assert (len(os.listdir("shared")), os.path.getsize(part) < 9999) == (5, True)
+        save_checkpoint(None if rank else "built by rank 0", "gathered")
+        assert load_checkpoint("gathered") == "built by rank 0"
 
         os.mkdir(f"node{rank}")
         os.chdir(f"node{rank}")  # as if each had a disk of its own
@@ -170,7 +179,7 @@ def test_ranks_load_the_same_checkpoint_or_all_raise_and_sharded_state_is_refuse
     lines = succeeded(ddplaunch("--nproc-per-node=2", write("t.py", script))).out.splitlines()
     said = dict(line.split(": ", 1) for line in lines)
     assert sorted(lines) == sorted(2 * [f"{name}: {text}" for name, text in said.items()])
-    assert (said["before the group"], said["newer on one"]) == ("0", "rank 0's")
+    assert said["newer on one"] == "rank 0's"
     assert said["missing"].startswith("rank 1 cannot read local/checkpoint-00000001.pt")
     assert said["different"].startswith("rank 1 and rank 0 see different files")
     assert said["sharded"].startswith("state['model'][0]['w'] is a DTensor")
@@ -190,11 +199,10 @@ def test_sharded_example_saves_when_warned_and_resumes_as_if_never_stopped():
     warned.wait_for("step 3 ")
     warned.process.send_signal(signal.SIGUSR1)
     before = losses(warned.finish())
-    assert Path("saved", str(max(before)), ".metadata").exists()
-    os.mkdir("saved/999999")  # a save that was cut short
-    after = losses(succeeded(ddplaunch(*example, "saved", max(before) + 3)))
-    assert len(after) == 3
-    assert before | after == losses(succeeded(ddplaunch(*example, "other", max(after))))
+    epochs = max(before) // 4 + 2
+    after = losses(succeeded(ddplaunch(*example, "saved", epochs)))
+    assert min(after) == max(before) + 1
+    assert before | after == losses(succeeded(ddplaunch(*example, "other", epochs)))
 
 
 @needs_gpu

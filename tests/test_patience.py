@@ -188,7 +188,7 @@ def test_save_after_the_scripts_own_group_has_ended_has_one_writer(cluster, hook
     succeeded(
         cluster.submit("-N1 -n3", shell("srun", "python", write("t.py", script)), ".").finish()
     )
-    assert ([file.name for file in Path("ck").iterdir()], load_checkpoint("ck")) == (
+    assert ([file.name for file in Path("ck").glob("[!.]*")], load_checkpoint("ck")) == (
         ["checkpoint-00000001.pt"],
         0,
     )

@@ -9,7 +9,7 @@ from support.processes import EXAMPLES, ROOT, ddplaunch, succeeded, wait_until, 
 
 pytestmark = pytest.mark.local
 
-RECIPES = re.findall(r"(?ms)^```bash\n(.*?)^```$", (ROOT / "docs/time-limit.md").read_text())
+(RECIPE,) = re.findall(r"(?ms)^```bash\n(.*?)^```$", (ROOT / "docs/resuming.md").read_text())
 # Slow in its first start only. The limit is then brought forward, so that Slurm itself warns it.
 SLOW_AT_FIRST = '[ "$SLURM_RESTART_COUNT" ] || export STEP_SECONDS=0.5\n'
 
@@ -28,15 +28,11 @@ def finished(log):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("recipe", "prefix"),
-    [(0, ""), pytest.param(0, "srun ", marks=pytest.mark.soak), (1, "")],
-    ids=["lightning", "srun", "trainer"],
-)
-def test_recipe_ends_with_the_weights_of_an_uninterrupted_run(cluster, recipe, prefix):
+@pytest.mark.parametrize(("framework", "prefix"), [("lightning", ""), ("trainer", "srun ")])
+def test_recipe_ends_with_the_weights_of_an_uninterrupted_run(cluster, framework, prefix):
     Path("examples").symlink_to(EXAMPLES)
-    options = " ".join(re.findall(r"(?m)^#SBATCH (.*)", RECIPES[recipe]))
-    line = RECIPES[recipe].splitlines()[-1]
+    options = " ".join(re.findall(r"(?m)^#SBATCH (.*)", RECIPE))
+    line = RECIPE.splitlines()[-1].replace("lightning", framework)
     options = options.replace("B:", "") if prefix else options
     body = SLOW_AT_FIRST + line.replace("exec ", f"exec {prefix}")
     job = cluster.submit(options, body, ".", {"OMP_NUM_THREADS": 1})
@@ -50,9 +46,7 @@ def test_recipe_ends_with_the_weights_of_an_uninterrupted_run(cluster, recipe, p
         "1",
         False,
     )
-    if recipe == 0:
-        assert "Restored all states from the checkpoint" in log
-    assert "trains from step 0" not in log
+    assert f"resuming after step {step}\n" in log
     Path("whole").mkdir()
     script = EXAMPLES / Path(line.split()[-1]).name
     whole = ddplaunch("--nproc-per-node=2", script, cwd="whole", env={"OMP_NUM_THREADS": 1})
@@ -78,14 +72,14 @@ TRL = """
 @pytest.mark.framework
 @pytest.mark.full
 def test_preempted_trl_trainer_saves_and_is_requeued(cluster):
-    body = shell("exec", "ddplaunch", "--requeue-on=time-limit", write("t.py", TRL))
+    body = shell("exec", "ddplaunch", write("t.py", TRL))
     job = cluster.submit("-N1 -p low", body, ".", {"HF_HUB_OFFLINE": 1, "HF_HOME": Path.cwd()})
     job.wait_for("stepped")
     cluster.submit(f"-w {job.field('BatchHost')} --exclusive", "true", ".")
     job.wait_for("requeueing job")
     (step,) = re.findall(r"saved at step (\d+)", job.log)
     assert (job.log.count("stepped"), "finished\n" in job.log) == (int(step), False)
-    assert Path(f"output/checkpoint-{step}/optimizer.pt").exists()
+    assert list(Path("output/.ddplaunch-resume").rglob(f"checkpoint-{step}/optimizer.pt"))
 
 
 @pytest.mark.full
@@ -116,22 +110,45 @@ def test_term_in_the_middle_of_a_lightning_step_is_no_success(cluster, flag):
         "-N1 --no-requeue", f"ddplaunch {flag} {write('t.py', script)}", "."
     ).finish()
     assert (result.status, finished(result.out)) == (1 if flag else 143, [])
-    assert Path("hpc_ckpt_1.ckpt").exists() == bool(flag)
+    assert Path(".ddplaunch-resume").exists() == bool(flag)
 
 
-@pytest.mark.parametrize("version", ["99.0", "99.0 without its list"])
-def test_unknown_version_gets_a_warning(version):
-    write("transformers/__init__.py", f"__version__ = {version!r}")
-    write(
-        "transformers/trainer.py",
-        "TrainerCallback = object\n" + "DEFAULT_CALLBACKS = []" * (version == "99.0"),
-    )
-    script = write("t.py", "import torch, transformers.trainer; print('ran')")
-    result = succeeded(ddplaunch("--requeue-on=time-limit", script))
-    assert (result.out, bool(re.search(r"warning: .*transformers 99.0", result.err))) == (
-        "ran\n",
-        True,
-    )
+@pytest.mark.full
+def test_signal_that_lightning_is_told_to_requeue_on_has_no_deadline_of_ours(cluster):
+    script = (EXAMPLES / "lightning_resumes.py").read_text()
+    environment = "SLURMEnvironment(requeue_signal=1)"
+    script = f"from lightning.pytorch.plugins.environments import SLURMEnvironment\n{script}"
+    script = script.replace('strategy="ddp",', f'strategy="ddp", plugins=[{environment}],')
+    slow_save = "    def on_save_checkpoint(self, _): time.sleep(float(os.environ['SAVE_S']))\n"
+    script = script.replace("    def configure", f"{slow_save}    def configure")
+    script = script.replace("        time.sleep(", "        print('stepped'); time.sleep(")
+    first = 'export SAVE_S=0; [ "$SLURM_RESTART_COUNT" ] || export SAVE_S=6 STEP_SECONDS=0.5'
+    line = shell("exec", "ddplaunch", "--shutdown-timeout=1", write("t.py", script))
+    job = cluster.submit("-N1 --requeue", f"{first}\n{line}", ".")
+    job.wait_for("stepped")
+    cluster.slurm("scancel", "--batch", "--signal=HUP", job.id)
+    log = succeeded(job.finish()).out
+    assert (len(finished(log)), "resuming after step" in log, "failed" in log) == (1, True, False)
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+def test_unknown_version_gets_a_warning(has_names):
+    write("transformers/__init__.py", "__version__ = '99.0'")
+    trainer = f"""
+        from types import SimpleNamespace
+        TrainerCallback = object
+        class Trainer:
+            args = SimpleNamespace(world_size=1, output_dir="out", save_strategy="no")
+            def train(self, resume_from_checkpoint=None):
+                print("ran")
+            if {has_names}:
+                __getattr__ = lambda self, name: lambda *_: None
+    """
+    write("transformers/trainer.py", trainer)
+    script = write("t.py", "import torch, transformers.trainer as t; t.Trainer().train()")
+    result = succeeded(ddplaunch("--max-restarts=1", script))
+    assert result.out == "ran\n"
+    assert re.search(r"warning: .*transformers 99.0", result.err)
 
 
 ANY_SCRIPT = (

@@ -1,9 +1,12 @@
 """This module ends a job: it reports the result, requeues if that is due, and flushes the log."""
 
 import asyncio
+import functools
 import math
+import shutil
 import signal
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from ddplaunch.agent.signals import Signals
@@ -12,6 +15,7 @@ from ddplaunch.base.options import Recovery
 from ddplaunch.base.processes import INTERRUPT_SIGNALS, signal_name
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms.console import Console
+from ddplaunch.comms.protocol import RemoveOnSuccess
 from ddplaunch.plan.requeue import RequeueFacts, decide
 from ddplaunch.report.report_json import amend_report
 from ddplaunch.report.result import Observer, RunResult
@@ -21,7 +25,25 @@ from ddplaunch.schedulers.interface import Allocation
 
 _FLUSH_S = 10  # before a requeue, which a blocked log must not hold up
 _AMEND_S = 2  # for report.json, on a file server that may hang
+_REMOVE_S = 60
 _TICK_S = 0.1
+
+
+async def remove_saves(listed: Sequence[RemoveOnSuccess]) -> None:
+    """Remove what ranks have written only so that the run could resume."""
+
+    def remove(paths: Sequence[str], shared: str) -> None:
+        for path in map(Path, paths):
+            with ignoring(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            with ignoring(OSError):
+                path.parent.rmdir()  # This fails while another run keeps something there.
+        if not list(Path(shared).glob("*.json")):
+            shutil.rmtree(shared, ignore_errors=True)
+
+    for each in listed:
+        with ignoring(asyncio.TimeoutError):
+            await asyncio.wait_for(in_thread(functools.partial(remove, *each)), _REMOVE_S)
 
 
 class Finish:

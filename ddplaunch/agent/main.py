@@ -11,7 +11,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from ddplaunch.agent import lost_lead
-from ddplaunch.agent.finish import Finish
+from ddplaunch.agent.finish import Finish, remove_saves
 from ddplaunch.agent.gpu_trial import GpuTrial
 from ddplaunch.agent.node_attempt import NodeAttempt
 from ddplaunch.agent.node_plan import NodePlan, Preloader
@@ -131,7 +131,10 @@ class _Agent(_Member):
             finally:
                 self._gpu_trial.call_off()
                 self._supervisor.close(not self._attempt or self._attempt.done.done())
-            return await self._finish.drain(result)
+            result = await self._finish.drain(result)
+            if not (result.status or result.requeue or result.terminated):  # TERM may requeue it.
+                await remove_saves(self._supervisor.for_resuming)
+            return result
 
     async def _take_part(self) -> RunResult:
         job_id, mark = self._setup.launch.allocation.job_id, self._setup.env.get(OUTER_VARIABLE, "")

@@ -19,7 +19,13 @@ from ddplaunch.agent.rank_process import Rank, with_worker
 from ddplaunch.agent.stopping import stop_rank
 from ddplaunch.agent.supervisor import Supervisor
 from ddplaunch.base import wire
-from ddplaunch.base.processes import KILL_GRACE_S, WARNING_SIGNALS, WORKER_MODULE, disposition
+from ddplaunch.base.processes import (
+    INTERRUPT_SIGNALS,
+    KILL_GRACE_S,
+    WARNING_SIGNALS,
+    WORKER_MODULE,
+    disposition,
+)
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import preloading, protocol
 from ddplaunch.comms.protocol import RankExit
@@ -99,7 +105,10 @@ class NodeAttempt:
         """Take news from a rank, or from a process below one, through the control socket."""
         if isinstance(news, protocol.AskRequeue):
             self._send(protocol.WantsRequeue(self.number))
-        elif pid and psutil.pid_exists(pid):
+            return
+        if chosen := [number for number in news.numbers if number in INTERRUPT_SIGNALS]:
+            self._send(protocol.SavesOn(self.number, chosen))
+        if pid and psutil.pid_exists(pid):
             self._listeners[pid] = psutil.Process(pid).is_running
 
     @property
@@ -242,12 +251,10 @@ class NodeAttempt:
                 self._send(protocol.RankEnded(self.number, news))
             case protocol.ProgressSample():
                 self._progress.hear(rank.number, news)
-            case protocol.StartedOver():
-                self._send(news)
+            case protocol.RemoveOnSuccess():
+                self._supervisor.for_resuming.append(news)
             case protocol.Leaving():
                 self._limit_teardown()
-            case protocol.AskRequeue():
-                self._send(protocol.WantsRequeue(self.number))
             case protocol.RankWarning(text):
                 self._console.say(f"warning: {text}")
 

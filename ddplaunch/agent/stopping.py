@@ -28,9 +28,10 @@ async def stop_rank(
     """`kill_at` gives the deadline, which may move closer meanwhile."""
     began = time.monotonic()
     stack = await rank.stack()
-    # TERM would cut a signal handler short. After a warning, a silent rank may be in one too.
+    # TERM would cut a save or a signal handler short. After a warning, a silent rank may be in one.
     while term and rank.is_busy and time.monotonic() < kill_at():
-        if not (stack.in_handler or (warned and rank.is_watched and not stack.frames)):
+        saves = is_saving(stack.frames) and not waits_for_peers(stack.frames)
+        if not (saves or stack.in_handler or (warned and rank.is_watched and not stack.frames)):
             break
         await asyncio.sleep(_LOOK_S)
         stack = await rank.stack()

@@ -11,7 +11,7 @@ from ddplaunch.agent.output import Output, Route
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.processes import adopt_orphans, end_descendants
-from ddplaunch.comms import preloading
+from ddplaunch.comms import preloading, protocol
 from ddplaunch.comms.console import Console
 from ddplaunch.plan.start import Preload
 
@@ -23,6 +23,7 @@ class Supervisor:
         self.plan, self.console = plan, console
         self.warned = False  # a warning has come, which ranks may listen for only later
         self.control_socket: str | None = None
+        self.for_resuming: list[protocol.RemoveOnSuccess] = []
         self.store_socket: socket.socket | None = None  # on the lead
         # The attempt that is running sets these.
         self.on_rank: Callable[[preloading.Forked | preloading.Exited], None] = lambda news: None

@@ -68,6 +68,8 @@ class Recovery(NamedTuple):
 
     sources: Mapping[str, str] = {}
     watch: bool = True
+    resume: bool = True
+    save_every: float | None = None
     timeout: float | None = None
     shutdown_timeout: float = 30
     node_timeout: float = 40
@@ -177,6 +179,10 @@ GROUPS: dict[str, dict[str, Option]] = {
             "look inside ranks for stalls, slow ranks and stacks (default: on)"),
         "stall-timeout": Option(parsing.seconds, "S",
             "fail when no rank has made progress for this long (default: only warn)"),
+        "resume": Option(_switch, "on|off",
+            "have Lightning and Trainer save for a requeue or a restart (default: on)"),
+        "save-every": Option(parsing.seconds, "S",
+            "also save this often, as in 30m (default: 30m with restarts or spares)"),
         "requeue-on": Option(_requeue_causes, "time-limit,hang,lost-node",
             "requeue the job then; time-limit covers pre-emption"),
         "node-timeout": Option(parsing.seconds, "S",

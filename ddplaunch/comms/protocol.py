@@ -199,7 +199,17 @@ class RankWarning(NamedTuple):
 
 @record
 class Listening(NamedTuple):
-    """The sender has called init(), and wants the warning signals."""
+    """The sender will save on these signals, and wants the warning ones passed on to it."""
+
+    numbers: Sequence[int] = ()
+
+
+@record
+class RemoveOnSuccess(NamedTuple):
+    """These paths serve only to resume. `shared` goes too, with the job's last record."""
+
+    paths: Sequence[str]
+    shared: str
 
 
 @record
@@ -303,10 +313,11 @@ class Progress(NamedTuple):
 
 
 @record
-class StartedOver(NamedTuple):
-    """A rank has not resumed from its checkpoint, so its steps bring the run no further."""
+class SavesOn(NamedTuple):
+    """The script has chosen these signals as its warning, so they are no interruption."""
 
     attempt: int
+    numbers: Sequence[int]
 
 
 @record
@@ -346,7 +357,7 @@ class Loaded(NamedTuple):
 
 
 AttemptNews = (
-    RankEnded | WantsRequeue | Stacks | HelperFailed | Done | StoreDropped | Progress | StartedOver
+    RankEnded | WantsRequeue | Stacks | HelperFailed | Done | StoreDropped | Progress | SavesOn
 )
 
 

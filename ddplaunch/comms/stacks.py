@@ -16,7 +16,14 @@ _MAX_FRAMES = 100
 _COLLECTIVES = "/distributed_c10d.py"
 _WAITS = (_COLLECTIVES, f"{OUR_FOLDER}rank/api/stores.py", f"{OUR_FOLDER}rank/api/messages.py")
 _MAY_WAIT = ("/torch/autograd/", "/torch/distributed/", "/torch/nn/parallel/", "/torch/_ops.py")
-_SAVES = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
+_SAVES = (
+    "/torch/serialization.py",
+    "/torch/distributed/checkpoint/",
+    "/safetensors/",
+    "/rank/saves/",
+)
+# These are the frameworks' names, which scripts use for their own functions too.
+_SAVING_FUNCTIONS = ("save_checkpoint", "_save_checkpoint", "save_pretrained", "save_state")
 
 
 def parse_dump(text: str) -> Frames:
@@ -74,8 +81,8 @@ def may_be_connecting(frames: Frames) -> bool:
 
 
 def is_saving(frames: Frames) -> bool:
-    saves = (*_SAVES, f"{OUR_FOLDER}rank/api/checkpoints.py")
-    return any(part in frame[0] for frame in frames for part in saves)
+    in_file = any(part in frame[0] for frame in frames for part in _SAVES)
+    return in_file or any(frame[2] in _SAVING_FUNCTIONS for frame in frames)
 
 
 def as_traceback(frames: Frames) -> str:

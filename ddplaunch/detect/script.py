@@ -24,7 +24,7 @@ class Script(NamedTuple):
     affects_dynamo: str | None = None  # a change of the path, or of a variable that dynamo reads
     calls_init: str | None = None
     calls_should_stop: str | None = None
-    uses_lightning: str | None = None
+    resumes: str | None = None  # by a framework or a loop that saves when it is warned
     changes_imports: str | None = None  # the first change of the path, or of any variable
     imported_first: Sequence[str] = ()  # the packages that are imported before that change
 
@@ -101,8 +101,8 @@ class _Scanner:
         root = name.partition(".")[0]
         if "changes_imports" not in self.found:
             self.imported_first.append(root)
-        if root in ("lightning", "pytorch_lightning"):
-            self._note("uses_lightning", root, where)
+        if root in ("lightning", "pytorch_lightning", "trl"):
+            self._note("resumes", root, where)
         if root in FRAMEWORKS:
             self._note("starts_group", root, where)
         if root in FRAMEWORKS or _NEEDS_DYNAMO & set(name.split(".")):
@@ -114,6 +114,8 @@ class _Scanner:
             self._note("starts_group", last if last in _STARTS_GROUP else name, where)
         if {name, last} & _NEEDS_DYNAMO or (last == "wrap" and name != "textwrap.wrap"):
             self._note("needs_dynamo", last, where)
+        if name in ("ddplaunch.resumable", "transformers.Trainer", "transformers.Seq2SeqTrainer"):
+            self._note("resumes", name, where)
         if name == "ddplaunch.init":
             self._note("calls_init", name, where)
 

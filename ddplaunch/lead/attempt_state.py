@@ -82,7 +82,8 @@ class Attempt:
         self._unsent_signals: list[int] = []
         self._grace_until = self._kill_at = self._notice_at = math.inf
         self.is_forced = False  # A second Ctrl-C has asked us to stop waiting for the ranks.
-        self._started_over = self._confirming_stall = False
+        self._confirming_stall = False
+        self._saved_on: set[int] = set()
         self.stalls, self._stalled_s = StallDetector(recovery.stall_timeout, now), 0.0
         self._stragglers = Stragglers(self.hosts, now)
         self.slow: dict[int, float] = {}  # by rank, the share of the time that it costs the others
@@ -105,8 +106,8 @@ class Attempt:
             case protocol.Progress(_, trained, shares):
                 self.stalls.note_progress(trained, self.now)
                 self.slow |= self._stragglers.take(shares, self.now)
-            case protocol.StartedOver():
-                self._started_over = True
+            case protocol.SavesOn(_, numbers):
+                self._saved_on.update(numbers)
             case protocol.WantsRequeue():
                 self.wants_requeue = True
             case protocol.Stacks(_, request, stacks):
@@ -361,7 +362,7 @@ class Attempt:
         return self._has_cause() or bool(self._kinds - {"returned"})
 
     def _is_interrupted(self) -> bool:
-        return not self.signal_numbers.isdisjoint(INTERRUPT_SIGNALS)
+        return not (self.signal_numbers - self._saved_on).isdisjoint(INTERRUPT_SIGNALS)
 
     # These methods describe the outcome.
 
@@ -373,7 +374,7 @@ class Attempt:
     def progressed(self) -> bool:
         """Tell whether training has come further. Unwatched ranks are assumed to have trained."""
         has_trained = self.stalls.training_since < math.inf
-        return (has_trained or not self._recovery.watch) and not self._started_over
+        return has_trained or not self._recovery.watch
 
     def describe(self, stacks: Mapping[int, RankStack], full: bool = False) -> list[str]:
         running = (rank for rank in self.hosts if rank not in self._exits or rank in stacks)

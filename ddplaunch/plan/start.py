@@ -47,7 +47,7 @@ def plan_start(startup: Startup, entry: Entry, script: Script, env: Mapping[str,
         group=group,
         group_reason=group_reason,
         group_expected=script.starts_group if startup.init == "auto" else None,
-        will_heed_warning=bool(script.calls_should_stop or script.uses_lightning),
+        will_heed_warning=bool(script.calls_should_stop or script.resumes),
     )
 
 

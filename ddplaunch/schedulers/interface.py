@@ -90,6 +90,9 @@ class JobControl:
         """Return the time until the limit or the end of a grace time, if that is known."""
         return None
 
+    def may_be_requeued(self) -> bool:
+        return False
+
     def is_preempted(self) -> bool:
         """Tell whether the job is in the grace time of a pre-emption."""
         return False
@@ -174,6 +177,14 @@ class Allocation:
     def job_words(self) -> list[str]:
         """Describe the job for the start-up line."""
         return []
+
+    def job_name(self) -> str | None:
+        """Name the job for a message, as in `job 812_3`."""
+        return None
+
+    def array_id(self) -> str | None:
+        """Return an id that the tasks of one array share."""
+        return None
 
     def run_id(self) -> str | None:
         """Return an id that outlasts requeues."""

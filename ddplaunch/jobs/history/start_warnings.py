@@ -38,7 +38,8 @@ def of_scontrol(entry: Entry, recovery: Recovery, env: Mapping[str, str]) -> Ite
         return
     main = project.main_file(entry, os.getcwd()) or ""
     script = scan(Entry("script", main) if entry.kind == "program" else entry)
-    if recovery.requeue_on or entry.function or script.calls_init or script.calls_should_stop:
+    may_ask = entry.function or script.calls_init or script.calls_should_stop
+    if recovery.requeue_on or may_ask or (script.resumes and recovery.resume):
         yield (
             f"scontrol is not on PATH on {os.uname().nodename}, so this job cannot requeue itself. "
             "Start ddplaunch where Slurm's commands are, outside any container."

@@ -13,13 +13,11 @@ import torch.distributed as dist
 
 from ddplaunch.base import parsing
 from ddplaunch.base.errors import LaunchError
-from ddplaunch.comms import protocol
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE
-from ddplaunch.rank import agent_pipe
 from ddplaunch.rank.api import stores, world
 from ddplaunch.rank.hooks import agentless, excepthook, process_group, signal_handlers
 from ddplaunch.rank.hooks.debug_checks import install_checks
-from ddplaunch.rank.hooks.stop_request import Stopper, ask_agent
+from ddplaunch.rank.hooks.stop_request import Stopper
 
 _context: "Context | None" = None
 
@@ -54,8 +52,7 @@ def init(
         if current.group_is_ours and (backend or timeout or device):
             current.end_group()
         stopper = Stopper(current)
-        if not agent_pipe.is_connected() or not current.config.agent_socket:
-            agentless.install_agentless_hooks(current)
+        agentless.install_agentless_hooks(current)
         if current.config.debug:
             install_checks()
         _context = Context(current, stopper)
@@ -140,6 +137,4 @@ class Context:
 
     def requeue(self) -> NoReturn:
         """Leave, and have the job queued again once every rank has left."""
-        if not ask_agent(self._world.config, protocol.AskRequeue()):
-            agentless.ask_for_requeue(self._world)
-        raise SystemExit(0)
+        agentless.leave_for_requeue(self._world)

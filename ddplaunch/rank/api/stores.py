@@ -1,6 +1,7 @@
 """Host a TCPStore, connect to one, and meet in one."""
 
 import socket
+import time
 from datetime import timedelta
 
 import torch
@@ -11,6 +12,7 @@ from ddplaunch.plan.rank_config import RankConfig
 CONNECT = timedelta(minutes=10)  # the store's node may still be importing torch
 _FOREVER = timedelta(days=24)  # the most that poll() takes
 _GO = b"go"
+_PIECE = 4 << 20
 
 
 class PeerGone(RuntimeError):
@@ -47,6 +49,31 @@ def meet(store: Store, key: str, size: int) -> None:
     if store.add(f"{key}/count", 1) == size:
         release(store, key)
     await_release(store, key)
+
+
+def appears(store: Store, key: str, patience_s: float) -> bool:
+    """Tell whether a key is there within this time. The store's own wait would log a timeout."""
+    give_up_at = time.monotonic() + patience_s
+    while not (is_there := store.check([key])) and time.monotonic() < give_up_at:
+        time.sleep(0.01)
+    return is_there
+
+
+def put_large(store: Store, key: str, text: str) -> None:
+    """Set a value that may be larger than the store takes in one piece."""
+    starts = range(0, len(text), _PIECE)
+    for start in starts:
+        store.set(f"{key}/{start // _PIECE}", text[start : start + _PIECE])
+    store.set(key, str(len(starts)))
+
+
+def get_large(store: Store, key: str) -> bytes:
+    return b"".join(store.get(f"{key}/{number}") for number in range(int(store.get(key))))
+
+
+def drop_large(store: Store, key: str) -> None:
+    for number in range(int(store.get(key))):
+        store.delete_key(f"{key}/{number}")
 
 
 def release(store: Store, key: str, problem: str = "") -> None:

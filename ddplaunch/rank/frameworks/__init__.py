@@ -1,1 +1,1 @@
-"""This package has the callbacks that stop a framework between two steps, to save for a requeue."""
+"""This package has each framework save between two steps, and resume from there."""

@@ -2,17 +2,22 @@
 
 import atexit
 import ctypes
+import functools
 import os
 import threading
 from datetime import timedelta
+from typing import NoReturn
 
 from ddplaunch import schedulers
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import say
 from ddplaunch.base.threads import in_hidden_thread
+from ddplaunch.comms import protocol
+from ddplaunch.rank import agent_pipe
 from ddplaunch.rank.api import devices, stores
 from ddplaunch.rank.api.world import World
 from ddplaunch.rank.hooks.progress import Sampler
+from ddplaunch.rank.hooks.stop_request import ask_agent
 from ddplaunch.schedulers import requeue
 
 _SAVING = timedelta(minutes=30)  # for the other ranks to leave, whatever --timeout says
@@ -20,8 +25,11 @@ _SAVING = timedelta(minutes=30)  # for the other ranks to leave, whatever --time
 _sampler: Sampler | None = None
 
 
+@functools.cache
 def install_agentless_hooks(world: World) -> None:
     global _sampler
+    if agent_pipe.is_connected() and world.config.agent_socket:
+        return
     if world.config.recovery.requeue_on and world.config.recovery.watch:
         _sampler = Sampler()  # The guard against endless requeues asks whether it has trained.
     atexit.register(_leave, world, _GroupEnder(world))
@@ -54,7 +62,13 @@ class _GroupEnder:
             self._done.set()
 
 
-def ask_for_requeue(world: World) -> None:
+def leave_for_requeue(world: World) -> NoReturn:
+    if not ask_agent(world.config, protocol.AskRequeue()):
+        _ask_for_requeue(world)
+    raise SystemExit(0)
+
+
+def _ask_for_requeue(world: World) -> None:
     """Have the first rank that asks requeue the job, once the others have saved and left."""
 
     def requeue_last() -> None:

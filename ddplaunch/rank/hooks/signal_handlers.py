@@ -50,9 +50,17 @@ def listen(number: int) -> None:
         restore(number, _RequestStop(theirs))
 
 
+def is_listening(handler: Any) -> bool:
+    return isinstance(handler, _RequestStop)
+
+
 def script_handles(number: int) -> bool:
     handler = signal.getsignal(number)
-    return callable(handler) and not isinstance(handler, _RequestStop)
+    return (
+        callable(handler)
+        and handler is not signal.default_int_handler
+        and not is_listening(handler)
+    )
 
 
 def restore(number: int, handler: Any) -> None:
@@ -61,10 +69,10 @@ def restore(number: int, handler: Any) -> None:
         signal.signal(number, handler)
 
 
-def _stop_deferring_sigterm() -> None:
-    """Let TERM end a forked child, since multiprocessing ends its workers that way."""
+def stop_deferring_term() -> None:
     if isinstance(handler := signal.getsignal(signal.SIGTERM), _RequestStop):
         restore(signal.SIGTERM, handler.theirs)
 
 
-os.register_at_fork(after_in_child=_stop_deferring_sigterm)
+# multiprocessing ends its workers with TERM.
+os.register_at_fork(after_in_child=stop_deferring_term)

@@ -2,10 +2,16 @@
 
 from ddplaunch.comms.preloading import Order
 from ddplaunch.rank.api import world
-from ddplaunch.rank.hooks import debug_checks, loader_workers, progress, trainer_callback
+from ddplaunch.rank.hooks import debug_checks, loader_workers, progress
 from ddplaunch.rank.hooks.after_import import after_import
 from ddplaunch.rank.hooks.monitor import RankMonitor
 from ddplaunch.rank.hooks.teardown import Teardown
+
+
+def _resume_trainers() -> None:
+    from ddplaunch.rank.frameworks import transformers  # Most scripts have no need of it.
+
+    transformers.install()
 
 
 def set_up(order: Order, monitor: RankMonitor | None, teardown: Teardown) -> None:
@@ -17,8 +23,8 @@ def set_up(order: Order, monitor: RankMonitor | None, teardown: Teardown) -> Non
     if monitor and order.descriptors:
         monitor.sampler = progress.Sampler()
         loader_workers.install(watched=True)
-    if order.descriptors and "time-limit" in current.config.recovery.requeue_on:
-        after_import("transformers.trainer", trainer_callback.install)
+    if order.descriptors and current.config.recovery.resume:
+        after_import("transformers.trainer", _resume_trainers)
     if current.config.debug:
         debug_checks.install_checks()
     if order.group == "ours":

@@ -78,6 +78,12 @@ class Slurm(Allocation):
         own = f"job {self.job_id}" if task == self.job_id else f"job {self.job_id} ({task})"
         return [own, f"requeue {self.requeues}"] if self.requeues else [own]
 
+    def job_name(self) -> str:
+        return f"job {self.log_folder('%A_%a') if self.array_id() else self.job_id}"
+
+    def array_id(self) -> str | None:
+        return self._env.get("SLURM_ARRAY_JOB_ID")
+
     def run_id(self) -> str:
         cluster = re.sub(r"[^\w.-]", "_", self._env.get("SLURM_CLUSTER_NAME") or "slurm")
         return f"{cluster}-{self._env['SLURM_JOB_ID']}"

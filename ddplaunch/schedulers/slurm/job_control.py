@@ -50,6 +50,11 @@ class SlurmJob(JobControl):
         ends = self._record().get("EndTime", "")
         return int(ends) - time.time() if ends.isdecimal() else None
 
+    def may_be_requeued(self) -> bool:
+        """Tell whether this is a batch job that allows it. With no answer, we assume so."""
+        job = self._record()
+        return job.get("BatchFlag") != "0" and job.get("Requeue") != "0"
+
     def is_preempted(self) -> bool:
         return _preemption(self._record(), self._env) is not None
 
@@ -113,7 +118,8 @@ class SlurmJob(JobControl):
             raise LaunchError("it may not be. Submit it again, with sbatch --requeue.")
         exclusion.before_requeue(job)
         say(f"requeueing job {job_id} ({requeues + 1} of at most {max_requeues}){exclusion.words}")
-        commands.call(["scontrol", "requeue", job_id], env)
+        if exclusion.words or not _is_requeued_on_exit(job, env):
+            commands.call(["scontrol", "requeue", job_id], env)
         exclusion.after_requeue()
         return 0
 
@@ -165,6 +171,19 @@ class SlurmJob(JobControl):
 
     def _record(self) -> Mapping[str, str]:
         return next(iter(commands.show_job_if_possible(self._job_id, self._env)), {})
+
+
+def _is_requeued_on_exit(job: Record, env: Mapping[str, str]) -> bool:
+    """Tell whether Slurm will requeue this pre-empted job as soon as it ends, as from 24.05.
+
+    If we requeued it first, Slurm would do so again at its real end, and it would run twice.
+    """
+    if _preemption(job, env) != "requeue":
+        return False
+    config = commands.show("config", "", env)
+    release = re.search(r"(?m)^SLURM_VERSION\s*= (\d+)", config)
+    # Under any other type, the partition's mode need not be the job's.
+    return bool(release and int(release[1]) >= 24 and "preempt/partition_prio" in config)
 
 
 def _was_cancelled(job: Record, env: Mapping[str, str]) -> bool:

@@ -1,0 +1,1 @@
+"""This package writes and reads checkpoints, and keeps one run out of another's folder."""
