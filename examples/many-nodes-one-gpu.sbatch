@@ -13,5 +13,5 @@
 
 set -e
 
-# ddplaunch calls srun itself; exec lets Slurm's signals reach it.
+# ddplaunch calls srun itself.
 exec python -m ddplaunch examples/train.py

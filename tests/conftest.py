@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 from hypothesis import settings
+from support.accounting import AccountedCluster
 from support.cluster import NODES, Cluster, why_unavailable
 from support.confined import ConfinedCluster, FragileCluster, open_to_user, why_not_confined
 from support.network import Network
@@ -16,6 +17,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 CLUSTER_FIXTURES = {"cluster", "newer_cluster", "confined_cluster", "slurm", "hosts", "site"}
+CLUSTER_FIXTURES |= {"accounted"}
 # A test is in the first of these tiers that it is marked with. pyproject.toml describes them.
 TIERS = ("gpu", "soak", "standin", "full", "conformance", "cluster", "local", "unit")
 # The ends of the supported versions run the tests with these marks, from any tier but `soak`.
@@ -126,6 +128,15 @@ def site(request, kind_of_site, tmp_path, tmp_path_factory):
     require_cluster(request.param)
     open_to_user(tmp_path, tmp_path_factory.getbasetemp())
     with running(kind_of_site(request.param)) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def accounted(tmp_path, tmp_path_factory):
+    """A cluster of the test's own, with accounting, cgroups and a user who is not root."""
+    require_cluster()
+    open_to_user(tmp_path, tmp_path_factory.getbasetemp())
+    with running(AccountedCluster()) as cluster:
         yield cluster
 
 

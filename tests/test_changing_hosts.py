@@ -58,6 +58,19 @@ def test_hosts_join_leave_and_come_back_without_using_a_restart(hosts):
     ]
 
 
+def test_host_whose_links_come_back_one_by_one_joins_again(hosts):
+    lead, other = map(starter(hosts, "--nnodes=1:2"), hosts.nodes[:2])
+    runs_on(lead, 8, 9)
+    hosts.ip("gpu09", "link set eth0 down", "link set ib0 down")
+    other.wait_for("trying to join it again")
+    hosts.ip("gpu09", "link set eth0 up")
+    lead.wait_for("gpu09 cannot join")
+    hosts.ip("gpu09", "link set ib0 up")
+    lead.wait_for("gpu09 has joined")
+    write("go", "")
+    assert [each.finish().status for each in (lead, other)] == [0, 0]
+
+
 def test_host_that_crashes_twice_is_swapped_out_and_a_loss_with_no_spare_ends_the_run(hosts):
     start = starter(hosts, "--nnodes=4", "--spare-nodes=1", "--max-restarts=1")
     write("crash-gpu09", "")

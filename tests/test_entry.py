@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -190,6 +191,30 @@ def test_hydra_finds_its_config_beside_the_script():
         if __name__ == "__main__": main()
     """
     assert ddplaunch(write("app/t.py", script), "lr=0.5").out == "base 0.5\n"
+
+
+def test_remote_debugger_has_history_and_outlives_ctrl_c_and_help_is_printed_once(cluster):
+    write("t.py", "import os; answer = 41; os.environ['RANK'] == '1' and breakpoint()")
+    write("help.py", "import argparse; argparse.ArgumentParser().parse_args()")
+    line = "salloc -Q -N2 sh -c 'trap : INT; ddplaunch help.py --help; ddplaunch t.py'"
+    session = cluster.start(
+        "head", "script", "-qec", line, "/dev/null", stdin=subprocess.PIPE, env={"TERM": "xterm"}
+    )
+    for keys, awaited, count in [
+        (b"", "(Pdb) ", 1),
+        (b"p 'x' * answer\r", "(Pdb) ", 2),
+        (b"\x03", "waits in the debugger", 1),
+        (b"\x1b[A\r", "x" * 41, 2),
+    ]:
+        os.write(session.process.stdin.fileno(), keys)
+        session.wait_for(awaited, count)
+        time.sleep(0.5)  # readline takes the terminal just after the prompt is shown.
+    os.write(session.process.stdin.fileno(), b"c\r")
+    assert (session.wait().status, session.out.count("usage:"), "warning" in session.out) == (
+        0,
+        1,
+        False,
+    )
 
 
 def test_breakpoint_works_in_a_terminal_with_one_rank():

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 from support.ledger import LEDGER, assert_no_two_copies, await_hosts
-from support.meetings import errors
-from support.processes import assert_none_left, marked, succeeded, write
+from support.meetings import TELL, errors, told
+from support.processes import assert_none_left, marked, succeeded, wait_until, write
 from support.reports import verdict_of
 from support.ssh import serve_ssh
 
@@ -80,7 +80,7 @@ def test_nothing_is_left_running(hosts, start, how):
         "Ctrl-C": (130, "stopped by SIGINT"),
         "KILL": (-9, ""),
         "one ssh killed": (129, "stopped by SIGHUP from outside, first seen on gpu09"),
-        "cut off": (255, "the ssh connection to gpu09 has ended"),
+        "cut off": (1, "gpu08, gpu09 were lost"),
     }[how]
     assert (result.status, words in result.err) == (status, True), result.err
 
@@ -93,3 +93,23 @@ def test_spare_takes_over_and_the_launch_ends_with_the_ranks_status(hosts, start
     write("go", "")
     assert succeeded(launch.finish()).err.endswith("was spent training\n")
     assert_no_two_copies()
+
+
+def test_users_own_settings_of_ssh_and_a_busy_jump_host_do_no_harm(hosts, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ssh")
+    env = serve_ssh(hosts, folder, MaxStartups=1)
+    own = "Host gpu09 gpu10 gpu11\nProxyJump gpu08\nRemoteCommand bash -l\n"
+    own += f"ControlMaster auto\nControlPath {folder}/%h\n"
+    (folder / "config").write_text(own + (folder / "config").read_text())
+    assert (
+        told(hosts.run("head", "ddplaunch", "--hosts=gpu[09-11]", *TELL, env=env))["host"]
+        == hosts.nodes[1:]
+    )
+
+    master = hosts.start("head", "ssh", "-oRemoteCommand=none", "-N", "gpu09", env=env)
+    wait_until((folder / "gpu09").exists, lambda: master.err)
+    launch = hosts.start("head", "ddplaunch", "--hosts=gpu09", *LEDGER, env=env)
+    await_hosts(["gpu09"], lambda: launch.err)
+    hosts.cut("gpu09")
+    assert errors(launch.wait())[0].startswith("gpu09 was lost: ")
+    assert master.process.poll() is None

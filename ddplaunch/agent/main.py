@@ -5,7 +5,6 @@ The agent obeys the lead, which may be in the same process.
 
 import asyncio
 import signal
-import socket
 import time
 from collections.abc import Coroutine
 from typing import Any
@@ -18,6 +17,7 @@ from ddplaunch.agent.node_plan import NodePlan, Preloader
 from ddplaunch.agent.siblings import claim_task
 from ddplaunch.agent.signals import Signals
 from ddplaunch.agent.supervisor import Supervisor
+from ddplaunch.agent.time_limit import Clock
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.base.processes import OUTER_VARIABLE, WARNING_SIGNALS, allow_many_files, signal_name
@@ -40,7 +40,7 @@ from ddplaunch.report.text import describe_run
 
 _SEND_END_S = 5
 _REPORT_S = 10
-_REJOIN_S = 60  # unless --join-timeout is given
+_REJOIN_S, _RETRY_S = 60, 15  # in all, unless --join-timeout is given; and for one try
 
 
 def run_agent(plan: NodePlan, preloader: Preloader, observer: Observer) -> RunResult:
@@ -65,6 +65,7 @@ class _Member:
         )
         self._attending: asyncio.Future[Meeting] | None = None
         self._link: Link | None = None
+        self._clock: Clock | None = None
 
     async def spread_error(self) -> RunResult:
         problem, shares_log = self._setup.problem, self._setup.launch.shares_log
@@ -78,10 +79,11 @@ class _Member:
                 await self._finish.conclude(shared)
             return await self._finish.drain(result)
 
-    async def _meet(self, again: bool = False) -> Meeting | RunResult:
-        setup, self._link = self._setup, None
-        if again and "join_timeout" not in setup.options.network.sources:
-            network = setup.options.network._replace(join_timeout=_REJOIN_S)
+    async def _meet(self, again_s: float = 0) -> Meeting | RunResult:
+        """Join the rendezvous. `again_s` is the time to join a run that has lost this host."""
+        setup, self._link, again = self._setup, None, bool(again_s)
+        if again:
+            network = setup.options.network._replace(join_timeout=again_s)
             setup = setup._replace(options=setup.options._replace(network=network))
         try:
             claim_task(setup.launch)
@@ -105,6 +107,8 @@ class _Member:
         return await attend(setup, me, self._console.say, may_lead=not again)
 
     def _on_signal(self, number: int, again: bool) -> None:
+        if self._clock:
+            self._clock.look_now()
         if self._link:
             self._link.send(protocol.Signalled(number, again))
         elif self._attending and number not in WARNING_SIGNALS:
@@ -118,7 +122,6 @@ class _Agent(_Member):
         self._gpu_trial = GpuTrial(plan.setup)
         self._attempt: NodeAttempt | None = None
         self._assignment: Assignment | None = None  # the latest one; it has no ranks on a spare
-        self._stores: dict[str, socket.socket] = {}
         self._driver: Driver | None = None
         self._warned_of_unhandled = self._progressed_before = False
         self._tasks: list[asyncio.Future[Any]] = []
@@ -157,10 +160,13 @@ class _Agent(_Member):
             self._start(self._write_report(result))
 
         console.announce()
-        self._stores = gathered.stores
+        self._supervisor.store_socket = gathered.store
         self._driver = driver = Driver(
             setup, gathered, console, before_kill, self._finish.observer.restarted
         )
+        if setup.launch.allocation.job_id and OUTER_VARIABLE not in setup.env:
+            job, requeue_on = setup.launch.allocation.job, setup.options.recovery.requeue_on
+            self._clock = Clock(job, requeue_on, lambda request: self._answer(request, 0))
         obeying, deciding = self._start(self._obey(own_link)), self._start(driver.run())
         await asyncio.wait([obeying, deciding], return_when=asyncio.FIRST_COMPLETED)
         result: RunResult = (deciding if deciding.done() else obeying).result()
@@ -183,13 +189,26 @@ class _Agent(_Member):
                 return await self._report_lost_lead(result, met, lost.silent)
             if lost.silent and met.readmits and not self._signals.stops:
                 self._console.say(f"{met.lead_host} does not answer; trying to join it again")
-                if isinstance(again := await self._meet(again=True), Meeting):
+                if again := await self._rejoin():
                     return await self._follow(again)
             await self._write_report(result)
             return await self._finish.conclude(result)
         if not launch.shares_log and not self._console.hand_over(result):
             self._console.print(describe_run(result, launch.allocation.advice))
         return result
+
+    async def _rejoin(self) -> Meeting | None:
+        """Try until the join timeout, since this host's networks may come back one by one."""
+        network = self._setup.options.network
+        patience_s = network.join_timeout if "join_timeout" in network.sources else _REJOIN_S
+        give_up_at, last = time.monotonic() + patience_s, RunResult()
+        while (left_s := give_up_at - time.monotonic()) > 0 and not self._signals.stops:
+            if isinstance(met := await self._meet(again_s=min(left_s, _RETRY_S)), Meeting):
+                return met
+            last = met
+            await asyncio.sleep(1)
+        self._console.say(f"{self._setup.host} could not join again: {last.error}")
+        return None
 
     async def _stop_without_lead(self, met: protocol.Met, silent: bool) -> RunResult:
         host, attempt, part = self._setup.host, self._attempt, self._assignment
@@ -268,7 +287,6 @@ class _Agent(_Member):
         if self._driver and not self._attempt and not self._setup.options.logging.quiet:
             self._announce(start.assignment, self._driver.membership)
         self._assignment, self._progressed_before = start.assignment, self._has_progressed()
-        self._supervisor.store_socket = self._stores.get(start.assignment.address)
         self._attempt = NodeAttempt(start, self._supervisor, link.send)
 
     def _announce(self, assignment: Assignment, membership: Membership) -> None:
@@ -315,6 +333,15 @@ class _Agent(_Member):
                 return protocol.StackLines(await self._driver.describe_stacks(full))
             case protocol.Signalled(number) if self._link:
                 self._signals.take(number)
+            case protocol.OutOfTime() if self._link:
+                self._link.send(request)
+            case protocol.OwnWarning() if self._supervisor.warned or self._signals.seen:
+                pass
+            case protocol.OwnWarning(number) if self._attempt and (
+                number or self._attempt.has_listeners
+            ):
+                self._console.say("the job's time limit is near, so the ranks are warned")
+                self._signals.take(number or signal.SIGUSR1)
             case protocol.FromRank(number, news) if (
                 self._attempt and self._attempt.number == number
             ):

@@ -115,6 +115,10 @@ class NodeAttempt:
     def progressed(self) -> bool:
         return self._progress.has_trained or not self._setup.options.recovery.watch
 
+    @property
+    def has_listeners(self) -> bool:
+        return bool(self._listeners)
+
     def ignores(self, number: int) -> bool:
         """Tell whether every rank ignores this signal, and no process listens for it."""
         pids = [rank.pid for rank in self._ranks.values() if rank.pid]

@@ -20,6 +20,7 @@ KILL_GRACE_S = 2  # after TERM, for a rank that is not at work
 OUTER_VARIABLE = "DDPLAUNCH_INTERNAL_SHELL"  # a mark by which an outer launcher knows its agents
 FRAMES_VARIABLE = "DDPLAUNCH_INTERNAL_FRAMES"  # the same mark, if it reads their output
 TERMINAL_VARIABLE = "DDPLAUNCH_INTERNAL_TERMINAL"  # set if the outer launcher writes to a terminal
+LAUNCH_VARIABLE = "DDPLAUNCH_INTERNAL_LAUNCH"  # the name of this launch in the job's record
 LEAD_VARIABLE = "DDPLAUNCH_INTERNAL_LEAD"  # more addresses of the endpoint's host
 WORKER_MODULE = "ddplaunch.rank.start"
 OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep

@@ -4,7 +4,7 @@ import os
 import sys
 from importlib import import_module
 
-from ddplaunch.base.errors import LaunchError, say
+from ddplaunch.base.errors import LaunchError, UsageError, say
 from ddplaunch.schedulers import without_inherited
 
 COMMANDS = ("sbatch", "status", "logs", "resubmit", "doctor", "stacks")
@@ -26,6 +26,10 @@ def main() -> int:
         command, *arguments = arguments
     env = without_inherited(os.environ)
     try:
+        if command == "run" and arguments[:1] == ["cancel"] and not os.path.exists("cancel"):
+            raise UsageError(
+                f"cancel is no command of ours. Use `scancel {' '.join(arguments[1:])}`."
+            )
         # Only the chosen command is imported, so that a launch does not wait for the others.
         status: int = import_module(f"ddplaunch.cli.{command}").main(arguments, env)
         sys.stdout.flush()

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from ddplaunch import __version__, schedulers
 from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.base.options import Options, read_options
-from ddplaunch.base.processes import OUTER_VARIABLE, unescape_colons
+from ddplaunch.base.processes import LAUNCH_VARIABLE, OUTER_VARIABLE, unescape_colons
 from ddplaunch.cli.parser import launcher_parser, parse
 from ddplaunch.comms.framing import hand_over_error
 from ddplaunch.detect.entry import Entry, read_entry
-from ddplaunch.jobs.history.recorder import Recorder
+from ddplaunch.jobs.history.recorder import Recorder, launch_key
 from ddplaunch.jobs.jobfile import placeholders, snapshot_paths
 from ddplaunch.launch.main import launch
 from ddplaunch.plan.shape import plan_launch
@@ -22,12 +22,15 @@ ddplaunch [options] train.py [args]     also train.py:main, -m MODULE, --no-pyth
        ddplaunch sbatch [options] train.py     write a job file; --submit sends it
        ddplaunch status [JOB]                  your recent runs, and why any failed
        ddplaunch logs JOB [-f]                 a job's log, or an array task's
-       ddplaunch resubmit JOB [--failed]       the same job file and code again
+       ddplaunch resubmit JOB [--failed]       again, with --new-code, --time or --mem if given
        ddplaunch doctor [options]              check an allocation before training in it
        ddplaunch stacks [--full] [JOBID]       where every rank of a running job stands"""
 _DESCRIPTION = (
     "Start a PyTorch distributed job: on this machine, in a Slurm job, or on several hosts."
 )
+# A script's help is wanted once, and from here.
+_ONE_RANK = {"standalone": "1", "nproc-per-node": "1", "quiet": "1"}
+_OF_THE_ENTRY = {"module", "no-python", "dry-run"}
 _EXAMPLES = """\
 Every option has a variable, such as DDPLAUNCH_DEVICE=cpu. A flag beats a variable.
 
@@ -55,9 +58,17 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         given, words = parse(build_parser(), arguments)
         options = read_options(given, env)
         entry = read_entry(words, options.startup.module, options.startup.no_python)
+        env = {LAUNCH_VARIABLE: launch_key(entry, env), **env}
         recorder = Recorder(entry, options, env, local_id)
         if snapshot := snapshot_paths.in_use(env):
             snapshot.require()
+            entry, env = snapshot.entry_as_submitted(entry), snapshot.on_path(env)
+        if list(entry.arguments) == ["--help"] and not (
+            options.placement.run_in or OUTER_VARIABLE in env
+        ):
+            options = read_options(
+                {**_ONE_RANK, **{k: given[k] for k in given.keys() & _OF_THE_ENTRY}}, {}
+            )
         if options.startup.placeholders:
             entry = _filled(entry, options, env, local_id)
         if options.logging.dry_run:
@@ -76,6 +87,8 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         recorder.refused(error)
         raise
     recorder.close(result)
+    if result.requeue and not result.status and OUTER_VARIABLE not in env:
+        schedulers.detect(env).job.end_script()
     return result.status
 
 

@@ -7,17 +7,17 @@ from collections.abc import Mapping
 
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError, UsageError, say
-from ddplaunch.jobs.history import submission
-from ddplaunch.jobs.jobfile.follow import follow
-from ddplaunch.jobs.jobfile.job import build
-from ddplaunch.jobs.jobfile.render import render
+from ddplaunch.jobs.history import drafts, submission
+from ddplaunch.jobs.history.follow import follow
+from ddplaunch.jobs.history.job_index import JobIndex
+from ddplaunch.jobs.history.records import JobRecord
+from ddplaunch.jobs.jobfile.job import is_job_file
 from ddplaunch.jobs.jobfile.settings import combine, read_files, read_flags
-from ddplaunch.jobs.jobfile.snapshot import take
-from ddplaunch.jobs.jobfile.submit import Submission, check, submit
-from ddplaunch.schedulers.slurm.commands import ControllerAway
+from ddplaunch.jobs.jobfile.submit import Submission, check
 
 HELP = """\
 usage: ddplaunch sbatch [options] [script [args]]
+       ddplaunch sbatch --submit [sbatch's options] job.sbatch [args]
 
 Print a Slurm job file that runs the script on every GPU of the job:
 
@@ -38,9 +38,11 @@ the job:
   --drop NAME          leave a #SBATCH line out, such as signal or requeue
   --sweep KEY=A,B      one array task for each combination; adds --KEY A to the script's arguments
   --placeholders       fill in {job}, {task}, {name} and swept keys in the script's arguments
-  --snapshot[=SIZE]    run the code as it is now, whatever is edited later (at most 100M)
+  --no-snapshot        run the code as it is at the job's start, and not as it was submitted
+  --snapshot[=SIZE]    freeze the code for a file that is only written too; the limit is 100M
   --requeue-on time-limit,hang,lost-node    --spare-nodes N    --nnodes MIN:MAX    --node-timeout S
   --setup LINE         a line of shell to run first, such as 'module load cuda'
+  --on-success LINE    a line of shell to run once, after the run has succeeded
   --env NAME=VALUE     a variable for the job
   --python PATH        the job's Python (default: this one)
   --template FILE      your own Jinja template
@@ -57,39 +59,34 @@ def main(arguments: list[str], env: Mapping[str, str]) -> int:
         return 0
     if "json" in actions and ("submit" not in actions or "follow" in actions):
         raise UsageError("--json describes a submission. Give it with --submit, and no --follow.")
-    job = build(combine([*read_files(actions.get("config"), env), flags]))
-    to_run, snapshot, is_used = job, None, False
-    if job.snapshot_bytes:
-        to_run, snapshot = take(job)
+    is_sent, own = "submit" in actions or "follow" in actions, combine([flags])
+    script = own.whole["script"].path("script") if "script" in own.whole else ""
+    if (is_sent or "check" in actions) and is_job_file(script) and "no-python" not in own.launch:
+        draft = drafts.from_file(own)
+    else:
+        settings = combine([*read_files(actions.get("config"), env), flags])
+        draft = drafts.from_settings(settings, is_sent)
+    data, target = draft.text.encode(errors="surrogateescape"), actions.get("write")
     try:
-        text = render(to_run)
-        data = text.encode(errors="surrogateescape")
-        target = actions.get("write")
         if target is not None and "force" not in actions:
             _require_no_other_file(target, data)
         if "check" in actions:
-            check(text, env)
+            check(draft.text, env)
             say("Slurm would accept this job.")
         if target is not None:
             _write(target, data)
-            is_used = True
-        if "submit" not in actions and "follow" not in actions:
-            if target is None and "check" not in actions:
-                sys.stdout.buffer.write(data)
-                is_used = True
-            return 0
-        record, code = submission.describe(job, text, snapshot)
-        try:
-            sent = submit(text, env)
-        except (ControllerAway, KeyboardInterrupt):  # The job may be queued all the same.
-            is_used = True
-            raise
-        is_used = True
-    finally:
-        if snapshot and not is_used:
-            snapshot.discard()
-    submission.record(record, code, sent, env)
-    return announce(sent, env, "follow" in actions, "json" in actions)
+            draft = draft._replace(new_snapshot=None)  # The file needs it, whatever Slurm says.
+    except BaseException:
+        draft.discard()
+        raise
+    if is_sent:
+        job, sent = submission.send(draft, env)
+        return announce(job, sent, env, "follow" in actions, "json" in actions)
+    if "check" in actions:
+        draft.discard()
+    elif target is None:
+        sys.stdout.buffer.write(data)
+    return 0
 
 
 def _require_no_other_file(path: str, data: bytes) -> None:
@@ -109,7 +106,9 @@ def _write(path: str, data: bytes) -> None:
         raise LaunchError(f"cannot write {path}: {error.strerror}. Give -o another path.") from None
 
 
-def announce(job: Submission, env: Mapping[str, str], following: bool, as_json: bool) -> int:
+def announce(
+    record: JobRecord, job: Submission, env: Mapping[str, str], following: bool, as_json: bool
+) -> int:
     """Print a new job's id and paths, follow it if asked, and return the command's status."""
     logs = [log.path(job.placeholders) for log in job.logs]
     kept = str(job.kept_file) if job.kept_file else None
@@ -123,7 +122,7 @@ def announce(job: Submission, env: Mapping[str, str], following: bool, as_json: 
         out = sys.stderr if following else sys.stdout
         out.buffer.write(os.fsencode("\n".join(lines) + "\n"))
         out.flush()
-        return follow(job, env) if following else 0
+        return follow(record, JobIndex(env)) if following else 0
     except (KeyboardInterrupt, BrokenPipeError) as reason:
         # Python flushes standard output again at exit, which a closed pipe would fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,49 +1,99 @@
 """`ddplaunch status [JOB]` shows recent runs, or one job, as a table or as JSON."""
 
+import itertools
 import json
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ddplaunch.base.errors import say
+from ddplaunch.base.ranges import compress_numbers
 from ddplaunch.cli.parser import command_parser
-from ddplaunch.jobs.history.job_index import RECENT_JOBS, JobIndex, Task
+from ddplaunch.jobs.history.job_index import RECENT_JOBS, JobIndex, first_submission
 from ddplaunch.jobs.history.records import JobRecord
+from ddplaunch.jobs.history.tasks import Task
 
 FORMAT_VERSION = 1
 _HEADINGS = ("JOB", "NAME", "SUBMITTED", "VALUES", "STATE", "ELAPSED", "RESTARTS", "REQUEUES", "")
+_MOST_TASKS = 16  # A larger sweep is folded.
 _WIDEST = 60  # One long name or value should not push all other rows aside.
 _UNPRINTABLE = re.compile("\x1b\\[[0-9;]*[A-Za-z]|[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     parser = command_parser("status", "Show your recent runs, and why those that failed did.", "?")
-    parser.add_argument("--all", action="store_true", help=f"not only the last {RECENT_JOBS} jobs")
+    everything = f"not only the last {RECENT_JOBS} jobs, and every task of a large sweep"
+    parser.add_argument("--all", action="store_true", help=everything)
+    parser.add_argument("--failed", action="store_true", help="only the tasks that have failed")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parsed = parser.parse_args(arguments)
-    index = JobIndex(env)
+    index, details = JobIndex(env), []
     if parsed.job is None:
-        tasks, details = index.tasks(index.recent(parsed.all)), []
+        tasks = index.tasks(index.recent(parsed.all))
     else:
         job, tasks = index.find(parsed.job)
+        if parsed.job == job.name and job.resubmits:
+            tasks = index.tasks([job := first_submission(job)])
+    if parsed.job or not parsed.json:  # The JSON of all runs lists each try.
+        tasks = _as_latest_tries(tasks, index)
+    if parsed.job:
         details = ["", *_details(job, tasks)]
+    if (
+        parsed.failed
+        and not (tasks := [task for task in tasks if task.has_failed])
+        and not parsed.json
+    ):
+        say("no task has failed.")
+        return 0
     for cluster in sorted({task.job.cluster for task in tasks} & index.silent.keys() - {""}):
         cause = str(index.silent[cluster]).splitlines()[-1]
         say(f"warning: the jobs on {cluster} are shown from their records alone: {cause}")
+    if index.accounting_error:
+        say(f"warning: sacct gives no answer: {str(index.accounting_error).splitlines()[-1]}")
     if parsed.json:
         print(json.dumps({"version": FORMAT_VERSION, "runs": list(map(_fields, tasks))}))
     elif tasks:
-        text = "\n".join([_table(tasks), *details, ""])
+        folds = not (parsed.all or parsed.failed or "_[" in (parsed.job or ""))
+        text = "\n".join([_table(_folded(tasks) if folds else map(_cells, tasks)), *details, ""])
         sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
     else:
         say("no runs are recorded yet. Start one with `ddplaunch sbatch --submit train.py`.")
     return 0
 
 
-def _table(tasks: Sequence[Task]) -> str:
-    """Lay out one row for each task, and leave out the columns that are empty."""
-    rows = [[_UNPRINTABLE.sub(" ", cell) for cell in _cells(task)] for task in tasks]
+def _as_latest_tries(tasks: Sequence[Task], index: JobIndex) -> list[Task]:
+    """Show each task under its first name, as its latest try stands."""
+    later = {(task.job.cluster, task.resubmitted_as) for task in tasks}
+    pairs = zip(tasks, index.latest_tries(tasks), strict=True)
+    return [
+        latest._replace(job=first.job, values=first.values, resubmitted_as=latest.name)
+        if latest is not first
+        else first
+        for first, latest in pairs
+        if (first.job.cluster, first.name) not in later
+    ]
+
+
+def _folded(tasks: Sequence[Task]) -> Iterator[Sequence[str]]:
+    """Yield a row for each task, but for a large sweep its counts and its first failures."""
+    for _, group in itertools.groupby(tasks, lambda task: (task.job.cluster, task.job.job_id)):
+        if len(sweep := list(group)) <= _MOST_TASKS:
+            yield from map(_cells, sweep)
+            continue
+        counts = Counter(task.state for task in sweep).most_common()
+        failed = [task for task in sweep if task.has_failed]
+        name = f"{sweep[0].job.job_id}_[{compress_numbers(int(task.task) for task in sweep)}]"
+        summary = ", ".join(f"{count} {state}" for state, count in counts)
+        more = "; --failed lists those that failed" if len(failed) > _MOST_TASKS else ""
+        yield name, *_cells(sweep[0])[1:3], "", f"{len(sweep)} tasks", "", "", "", summary + more
+        yield from map(_cells, failed[:_MOST_TASKS])
+
+
+def _table(cells: Iterable[Sequence[str]]) -> str:
+    """Lay out the rows, and leave out the columns that are empty."""
+    rows = [[_UNPRINTABLE.sub(" ", cell) for cell in row] for row in cells]
     columns = [column for column in zip(_HEADINGS, *rows, strict=True) if any(column[1:])]
     widths = [min(max(map(len, column)), _WIDEST) for column in columns]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))

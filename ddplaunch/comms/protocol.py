@@ -14,7 +14,7 @@ from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import DialFailure
 from ddplaunch.report.result import CutOff, RunResult
 
-VERSION = 7
+VERSION = 8
 
 Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
 ExitKind = Literal[
@@ -350,6 +350,11 @@ class Signalled(NamedTuple):
 
 
 @record
+class OutOfTime(NamedTuple):
+    """The job's time is nearly over, and it is to be requeued. The clock gives this to an agent."""
+
+
+@record
 class Loaded(NamedTuple):
     """A node that waits has finished its imports, and has tried its GPUs."""
 
@@ -393,6 +398,13 @@ class DescribeFullStacks(NamedTuple):
 @record
 class StackLines(NamedTuple):
     lines: Sequence[str]
+
+
+@record
+class OwnWarning(NamedTuple):
+    """Our clock warns of the time limit, with this signal. With 0, it warns only listeners."""
+
+    number: int
 
 
 @record

@@ -14,6 +14,7 @@ from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.base.options import Options, Startup, variable_name
 from ddplaunch.base.processes import (
     FRAMES_VARIABLE,
+    LAUNCH_VARIABLE,
     OUTER_VARIABLE,
     RELAYED_SIGNALS,
     TERMINAL_VARIABLE,
@@ -96,6 +97,7 @@ def _start_agents(
     starter = plan_starter(plan, options, arguments, env)
     mark = os.urandom(4).hex()
     their_env = {SECRET_VARIABLE: os.urandom(32).hex(), **starter.env, OUTER_VARIABLE: mark}
+    their_env[LAUNCH_VARIABLE] = env.get(LAUNCH_VARIABLE, "")
     if os.isatty(1):
         their_env[TERMINAL_VARIABLE] = "1"
     if starter.carries_output:
@@ -103,6 +105,7 @@ def _start_agents(
     process = subprocess.Popen(
         starter.command,
         env=their_env,
+        stdin=subprocess.PIPE if plan.agents == "by scheduler" and os.isatty(0) else None,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         start_new_session=True,

@@ -11,6 +11,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
@@ -19,12 +20,21 @@ from ddplaunch.base.threads import in_background
 from ddplaunch.comms import control
 from ddplaunch.comms.rendezvous.sockets import listen
 from ddplaunch.detect.interfaces import read_interfaces
-from ddplaunch.launch.ssh_orders import READY_MARK, Beat, HostReady, Prepare, SshPlan, StartAgent
+from ddplaunch.launch.ssh_orders import (
+    BEAT_MARK,
+    BEAT_S,
+    MIN_SILENCE_S,
+    READY_MARK,
+    Beat,
+    HostReady,
+    Prepare,
+    SshPlan,
+    StartAgent,
+)
 from ddplaunch.launch.starters import agent_command
 from ddplaunch.plan.network import is_routable
 
 _REPORT_S = 5  # beyond --shutdown-timeout
-_MIN_SILENCE_S = 2  # the shortest silence that can mean a lost connection
 
 
 def _get_ready(order: Prepare) -> HostReady:
@@ -65,12 +75,17 @@ def _supervise(plan: SshPlan, start: StartAgent) -> int:
         for line in sys.stdin.buffer:
             news.put(wire.decode(line))
 
+    def show_presence() -> None:
+        while os.write(1, BEAT_MARK):
+            time.sleep(BEAT_S)
+
+    in_background(show_presence)
     for work in (agent.wait, listen_to_launch):
         in_background(work).add_done_callback(lambda _: news.put(None))
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, lambda *_: news.put(None))
     with ignoring(queue.Empty):
-        while beat := news.get(timeout=max(plan.recovery.node_timeout, _MIN_SILENCE_S)):
+        while beat := news.get(timeout=max(plan.recovery.node_timeout, MIN_SILENCE_S)):
             if beat.signal:
                 tell_agent(beat.signal)
     if agent.returncode is None:

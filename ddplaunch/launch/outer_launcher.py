@@ -12,12 +12,14 @@ from typing import IO
 
 from ddplaunch.agent.finish import Finish
 from ddplaunch.agent.signals import Signals
+from ddplaunch.agent.time_limit import Clock
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.options import Options
-from ddplaunch.base.processes import FRAMES_VARIABLE, WARNING_SIGNALS, exit_status, signal_name
+from ddplaunch.base.processes import WARNING_SIGNALS, exit_status, signal_name
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import control, framing
 from ddplaunch.comms.console import Console
+from ddplaunch.launch.debugger_prompt import DebuggerPrompt
 from ddplaunch.plan.shape import Launch
 from ddplaunch.report.result import Failure, NodesLost, Observer, RunResult
 from ddplaunch.schedulers.interface import Starter
@@ -84,7 +86,7 @@ class OuterLauncher:
         self._srun_errors = b""  # shown only if no agent gives a result
         self._heard_at = time.monotonic()
         self._agents_listen = not starter.carries_output
-        self._warning = None if FRAMES_VARIABLE in env else allocation.steps.warning()
+        self._prompt: DebuggerPrompt | None = None
         self._relays: list[asyncio.Future[None]] = []
         self._losses = _Losses(lambda hosts: allocation.job.drop_nodes(hosts, self._console.say))
 
@@ -93,11 +95,16 @@ class OuterLauncher:
         return asyncio.run(self._run(options, observer))
 
     async def _run(self, options: Options, observer: Observer) -> RunResult:
-        self._warning = None if options.logging.quiet else self._warning
         recovery, log_dir = options.recovery, options.logging.log_dir
         finish = Finish(self._console, self._signals, self._allocation, recovery, log_dir, observer)
+        self._clock = Clock(self._allocation.job, recovery.requeue_on, self._tell_of_time)
+        if self._process.stdin:
+            self._prompt = DebuggerPrompt(self._process.stdin)
         with self._signals:
             result = await self._await_result()
+            self._clock.stop()
+            if self._prompt:
+                self._prompt.close()
             for relay in self._relays:
                 relay.cancel()
             await self._losses.settle()
@@ -160,15 +167,20 @@ class OuterLauncher:
                 self._results[node or 0] = piece
         elif not piece:
             self._agents_listen = True
-            if self._warning:
-                self._console.say(f"warning: {self._warning}")
         else:
             if stream == 2:
                 piece, errors = self._allocation.steps.filter_srun_errors(piece)
                 self._srun_errors += errors
             self._console.write(stream, piece, writer=node)
+            if self._prompt:
+                self._prompt.note_output(piece)
 
     def _on_signal(self, number: int, again: bool) -> None:
+        if number == signal.SIGINT and self._prompt and self._prompt.is_shown:
+            self._signals.seen.pop()
+            self._console.say("the run waits in the debugger; `q` there ends it")
+            return
+        self._clock.look_now()
         self._relays.append(asyncio.ensure_future(self._relay(number)))
 
     async def _relay(self, number: int) -> None:
@@ -189,6 +201,10 @@ class OuterLauncher:
                 told = True
                 self._console.say(f"the controller is away; {signal_name(number)} waits for it")
             await asyncio.sleep(_RETRY_S)
+
+    async def _tell_of_time(self, request: object) -> bool:
+        names = control.find_agents(self._allocation.job_id, self._mark)
+        return await in_thread(lambda: any(control.ask(name, request) for name in names))
 
     def _tell_agent(self, number: int) -> bool:
         """Give the signal to an agent on this node, which relays it without the controller."""

@@ -9,8 +9,11 @@ if __name__ == "__main__":
     drop_working_directory()
 
 import contextlib
+import functools
+import math
 import os
 import queue
+import random
 import re
 import shlex
 import signal
@@ -35,7 +38,9 @@ from ddplaunch.base.processes import (
 from ddplaunch.base.threads import in_background
 from ddplaunch.comms.framing import hand_over_error
 from ddplaunch.launch.ssh_orders import (
+    BEAT_MARK,
     BEAT_S,
+    MIN_SILENCE_S,
     READY_MARK,
     Beat,
     HostReady,
@@ -45,6 +50,8 @@ from ddplaunch.launch.ssh_orders import (
 )
 
 _CONNECT_S, _SSH_FAILED = 10, 255
+_AT_ONCE, _TRIES = 8, 20  # By default, sshd drops logins beyond 10 unfinished ones.
+_DROPPED = re.compile(rb"kex_exchange_identification|Connection (closed|reset) by|MaxStartups")
 _OTHERS_S = 1  # after one host has failed, so that the error names all that do
 # These describe this login, and each host has its own.
 _OF_THIS_LOGIN = re.compile(
@@ -65,47 +72,72 @@ def _write(stream: int, data: bytes) -> None:
 
 class _Host:
     def __init__(self, name: str, plan: SshPlan, news: "queue.SimpleQueue[int]") -> None:
-        self.name, self._news, self.ended = name, news, False
+        self.name, self._news, self._plan = name, news, plan
         self.ready: HostReady | None = None
+        self.tries, self.ended, self.heard_at = 0, False, time.monotonic()
+
+    def start(self) -> None:
+        """Log in. Only the main thread may, since ssh is to die with the thread that starts it."""
+        self.tries, self.ended = self.tries + 1, False
         self._early_lines: list[bytes] = []
-        settings = {"BatchMode": "yes", "ConnectTimeout": _CONNECT_S, "ServerAliveCountMax": 4}
-        settings["ServerAliveInterval"] = max(1, round(plan.recovery.node_timeout / 4))
-        command = ["ssh", "-T", *(f"-o{key}={value}" for key, value in settings.items())]
-        command += ["--", name, f"exec {shlex.quote(sys.executable)} -m ddplaunch.launch.on_host"]
+        # A master connection of ours would end the user's other logins with it.
+        settings = {"BatchMode": "yes", "ControlMaster": "no", "RemoteCommand": "none"}
+        command = ["ssh", "-T", f"-oConnectTimeout={_CONNECT_S}"]
+        command += [*(f"-o{key}={value}" for key, value in settings.items()), "--", self.name]
+        command.append(f"exec {shlex.quote(sys.executable)} -m ddplaunch.launch.on_host")
         pipe = subprocess.PIPE
         self._ssh = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, preexec_fn=die_with_parent
         )
         self._orders: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self.send(Prepare(plan, os.getcwd()))
-
-    def listen(self) -> None:
-        """Start the host's threads. Start every ssh first: a process with threads must not fork."""
+        self.send(Prepare(self._plan, os.getcwd()))
         in_background(self._follow)
-        in_background(self._feed)
+        in_background(functools.partial(self._feed, self._ssh.stdin, self._orders))
+
+    @property
+    def is_due(self) -> bool:
+        """Tell whether to log in. A busy jump host drops some logins, before any password."""
+        if self.ended and not self.ready and self.tries < _TRIES:
+            return bool(_DROPPED.search(b"".join(self._early_lines)))
+        return not self.tries
+
+    def give_up(self) -> None:
+        """End the login. Through a master connection, ssh's own keep-alives would not."""
+        self._ssh.kill()
+        self._end(lost=True)
+
+    def _end(self, lost: bool) -> None:
+        if not self.ended:
+            self.is_lost = lost
+            if lost and self.ready:
+                _write(2, f"ddplaunch: the ssh connection to {self.name} has ended\n".encode())
+            self.ended = True
+            self._news.put(0)
 
     def send(self, order: object) -> None:
         self._orders.put(order)
 
-    def _feed(self) -> None:
-        assert self._ssh.stdin
-        while True:  # A broken pipe ends the loop.
-            self._ssh.stdin.write(wire.encode(self._orders.get()))
-            self._ssh.stdin.flush()
+    @staticmethod
+    def _feed(stdin: IO[bytes] | None, orders: "queue.SimpleQueue[object]") -> None:
+        while stdin:  # A broken pipe ends the loop.
+            stdin.write(wire.encode(orders.get()))
+            stdin.flush()
 
     def _follow(self) -> None:
         errors = in_background(lambda: self._copy(self._ssh.stderr, 2))
         self._copy(self._ssh.stdout, 1)
         errors.result()
-        if self._ssh.wait() == _SSH_FAILED and self.ready:
-            _write(2, f"ddplaunch: the ssh connection to {self.name} has ended\n".encode())
-        self.ended = True
-        self._news.put(0)
+        self._end(lost=self._ssh.wait() == _SSH_FAILED)
 
     def _copy(self, pipe: IO[bytes] | None, stream: int) -> None:
+        begun = b""  # A beat may come in the middle of a line.
         for line in pipe or ():
-            if self.ready:
-                _write(stream, line)
+            if self.ready and line.endswith(BEAT_MARK):
+                begun, self.heard_at = begun + line.removesuffix(BEAT_MARK), time.monotonic()
+            elif self.ready:
+                self.heard_at = math.inf  # A log that blocks us is no silence of the host's.
+                _write(stream, begun + line)
+                begun, self.heard_at = b"", time.monotonic()
             elif READY_MARK in line:
                 self.ready = wire.decode(line.partition(READY_MARK)[2])
                 self._news.put(0)
@@ -114,10 +146,10 @@ class _Host:
 
     @property
     def status(self) -> int:
-        return exit_status(self._ssh.returncode)
+        return exit_status(self._ssh.wait())
 
     def problem(self) -> str:
-        if self.ready or not self.ended:
+        if self.ready or not self.ended or self.is_due:
             problem = self.ready and self.ready.problem
             return f"on {self.name}, {problem}" if problem else ""
         said = b"".join(self._early_lines[-1:]).decode(errors="replace").strip().rstrip(".")
@@ -137,8 +169,6 @@ class _Launch:
         for number in RELAYED_SIGNALS:
             signal.signal(number, lambda number, _: self._news.put(number))
         self._hosts = [_Host(name, plan, self._news) for name in plan.hosts]
-        for host in self._hosts:
-            host.listen()
 
     def _wait(self) -> int:
         if os.getppid() != self._outer_launcher_pid:
@@ -150,7 +180,11 @@ class _Launch:
     def connect(self) -> HostReady:
         """Wait for every host to answer before anything starts. Return the first host's answer."""
         hosts, give_up_at = self._hosts, None
-        while not all(host.ready or host.ended for host in hosts):
+        while not all(host.ready or host.problem() for host in hosts):
+            logging_in = sum(bool(host.tries) and not (host.ready or host.ended) for host in hosts)
+            for host in [host for host in hosts if host.is_due][: _AT_ONCE - logging_in]:
+                time.sleep(random.uniform(0, host.tries / 10))
+                host.start()
             if (number := self._wait()) and number not in WARNING_SIGNALS:
                 error = LaunchError(
                     f"{signal_name(number)} came before all hosts had answered. Start again."
@@ -174,10 +208,21 @@ class _Launch:
         meeting = [f"--nnodes={self._plan.nodes}", f"--rdzv-endpoint={lead.endpoint}"]
         for number, host in enumerate(self._hosts):
             host.send(StartAgent([*meeting, f"--node-rank={number}", *arguments], env))
+            host.heard_at = time.monotonic()
+        silence_s = max(self._plan.recovery.node_timeout, MIN_SILENCE_S)
         while running := [host for host in self._hosts if not host.ended]:
-            beat = Beat(self._wait())
+            asked_at, beat = time.monotonic(), Beat(self._wait())
             for host in running:
                 host.send(beat)
+                host.heard_at += max(time.monotonic() - asked_at - BEAT_S, 0)  # We were suspended.
+                if time.monotonic() > host.heard_at + silence_s:
+                    host.give_up()
+        if lost := [host.name for host in self._hosts if host.is_lost]:
+            # Any agent's own result counts before this one.
+            raise LaunchError(
+                f"{', '.join(lost)} {'were' if lost[1:] else 'was'} lost: ssh's connection broke, "
+                f"or was silent for {silence_s:g} s. Check `ssh {lost[0]} true`, then start again."
+            )
         return max(host.status for host in self._hosts)
 
 

@@ -10,7 +10,9 @@ from ddplaunch.base.options import Recovery
 from ddplaunch.base.wire import record
 
 READY_MARK = b"\x1eddplaunch is ready "  # A login script may print its own lines before it.
+BEAT_MARK = b"\x1eddplaunch is there\n"  # from each host, at every beat
 BEAT_S = 0.5
+MIN_SILENCE_S = 2  # the shortest silence that can mean a lost connection
 
 
 @record

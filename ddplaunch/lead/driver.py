@@ -7,7 +7,6 @@ import signal
 import time
 from collections.abc import Callable
 
-from ddplaunch.base.debug import ignoring
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import protocol
 from ddplaunch.comms.console import Console
@@ -20,8 +19,6 @@ from ddplaunch.report.result import NodesLost, RunResult
 from ddplaunch.report.text import describe_attempt
 
 _TRACE_LENGTH = 200
-_RESERVED_S = 15  # of the job's time, in which the ranks answer TERM and we requeue
-_ASK_AGAIN_S = 600
 
 
 class Driver:
@@ -38,7 +35,6 @@ class Driver:
         self._job, self._advice = allocation.job, allocation.advice
         self._debug, self._on_restart = setup.options.logging.debug, on_restart
         recovery = setup.options.recovery
-        self._watches_clock, self._warned = "time-limit" in recovery.requeue_on, asyncio.Event()
         self._began = now = time.monotonic()
         for link in gathered.links.values():
             link.allow_silence(recovery.node_timeout)
@@ -57,7 +53,6 @@ class Driver:
         run, inbox, loop = self._run, self._gathered.inbox, asyncio.get_running_loop()
         self._carry_out()
         loop.add_signal_handler(signal.SIGCONT, self._on_resume)
-        clock = asyncio.ensure_future(self._await_time_limit())
         while run.result is None:
             timer = None
             if inbox.empty() and run.deadline < math.inf:
@@ -78,9 +73,6 @@ class Driver:
                 self._trace(f"attempt {run.attempt.number} is", run.attempt.phase)
             if isinstance(event, protocol.Signalled) and event.number == signal.SIGTERM:
                 self._ask_scheduler()
-            elif isinstance(event, protocol.Signalled):
-                self._warned.set()
-        clock.cancel()
         return run.result
 
     async def describe_stacks(self, full: bool) -> list[str]:
@@ -109,18 +101,6 @@ class Driver:
 
     def _post(self, event: events.Event) -> None:
         self._gathered.inbox.put_nowait((self._gathered.members[0], event))
-
-    async def _await_time_limit(self) -> None:
-        """Post OutOfTime shortly before the time limit. Keep asking, as the limit may change."""
-        while self._watches_clock:
-            self._warned.clear()
-            left_s = await in_thread(self._job.seconds_left)
-            if left_s is not None and left_s <= _RESERVED_S + 1:
-                self._post(events.OutOfTime())
-                return
-            pause_s = _ASK_AGAIN_S if left_s is None else min(left_s - _RESERVED_S, _ASK_AGAIN_S)
-            with ignoring(asyncio.TimeoutError):
-                await asyncio.wait_for(self._warned.wait(), pause_s)
 
     def _ask_scheduler(self) -> None:
         async def ask() -> None:

@@ -6,7 +6,15 @@ The agents' messages are events too, and `comms.protocol` defines those.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ddplaunch.comms.protocol import Admitted, AttemptNews, Loaded, Lost, Order, Signalled
+from ddplaunch.comms.protocol import (
+    Admitted,
+    AttemptNews,
+    Loaded,
+    Lost,
+    Order,
+    OutOfTime,
+    Signalled,
+)
 from ddplaunch.report.result import NodesLost, RunResult
 
 
@@ -25,10 +33,6 @@ class StacksWanted(NamedTuple):
 
     query: int
     full: bool = False
-
-
-class OutOfTime(NamedTuple):
-    """The job's time is nearly over, and it is to be requeued then."""
 
 
 class Contact(NamedTuple):

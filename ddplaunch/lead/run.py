@@ -131,7 +131,7 @@ class Run:
                 self._remind_at = math.inf
                 if "time-limit" in self._recovery.requeue_on:
                     attempt.end_by(termed_at + max(after_s - _REQUEUE_BEFORE_KILL_S, 0))
-            case events.OutOfTime():
+            case protocol.OutOfTime():
                 self._emit(Say("the job's time is nearly over; stopping the ranks for a requeue"))
                 attempt.wants_requeue = True
                 self._take(protocol.Signalled(signal.SIGTERM), self._membership.lead.token)

@@ -1,5 +1,6 @@
 """Decide the launch shape: who meets whom, where, and what this process is among them."""
 
+import shlex
 import zlib
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -7,7 +8,8 @@ from typing import Literal, NamedTuple
 from ddplaunch.base import parsing
 from ddplaunch.base.errors import UsageError
 from ddplaunch.base.options import Network, Options, Placement
-from ddplaunch.schedulers.interface import Allocation, Shell, Task
+from ddplaunch.base.ranges import hosts_in_order
+from ddplaunch.schedulers.interface import Allocation, Nodes, Shell, Task
 from ddplaunch.schedulers.node_count import NodeCount, plan_node_count
 from ddplaunch.schedulers.torchrun import GivenRank, is_stray, read_given_rank
 
@@ -92,7 +94,7 @@ def plan_launch(
         raise UsageError(
             f"{options.placement.sources[field]} needs one "
             f"ddplaunch on each node, but this is {launch.reason}, which has several. Let "
-            "ddplaunch start them: write `exec ddplaunch`, with no srun."
+            "ddplaunch start them: write `ddplaunch`, with no srun."
         )
     return launch._replace(node_count=plan_node_count(options.placement, launch.size))
 
@@ -111,7 +113,7 @@ def _around_container(launch: Launch, placement: Placement) -> Launch:
     if launch.task or launch.given:
         raise UsageError(
             f"{placement.sources['run_in']} needs ddplaunch to start the agents, but another "
-            f"launcher has ({launch.reason}). Write `exec ddplaunch --run-in ...` alone."
+            f"launcher has ({launch.reason}). Write `ddplaunch --run-in ...` alone."
         )
     return Launch("shell", placement.sources["run_in"], launch.allocation, agents="here")
 
@@ -134,14 +136,18 @@ def _shape(
     if task and (as_rank or not _meets_at_endpoint(task, placement, network)):
         return _as_task(allocation, task, placement, network, env, as_rank)
     several = not as_rank and (placement.nnodes or 1) > 1
+    has_endpoint = network.rdzv_endpoint or network.master_addr
+    nodes = allocation.nodes
+    if nodes and nodes.size > 1 and placement.nnodes != 1 and not (several and has_endpoint):
+        return _among(nodes, allocation, placement, network, as_rank)
     if several and (not in_job or task or placement.node_rank is not None):
         return _as_host(allocation, placement, network)
     if allocation.unjoinable:
         raise UsageError(
             f"{allocation.unjoinable}, so a launcher has started several of this process, but it "
             "does not say how they can meet. Use srun, torchrun, or the mpirun of Open MPI or "
-            "MPICH; or set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT; or let each "
-            "run alone with DDPLAUNCH_STANDALONE=1."
+            "MPICH; or start one on each host, with --nnodes N --rdzv-endpoint FIRST_HOST; or let "
+            "each run alone with DDPLAUNCH_STANDALONE=1."
         )
     if as_rank:
         return Launch("local", "no launcher started this process", allocation, whole_node=False)
@@ -296,6 +302,34 @@ def _as_host(allocation: Allocation, placement: Placement, network: Network) -> 
         port_source=source or "the endpoint",
         node_rank=placement.node_rank,
     )
+
+
+def _among(
+    nodes: Nodes, allocation: Allocation, placement: Placement, network: Network, as_rank: bool
+) -> Launch:
+    """Join the other nodes of the job, or refuse, so that this one never trains alone unasked."""
+    if nodes.place is None:
+        first = next(iter(nodes.hosts), "FIRST_HOST")
+        line = f"`ddplaunch --nnodes {nodes.size} --rdzv-endpoint {first} SCRIPT` once on each"
+        if not nodes.runs_everywhere:
+            hosts = hosts_in_order(nodes.hosts) if nodes.hosts else "A,B"
+            line = f"`ddplaunch --hosts {shlex.quote(hosts)} SCRIPT` on the first, or {line}"
+        raise UsageError(
+            f"this {nodes.scheduler} job has {nodes.size} nodes, and this one would train alone. "
+            f"Run {line}; or add --standalone (DDPLAUNCH_STANDALONE=1) to use this node only."
+        )
+    placement = placement._replace(nnodes=placement.nnodes or nodes.size, node_rank=nodes.place)
+    launch = _as_host(
+        allocation,
+        placement,
+        network._replace(
+            rdzv_endpoint=network.rdzv_endpoint or parsing.Endpoint(nodes.hosts[0], None),
+            rdzv_id=f"{network.rdzv_id}/{nodes.job}",
+        ),
+    )
+    if as_rank:
+        return launch._replace(whole_node=False, rank=nodes.place, local_rank=0, local_world_size=1)
+    return launch
 
 
 def _as_given(given: GivenRank, allocation: Allocation, network: Network) -> Launch:

@@ -5,7 +5,7 @@ It may import `detect` and `base`.
 
 from collections.abc import Mapping
 
-from ddplaunch.schedulers import mpi
+from ddplaunch.schedulers import mpi, others
 from ddplaunch.schedulers.interface import Allocation
 from ddplaunch.schedulers.slurm import allocation as slurm
 from ddplaunch.schedulers.slurm.inherited import without_inherited
@@ -15,5 +15,7 @@ __all__ = ["detect", "without_inherited"]
 
 def detect(env: Mapping[str, str]) -> Allocation:
     """Return the innermost allocation, since mpirun may run inside a Slurm job."""
-    outer = slurm.detect(env) or Allocation()
+    if not (outer := slurm.detect(env)):
+        outer = Allocation()
+        outer.nodes = others.detect(env)
     return mpi.detect(env, outer) or outer

@@ -32,6 +32,17 @@ class Task(NamedTuple):
         return self.local_size == self.size
 
 
+class Nodes(NamedTuple):
+    """The nodes of a job whose scheduler starts no tasks that we can join."""
+
+    scheduler: str
+    size: int
+    hosts: Sequence[str]  # empty if they are not known
+    place: int | None  # this node's, if it is known
+    runs_everywhere: bool  # whether the command has been started on each of them
+    job: str
+
+
 class Shell(NamedTuple):
     """A process that holds an allocation, but is none of its tasks."""
 
@@ -76,6 +87,14 @@ class Advice(NamedTuple):
     without_outer_launcher: str = ""
 
 
+class WarningPlan(NamedTuple):
+    """When we warn the ranks by our own clock, if no warning has come by then."""
+
+    number: int = 0  # the signal that the job has asked for; with 0, only listeners are warned
+    ahead_s: float = 0  # before the job's end; with 0, there is no warning
+    cut_s: float = 0  # the job may be ended this long before its limit, by its own signal
+
+
 class JobControl:
     """The calls to the scheduler's controller. Each may block, so use a thread."""
 
@@ -89,6 +108,12 @@ class JobControl:
     def seconds_left(self) -> float | None:
         """Return the time until the limit or the end of a grace time, if that is known."""
         return None
+
+    def plan_warning(self) -> WarningPlan:
+        return WarningPlan()
+
+    def end_script(self) -> None:
+        """After a requeue, see to it that nothing more of the job's script runs."""
 
     def may_be_requeued(self) -> bool:
         return False
@@ -137,9 +162,6 @@ class StepStarter:
     def plan(self, placement: Placement, recovery: Recovery, agent: Sequence[str]) -> Starter:
         raise NotImplementedError
 
-    def warning(self) -> str | None:
-        return None
-
     def signal_agents(self, starter_pid: int, number: int) -> Delivery:
         """Have the scheduler deliver a signal. This may block."""
         raise NotImplementedError
@@ -157,6 +179,7 @@ class Allocation:
     signals_every_process = False  # If so, ranks may have had a signal before we pass it on.
     stands_by = False  # whether another task runs this command for the whole node
     unjoinable: str | None = None  # the variable of a launcher whose processes we cannot join
+    nodes: Nodes | None = None
     grace_s: float | None = None  # for ranks to stop after a TERM, in place of --shutdown-timeout
     lead_names: Sequence[str] = ()  # more names or addresses at which the lead may be
     advice = Advice()

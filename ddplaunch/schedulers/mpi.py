@@ -74,6 +74,9 @@ def detect(env: Mapping[str, str], outer: Allocation) -> Allocation | None:
         for name in names
         if env.get(name, "").isdecimal() and int(env[name]) > alone and not outer.has_set(name)
     ]
+    # PALS gives no size, so its rank 0 is alone only if the job has one node.
+    if "PALS_RANKID" in env and not (outer.nodes and outer.nodes.size == 1):
+        signs.append("PALS_RANKID")
     for flavour in _FLAVOURS:
         complete = flavour.variables[1] in signs and all(name in env for name in flavour.variables)
         if complete and (origin := flavour.origin(env)):

@@ -35,8 +35,14 @@ def carry_out(
         )
         say(f"failed: {error}")
         return Refusal(1, error)
-    status = allocation.job.requeue(recovery.max_requeues, say, leave_out)
-    return Refusal(status, "it was not requeued. See the log for why.") if status else None
+    said: list[str] = []
+
+    def say_and_keep(text: str) -> None:
+        said.append(text)
+        say(text)
+
+    status = allocation.job.requeue(recovery.max_requeues, say_and_keep, leave_out)
+    return Refusal(status, said[-1]) if status else None
 
 
 def count_idle_starts(allocation: Allocation, recovery: Recovery, idle: bool) -> int:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.history import History, commit_all, program, state_files
+from support.history import History, commit_all, facts, program, state_files
 from support.processes import UNTIL_GO, wait_until, write
 
 pytestmark = pytest.mark.local
@@ -18,15 +18,6 @@ pytestmark = pytest.mark.local
 @pytest.fixture
 def history(cluster):
     return History(cluster)
-
-
-def facts(tasks, *names):
-    return [tuple(task[name] for name in names) for task in tasks]
-
-
-def by_hand(history, text, *options):
-    write("job.sh", f"#!/bin/bash\n{text}\n")
-    return history.cluster.slurm(*history.cluster.as_user("sbatch", "--parsable", *options)).strip()
 
 
 def test_sweep_is_shown_read_and_resubmitted_also_once_slurm_has_forgotten_it(history):
@@ -52,10 +43,7 @@ def test_sweep_is_shown_read_and_resubmitted_also_once_slurm_has_forgotten_it(hi
     assert re.fullmatch(r"rank 0 on gpu\d+ exited with status 3", tasks[1]["reason"])
     assert tasks[2]["reason"] == "no such module"
     assert history.tasks(job, env=history.forgetful())[:3] == tasks[:3]
-    accounting = history.forgetful(
-        f'echo "{job}_[3%2]|{job}|CANCELLED by 0|0:0|00:00:00|None assigned"'
-    )
-    assert history.tasks("task", env=accounting)[3]["state"] == "cancelled"
+    assert tasks[3]["state"] == "cancelled"
 
     assert "\n[1] ran -t hf_abc --code 3\n" in history.out("logs", job)
     assert history.run("logs", f"{job}_2", "-f", env=history.forgetful())[:2] == (
@@ -80,9 +68,15 @@ def test_sweep_is_shown_read_and_resubmitted_also_once_slurm_has_forgotten_it(hi
     nothing = history.run("resubmit", job, "--failed")
     assert nothing.status == 1 and "nothing was submitted" in nothing.err
 
+    assert facts(history.tasks(job), "id", "state", "resubmitted_as")[:2] == [
+        (f"{job}_0", "completed", None),
+        (f"{job}_1", "completed", f"{first}_1"),
+    ]
+    assert re.findall(r"(?m)^(\d+)_\d .* completed", history.out("status", "task")) == [job] * 4
+
     kept = Path(tasks[0]["job_file"])
     kept.write_text(kept.read_text().replace("hunter2", "other"))
-    assert f"`sbatch --array=0-3 {kept}`" in history.run("resubmit", job).err
+    assert "add --new-code" in history.run("resubmit", f"{job}_0").err
     assert not history.cluster.slurm("squeue", "-h")
 
 
@@ -94,7 +88,7 @@ def test_array_written_by_hand_is_shown_read_and_resubmitted(history, launch):
             --out '{{name}}/{{job}}/{{task}}/{{lr}}' --steps 5 --lr $((SLURM_ARRAY_TASK_ID + 1))
         echo over"""
     options = ["--hold", "--array=0-1", "job.sh"]
-    job = by_hand(history, text, *options)
+    job = history.by_hand(text, *options)
     assert facts(history.tasks(), "id", "state") == [(f"{job}_{n}", "pending") for n in "01"]
     history.release(job)
 
@@ -111,26 +105,20 @@ def test_array_written_by_hand_is_shown_read_and_resubmitted(history, launch):
     assert "[0]" not in again.out
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("header", ["", "#SBATCH --out=%x-%j.log"])
-def test_resubmission_warns_that_typed_options_are_lost_and_its_own_log_is_found(history, header):
-    text = f"{header}\nexec ddplaunch --no-python printenv SLURM_JOB_NAME"
-    job = by_hand(history, text, "-J", "typed", "--output=typed.log", "job.sh")
-    history.wait(job)
-    # An earlier release recorded what the job had asked for.
-    (record,) = (path for path in state_files() if path.name == "job-as-found.json")
-    request = {"job-name": "typed", "output": "typed.log", "exclusive": ""}
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"request": request}))
-
-    again = history.run("resubmit", job, "--follow")
-    assert again.status == 0 and again.out.endswith("\njob.sh\n"), again
-    assert "Options typed on sbatch's command line are not kept" in again.err
-    assert "ran with --job-name=typed --output=typed.log --exclusive. " in again.err
+def test_with_no_accounting_a_resubmission_keeps_the_resources_and_says_which(history):
+    text = (
+        "#SBATCH --out=%x-%j.log -c 2\nddplaunch --no-python sh -c 'sleep 1; echo $SLURM_JOB_NAME'"
+    )
+    typed = ["-J", "two words", "--exclude=gpu08", "-t", "7", "--gres=gpu:1", "--exclusive=user"]
+    history.wait(job := history.by_hand(text, *typed, "job.sh"))
+    again = history.run("resubmit", job, "--follow", "--time", "9m")
+    assert again.status == 0 and again.out.endswith("\ntwo words\n"), again
+    assert "--exclude=gpu08" in again.err and "any other option there is lost" in again.err
     new = re.search(r"Submitted batch job (\d+)", again.err)[1]
-    log = Path(f"job.sh-{new}.log" if header else f"slurm-{new}.out").absolute()
-    assert facts(history.tasks(new), "name", "logs") == [("job.sh", [str(log)])]
+    for name in ("ExcNodeList", "NumCPUs", "OverSubscribe", "TresPerNode"):
+        assert history.field(new, name) == history.field(job, name)
+    assert history.field(new, "TimeLimit") == "00:09:00"
     assert history.out("logs", new, env=history.forgetful()) == again.out
-    assert history.out("logs", job).endswith("\ntyped\n")
 
 
 @pytest.mark.full
@@ -177,7 +165,7 @@ def test_log_warns_of_edits_and_of_another_python_only_where_there_are_some(hist
     task = program("task.sh", f"echo ran; {UNTIL_GO}; rm go; exit 1")
     commit = commit_all()
     program("other/python", "")
-    setup = ["--setup", "source env.sh", "--hold", "--no-python"]
+    setup = ["--no-snapshot", "--setup", "source env.sh", "--hold", "--no-python"]
     write("env.sh", "true")
     quiet = history.submit(*setup, task)
     for name, text in {"lib/touched.py": "before", "notes.md": "after", "out/a.yaml": ""}.items():
@@ -202,7 +190,7 @@ def test_log_warns_of_edits_and_of_another_python_only_where_there_are_some(hist
     assert "other/python first on PATH, but the job runs" in log
     assert log.splitlines()[-1].startswith("ddplaunch: failed: ")
     assert f"Commit: {commit}, with uncommitted changes\n" in history.out("status", job)
-    assert "Changed since: conf.yaml, lib/model.py." in history.run("resubmit", job).err
+    assert f"Changed since job {job}: conf.yaml, lib/model.py." in history.run("resubmit", job).err
 
 
 def test_job_runs_although_its_record_cannot_be_written_and_status_asks_slurm(history):
@@ -215,7 +203,7 @@ def test_job_runs_although_its_record_cannot_be_written_and_status_asks_slurm(hi
 
 
 def test_refusal_inside_a_job_is_recorded_and_its_arguments_bar_a_resubmission(history):
-    job = by_hand(history, 'exec ddplaunch "$1"', "job.sh", "trian.py", "hunter2")
+    job = history.by_hand('exec ddplaunch "$1"', "job.sh", "trian.py", "hunter2")
     history.wait(job)
     Path(f"slurm-{job}.out").unlink()
     (task,) = history.tasks(env=history.forgetful())
@@ -235,13 +223,17 @@ def test_calls_to_slurm_do_not_grow_with_the_jobs_and_none_is_needed(history):
     history.cluster.slurm("scancel", *(f"{job}_7" for job in jobs))
     env = {"PATH": f"{Path.cwd()}/bin:{history.cluster.env['PATH']}", "SQUEUE_PARTITION": "low"}
     states = [task["state"] for task in history.tasks(env=env)]
-    assert (len(states), states.count("pending")) == (150, 147)
+    assert (states.count("cancelled"), states.count("pending")) == (3, 147)
     calls = Path("calls").read_text().split()
     assert calls[:2] == ["scontrol", "squeue"] and calls[2:] in ([], ["sacct"])
 
+    folded = history.out("status", env=env).splitlines()
+    assert re.fullmatch(rf"{jobs[0]}_\[0-49\] .* 50 tasks .* 49 pending, 1 cancelled", folded[1])
+    assert [line.split()[0] for line in folded[2::2]] == [f"{job}_7" for job in jobs]
+
     history.command, bare = "env", [f"PATH={Path(sys.executable).parent}", "ddplaunch"]
-    result = history.run(*bare, "status")
-    assert result.out.count(" unknown ") == 150 and "from their records alone" in result.err
+    result = history.run(*bare, "status", "--all")
+    assert result.out.count(" unknown ") == 147 and "from their records alone" in result.err
     assert "cannot tell whether" in history.run(*bare, "resubmit", jobs[0], "--failed").err
 
 
@@ -250,7 +242,7 @@ def test_job_that_cannot_requeue_for_want_of_scontrol_is_warned_at_its_start(his
     Path("bin").mkdir()
     os.symlink(shutil.which("srun", path=history.cluster.env["PATH"]), "bin/srun")
     write("t.py", "import ddplaunch\nddplaunch.init().requeue()")
-    job = by_hand(history, f"PATH=$PWD/bin exec {sys.executable} -m ddplaunch t.py", "job.sh")
+    job = history.by_hand(f"PATH=$PWD/bin exec {sys.executable} -m ddplaunch t.py", "job.sh")
     history.wait(job)
     log = history.out("logs", job)
     assert re.search("(?s)warning: scontrol is not on PATH.*not requeued: .*not on PATH", log)
@@ -261,6 +253,6 @@ def test_job_that_cannot_requeue_for_want_of_scontrol_is_warned_at_its_start(his
 def test_success_of_one_task_that_runs_alone_hides_no_failure_of_another(history):
     task = program("task", "(( SLURM_NODEID )) && exit 5; sleep 1")
     line = f"srun -K0 ddplaunch --standalone --no-python {task} || true"
-    job = by_hand(history, line, "-N2", "job.sh")
+    job = history.by_hand(line, "-N2", "job.sh")
     history.wait(job)
     assert facts(history.tasks(), "state", "status") == [("failed", 5)]

@@ -206,14 +206,14 @@ def test_spares_and_a_range_of_nodes_are_keys_and_flags():
 @pytest.mark.parametrize(
     ("name", "text", "way"),
     [
-        ("old.sbatch", "python train.py", "Submit it with `sbatch old.sbatch`"),
-        ("job", "\ufeff#!/bin/bash\r\n#SBATCH -N2\r\n", "Submit it with `sbatch job`"),
+        ("old.sbatch", "python train.py", "`ddplaunch sbatch --submit old.sbatch`"),
+        ("job", "\ufeff#!/bin/bash\r\n#SBATCH -N2\r\n", "`ddplaunch sbatch --submit job`"),
         ("run", "#!/bin/sh\npython train.py", "add --no-python"),
         ("job.yml", "script: train.py", "--config job.yml"),
     ],
 )
 def test_file_that_python_cannot_run_is_refused_with_the_way(name, text, way):
-    assert way in refusal("--submit", write(name, text))
+    assert way in refusal(write(name, text))
 
 
 @pytest.mark.parametrize(
@@ -345,7 +345,7 @@ def test_any_file_gives_a_job_or_one_line_with_its_place(entries):
     except UsageError as error:
         assert str(error).startswith("job.yaml, line ") and "\n" not in str(error)
     else:
-        assert "\nexec " in Path("job").read_text()
+        assert " -m ddplaunch " in Path("job").read_text()
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from job_support import CASES, printed, sbatch, write
 from support.cluster import Job
+from support.history import History
 
 pytestmark = pytest.mark.local
 
@@ -35,7 +36,14 @@ def job_id(text):
 
 def test_submit_makes_the_log_folder_and_keeps_what_it_sent(cluster):
     folder = write("50%j a/train.py", "").parent.absolute()
-    flags = ["-J", "run", "--output", "logs/%u/%x 100%%-%5j.out", *running("echo hello")]
+    flags = [
+        "--no-snapshot",
+        "-J",
+        "run",
+        "--output",
+        "logs/%u/%x 100%%-%5j.out",
+        *running("echo hello"),
+    ]
     result = start(cluster, "--submit", *flags, cwd=folder).finish()
     number = job_id(result.out)
     log, kept = (folder / "logs/root" / n for n in (f"run 100%-{number:0>5}.out", f"run-{number}"))
@@ -81,9 +89,13 @@ def test_without_slurm_the_error_says_so():
 
 def test_callers_variables_neither_beat_the_file_nor_reach_the_job(cluster):
     env = {"SBATCH_TIMELIMIT": 5, "SBATCH_OUTPUT": "other", "SBATCH_ACCOUNT": "lab", "RANK": 3}
-    flags = running('echo "${RANK-none} $SLURM_JOB_ACCOUNT"')
+    env |= {"SBATCH_ERROR": "e", "SBATCH_ARRAY_INX": "0-1", "SBATCH_GRES": "gpu:2", "LOGNAME": "x"}
+    env |= {"SBATCH_REQ_SWITCH": 2}
+    flags = ["--gpus-per-node=1", "--switches=1", "--output=%u.out"]
+    flags += running('echo "${RANK-none} $SLURM_JOB_ACCOUNT $SLURM_GPUS_ON_NODE" >&2')
     result = start(cluster, "--follow", "--time", "90m", *flags, env=env).finish()
-    assert result[:2] == (0, "none lab\n")
+    assert result[:2] == (0, "none lab 1\n")
+    assert Job(cluster, job_id(result.err), "").field("Switches").startswith("1@")
     assert Job(cluster, job_id(result.err), "").field("TimeLimit") == "01:30:00"
 
 
@@ -143,12 +155,11 @@ def test_follow_outlasts_a_controller_that_is_away_but_not_one_that_forgot_the_j
     squeue = """#!/bin/bash
         echo >> calls
         (($(wc -l < calls) > 2)) || { echo "Unable to contact slurm controller" >&2; exit 1; }
-        PATH=${PATH#*:} exec squeue --jobs=999999
     """
     path = f"{write('bin/squeue', squeue, 0o755).parent.absolute()}:{cluster.env['PATH']}"
     result = start(cluster, "--follow", "--hold", "train.py", env={"PATH": path}).finish()
     assert result.status == 1
-    assert re.search("still waiting for Slurm: Unable .*\n.*no longer knows job", result.err)
+    assert re.search(r"still waiting for Slurm: Unable .*\n.*job \d+: unknown", result.err)
 
 
 def test_follow_tags_a_sweeps_lines_and_returns_its_first_failure(cluster):
@@ -182,39 +193,23 @@ def test_json_describes_the_submission_and_stays_out_of_the_job(cluster):
     assert start(cluster, "--json", "train.py").finish()[:2] == (2, "")
 
 
-def test_follow_asks_accounting_about_a_job_that_slurm_has_forgotten(cluster):
-    write("bin/sacct", '#!/bin/bash\necho "7|7|FAILED|3:0|00:00:01|gpu[08-09]"\n', 0o755)
-    write("gpu08.log", "ran\n")
-    squeue = "#!/bin/bash\nPATH=${PATH#*:} exec squeue --jobs=999999\n"
-    path = f"{write('bin/squeue', squeue, 0o755).parent.absolute()}:{cluster.env['PATH']}"
-    flags = ["--follow", "--hold", "--output=%N.log", "train.py"]
-    result = start(cluster, *flags, env={"PATH": path}).finish()
-    assert result[:2] == (3, "ran\n") and "failed with status 3" in result.err
+def test_task_that_is_cancelled_while_it_waits_ends_its_follower_and_shows_as_cancelled(cluster):
+    history, squares = History(cluster), ",".join(str(n * n) for n in range(1, 31))
+    job = history.submit("-J", "squares", f"--array={squares}", "--begin=now+1hour", "train.py")
+    follower = history.start("logs", "-f", f"{job}_[841,900]")
+    follower.wait_for(f"job {job}_841,900: pending")
+    cluster.slurm("scancel", f"{job}_841", f"{job}_900")
+    assert (follower.finish().status, "cancelled" in follower.err) == (1, True)
+    cluster.slurm("scancel", "-n", "squares")
+    assert [task["state"] for task in history.tasks(job)] == ["cancelled"] * 30
 
 
-@pytest.mark.parametrize(
-    ("accounting", "status", "said"),
-    [
-        ("echo '7_0|8|FAILED|3:0|00:00:01|gpu08'", 3, "job 7_0: failed with status 3"),
-        ("exit 1", 1, "job 7_0: forgotten by slurm"),
-    ],
-)
-def test_follow_on_another_cluster_misses_no_task_that_is_forgotten(accounting, status, said):
-    squeue = r"""#!/bin/bash
-        [[ $SLURM_CLUSTERS = far ]] || { echo "Invalid job id" >&2; exit 1; }
-        row() { printf '%s\x1f' "$1" 7 "$2" N/A "$3" 0 0:01 0 None gpu08 gpu08; echo $'\x1e'; }
-        echo "CLUSTER: far"
-        if [[ -e asked ]]; then row 7 1 COMPLETED; else row 8 0 RUNNING; row 7 1 RUNNING; fi
-        : > asked
-    """
-    write("bin/squeue", squeue, 0o755)
-    write("bin/sacct", f"#!/bin/bash\n{accounting}\n", 0o755)
-    folder = write("bin/sbatch", "#!/bin/bash\necho '7;far'\n", 0o755).parent.absolute()
-    result = sbatch(
-        "--follow",
-        "--array=0-1",
-        "train.py",
-        env={"PATH": f"{folder}:{Path(sys.executable).parent}"},
+def test_log_is_found_by_newer_patterns_and_when_it_shows_late(newer_cluster):
+    history = History(newer_cluster)
+    setup = "--setup=mv x-1.out hidden"
+    follower = history.start(
+        "sbatch", "--follow", "--array=11", "--output=x-%b.out", setup, "--no-python", "echo", "ran"
     )
-    assert result.status == status and said in result.err
-    assert "job 7_0-1: running on gpu08" in result.err
+    follower.wait_for("completed")
+    Path("hidden").rename("x-1.out")
+    assert follower.finish().out.endswith("[11] ran\n")

@@ -15,11 +15,12 @@ from support.processes import UNTIL_GO, Running, ddplaunch, succeeded, wait_unti
 
 from ddplaunch.base.errors import UsageError
 from ddplaunch.jobs.history import records
-from ddplaunch.jobs.jobfile import placeholders, sweep
+from ddplaunch.jobs.jobfile import job_text, placeholders, sweep
 from ddplaunch.schedulers.slurm.queue import exit_status
 
 pytestmark = pytest.mark.unit
 
+PRINTABLE = st.text(st.characters(min_codepoint=32, exclude_categories=["Cs"]), min_size=1)
 NO_SLURM = {"PATH": Path(sys.executable).parent}
 
 
@@ -71,10 +72,44 @@ def test_damaged_and_later_records_are_passed_over_and_new_fields_are_not():
     good = {"version": 1, "job_id": "1", "cluster": "c", "name": "a\x1b[31m\nb", "more": 1}
     texts = [json.dumps(good), "", "[]", '{"version": 1', json.dumps(good | {"version": 2})]
     texts += [json.dumps(good | wrong) for wrong in ({"tasks": 3}, {"tasks": [1]}, {"logs": [[]]})]
+    texts += [json.dumps(good | {"submitted_at": 1e18}), json.dumps(good | {"tasks": ["p"]})]
+    texts.append("[" * 200_000)
+    write(f"{records.JobFolder.of('1', 'c').path}/launch-0.json", '{"version": 1, "task": "p"}')
     for number, text in enumerate(texts):
         write(f"{records.JobFolder.of(str(number + 1), 'c').path}/job.json", text)
     result = succeeded(ddplaunch("status", env=NO_SLURM))
     assert re.fullmatch(r"JOB .*\n1 +a  b .* unknown .*\n", result.out)
+    assert len(runs()) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("logs 1_[0-999999999]", "over 1,000,000 tasks"),
+        ("sbatch --array 0-999999999 --no-python true", "over 1,000,000 tasks"),
+        ("sbatch --parsable --submit t.py", "Use --submit --json."),
+        ("cancel 7", "Use `scancel 7`."),
+    ],
+)
+def test_mistake_gets_a_quick_refusal_in_little_memory(line, words):
+    result = Running(["prlimit", "--as=500000000", "ddplaunch", *line.split()]).finish()
+    assert (result.status, words in result.err) == (2, True), result.err
+
+
+def test_endless_line_of_an_arrays_log_is_passed_on_in_parts():
+    job = records.JobRecord("1", "c", tasks=["0", "1"], logs=[(os.getcwd(), "%a")])
+    records.JobFolder.of("1", "c").write(records.SUBMITTED, job)
+    write("0", "x" * (5 << 20))
+    lines = succeeded(ddplaunch("logs", "1", env=NO_SLURM)).out.splitlines()
+    assert (sum(line.count("x") for line in lines), len(lines)) == (5 << 20, 3)
+
+
+@given(st.dictionaries(st.sampled_from(["time", "comment", "job-name", "nodes"]), PRINTABLE))
+def test_options_that_are_written_into_a_job_file_are_read_back_and_the_rest_is_kept(new):
+    text = "#!/bin/sh\n\n#SBATCH -N 2 --tim=3 -H --mem 1G # why\n#SBATCH -Ja\nrun\n#SBATCH -p x"
+    changed = job_text.with_options(text, new, ["hold"])
+    assert job_text.found_in(changed).items() >= ({"nodes": "2", "mem": "1G"} | new).items()
+    assert "hold" not in job_text.found_in(changed) and changed.endswith("\nrun\n#SBATCH -p x")
 
 
 def test_records_are_bounded_and_other_runs_push_out_no_job():

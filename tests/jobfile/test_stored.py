@@ -60,13 +60,16 @@ def test_both_tasks_are_shown_and_the_failed_one_runs_again_as_submitted(site):
     assert [(task["id"], task["state"]) for task in history.tasks(job)] == [
         (f"{job}_1", "completed")
     ]
+    write("task.py", "print('new code')")
+    assert history.out("logs", "-f", history.resubmit("812_1", "--new-code")).endswith("new code\n")
 
 
 @pytest.mark.core
 def test_yaml_gives_the_same_job_file():
     def lines(text):
-        text = re.sub("/snapshots/[^/]+", "/snapshots/NAME", text)
-        return [line for line in text.splitlines() if not line.startswith("# ")]
+        text = re.sub("/snapshots/[^/\n]+", "/snapshots/NAME", text)
+        text = re.sub(r"(?m)^(# |export DDPLAUNCH_SNAPSHOT).*|(?<= )\S*/NAME/code/|\\$", "", text)
+        return text.split()
 
     commit_all()
     assert lines(printed("--config=sweep.yaml")) == lines(Path(JOB_FILE).read_text())

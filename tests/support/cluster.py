@@ -103,11 +103,14 @@ class Cluster(Network):
         self.slurm("mungekey", "--create", f"--keyfile={munge}.key")
         files = [f"--{kind}-file={munge}.{kind}" for kind in ("key", "pid", "log", "seed")]
         self._daemon("head", "munged", "--force", f"--socket={munge}.socket", *files)
-        self._daemon("head", "slurmctld")
+        self.start_controller()
         stepd = shutil.which("slurmstepd", path=self.env["PATH"])
         for node in self.nodes:
             self.start_node(node, "slurmd", "-N", node, "-d", stepd)
         self.wait_idle()
+
+    def start_controller(self):
+        self._daemon("head", "slurmctld")
 
     def start_node(self, node, *slurmd):
         self._daemon(node, *slurmd)
@@ -172,7 +175,8 @@ class Cluster(Network):
             " Gres=gpu:4,nic:2\n"
             for node in self.nodes
         ]
-        lines += ["PartitionName=low Nodes=ALL PriorityTier=0 GraceTime=120\n"]  # main pre-empts it
+        # main pre-empts this one, which a user's scontrol shows only if asked for all.
+        lines += ["PartitionName=low Nodes=ALL PriorityTier=0 GraceTime=120 Hidden=YES\n"]
         (folder / "slurm.conf").write_text("".join(lines))
 
     def down(self):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import textwrap
 from pathlib import Path
 
 from support.processes import succeeded, wait_until, write
@@ -26,6 +27,10 @@ def program(name, shell):
     path = write(name, f"#!/bin/bash\n{shell}\n")
     path.chmod(0o755)
     return path
+
+
+def facts(tasks, *names):
+    return [tuple(task[name] for name in names) for task in tasks]
 
 
 def state_files():
@@ -61,6 +66,16 @@ class History:
         runs = json.loads(self.out("status", "--json", *arguments, **how))["runs"]
         return [run for run in runs if run["job_id"] not in self._others]
 
+    def by_hand(self, text, *words):
+        write("job.sh", f"#!/bin/bash\n{textwrap.dedent(text).strip()}\n")
+        return self.cluster.slurm(*self.cluster.as_user("sbatch", "--parsable", *words)).strip()
+
+    def resubmit(self, *arguments, **how):
+        return json.loads(self.out("resubmit", "--json", *arguments, **how))["job_id"]
+
+    def field(self, job, name):
+        return re.search(rf"\b{name}=(\S*)", self.cluster.slurm("scontrol", "show", "job", job))[1]
+
     def release(self, job):
         """Let a held job run, and wait for its end."""
         self.cluster.slurm("scontrol", "release", job, check=False)
@@ -69,7 +84,7 @@ class History:
     def wait(self, job):
         wait_until(lambda: not self.cluster.slurm("squeue", "-h", "-j", job), f"job {job}'s end")
 
-    def forgetful(self, accounting="exit 1"):
+    def forgetful(self, accounting="echo Slurm accounting storage is disabled >&2; exit 1"):
         """Variables under which Slurm has forgotten every job. `accounting` stands for sacct."""
         program("forgetful/squeue", "")
         folder = program("forgetful/sacct", accounting).parent

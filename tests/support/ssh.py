@@ -12,7 +12,7 @@ from support.processes import clean_env
 SSHD = "/usr/sbin/sshd"
 
 
-def serve_ssh(hosts, folder, keyless=()):
+def serve_ssh(hosts, folder, keyless=(), **more):
     """Returns the variables for a launch. The hosts in `keyless` ask for a password."""
     key = folder / "key"
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
@@ -26,7 +26,7 @@ def serve_ssh(hosts, folder, keyless=()):
             "PermitRootLogin": "yes",
             "SetEnv": f"HOME={folder}",  # for no start-up file of this machine's
         }
-        options = [f"-o{name}={value}" for name, value in settings.items()]
+        options = [f"-o{name}={value}" for name, value in (settings | more).items()]
         hosts.output(host, SSHD, "-f", os.devnull, *options)
         await_listener(hosts, host, 22)
     (folder / "known").write_text(f"* {Path(f'{key}.pub').read_text()}")

@@ -64,5 +64,6 @@ class AddressFile:
         content: Content = {}
         for path in self._paths:
             with ignoring(OSError, ValueError, TypeError):
+                os.close(os.open(path.parent, os.O_RDONLY))  # NFS then forgets a failed look-up.
                 content |= json.loads(path.read_bytes())
         return content

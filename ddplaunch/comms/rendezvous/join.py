@@ -13,11 +13,12 @@ from ddplaunch.comms.protocol import GiveUp, Greeting, Met
 from ddplaunch.comms.rendezvous import address_file, member, sockets
 from ddplaunch.comms.rendezvous.find_lead import Search
 from ddplaunch.comms.rendezvous.link import Link
+from ddplaunch.comms.rendezvous.secret import secret_of
 from ddplaunch.comms.rendezvous.server import NOTICE_S, Gathered, Server
 from ddplaunch.detect.interfaces import resolve
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_loopback
-from ddplaunch.plan.prepare import SECRET_VARIABLE, Setup
+from ddplaunch.plan.prepare import Setup
 
 _FINAL_ANSWER_S = 1  # for the lead to say who is missing
 _BRIEF_S = 8  # for a member that has nothing to wait for, and only brings or seeks an error
@@ -48,6 +49,7 @@ class _Attendee:
         self._launch, self._network, self._env = launch, setup.options.network, env
         self._search = Search(launch, env, me) if launch.size > 1 else None
         self._link: Link | None = None
+        self._secret = ""
         self._cleanup = contextlib.ExitStack()
 
     async def attend(self) -> Meeting:
@@ -84,11 +86,14 @@ class _Attendee:
         launch, task = self._launch, self._launch.task
         if not self._search:
             return await self._lead(None)
+        self._secret = await in_thread(lambda: secret_of(launch, self._env))
         if (choice := self._me.address_choice) and not (task and task.on_one_host):
             resolved = await in_thread(lambda: resolve(choice.value))
             self._me = self._me._replace(address_resolved=resolved)
         if not self._may_lead:
-            return await self._follow(await self._search.find(), "")
+            found = await self._search.find()
+            self._me = await in_thread(lambda: member.describe_member(self._setup))  # Links are up.
+            return await self._follow(found, "")
         if not task:
             return await self._meet_at_endpoint(self._search)
         address = "127.0.0.1" if task.on_one_host else ""
@@ -141,7 +146,7 @@ class _Attendee:
         me = self._me._replace(routes=routes, port=listener.getsockname()[1] if listener else None)
         ours, theirs = [await Link.over(end) for end in socket.socketpair()]
         self._link = ours
-        leading = Server(self._setup, me, self._say).run(listener, theirs)
+        leading = Server(self._setup, me, self._secret, self._say).run(listener, theirs)
         waiting = member.await_meeting(ours, me.host, self._launch.identity)
         gathered, met = await asyncio.gather(leading, waiting)
         return Meeting(ours, met, gathered)
@@ -160,9 +165,15 @@ class _Attendee:
             else:
                 me = me._replace(port=listener.getsockname()[1])
                 self._cleanup.callback((await sockets.serve(listener, greet)).close)
-        secret = self._env.get(SECRET_VARIABLE, "")
-        await member.introduce(link, greeting, me, secret)
+        try:
+            await member.introduce(link, greeting, me, self._secret)
+        except member.OtherSecret as error:
+            if self._launch.task:  # The lead believes only the address file, which is the user's.
+                await asyncio.sleep(2 * address_file.DELAY_S)
+                file, text = address_file.AddressFile(identity, self._env), str(error)
+                await in_thread(lambda: file.answer(text))
+            raise
         self._link = link
         if not self._launch.in_rank and not me.problem:
-            await member.attach_keepalive(link, me, secret, identity)
+            await member.attach_keepalive(link, me, self._secret, identity)
         return Meeting(link, await member.await_meeting(link, me.host, identity), None)

@@ -1,13 +1,13 @@
 """Admit a host to a run that has started. Whatever is wrong with it, the run itself goes on."""
 
 import asyncio
-import socket
 from collections.abc import Sequence
 
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.comms.protocol import Probed, ProbeFailure
 from ddplaunch.comms.rendezvous import probe, sockets
 from ddplaunch.comms.rendezvous.link import Link
+from ddplaunch.comms.rendezvous.store_ports import StorePorts
 from ddplaunch.plan import network
 from ddplaunch.plan.assign import Site, plan_ranks
 from ddplaunch.plan.members import Arrivals, Member
@@ -16,9 +16,9 @@ from ddplaunch.plan.prepare import Setup
 
 class Latecomers:
     def __init__(
-        self, setup: Setup, members: Sequence[Member], site: Site, stores: dict[str, socket.socket]
+        self, setup: Setup, members: Sequence[Member], site: Site, store: StorePorts
     ) -> None:
-        self._setup, self._lead, self._site, self._stores = setup, members[0], site, stores
+        self._setup, self._lead, self._site, self._store = setup, members[0], site, store
         # A run on one machine uses loopback, until a second machine comes.
         self._on_loopback = list(members) if network.on_one_machine(members) else []
         self._admitting = asyncio.Lock()
@@ -43,8 +43,10 @@ class Latecomers:
                 tested = await self._test(self._candidates(members), pair, link)
                 choice = network.choose(members, tested, strict_address=False)
                 if not self._on_loopback:  # The others keep what their own test gave them.
+                    self._store.admit([member], [link])
                     return self._add_to_site(members[-1:], choice.settings[-1:])
                 self._move_store(choice.address)
+                self._store.admit(members, [link])
             return self._add_to_site(members, choice.settings)
 
     def _add_to_site(
@@ -78,7 +80,6 @@ class Latecomers:
         return probe.with_verdicts(networks, failures)
 
     def _move_store(self, address: str) -> None:
-        ports, host = self._setup.options.network.port_range, self._lead.host
-        store = self._stores[address] = sockets.listen_anywhere(address, ports, host)
-        self._site = self._site._replace(store_address=address, store_port=store.getsockname()[1])
+        self._store.open_to(address)
+        self._site = self._site._replace(store_address=address, store_port=self._store.port)
         self._on_loopback = []

@@ -13,12 +13,17 @@ from ddplaunch.comms.protocol import Greeting, Hello, Met, Probe, Refusal, Welco
 from ddplaunch.comms.rendezvous import sockets
 from ddplaunch.comms.rendezvous.link import Link, LinkLost
 from ddplaunch.comms.rendezvous.probe import run_probe
+from ddplaunch.comms.rendezvous.secret import FIX, is_proved, proof
 from ddplaunch.detect import interfaces
 from ddplaunch.detect.interfaces import Setting, source_address
 from ddplaunch.detect.torch_facts import torch_version
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import is_routable
-from ddplaunch.plan.prepare import SECRET_VARIABLE, Setup
+from ddplaunch.plan.prepare import Setup
+
+
+class OtherSecret(LaunchError):
+    """The lead has turned this member away, and still waits for it."""
 
 
 def describe_member(setup: Setup) -> Member:
@@ -67,14 +72,11 @@ async def introduce(link: Link, greeting: Greeting, me: Member, secret: str) -> 
     """Introduce `me` to the lead. Each side proves that it knows the secret without sending it."""
     routes = {address: source_address(address) for address in greeting.addresses or ()}
     member = wire.encode(me._replace(routes=routes)).decode()
-    proof, nonce = sockets.proof(secret, greeting.nonce), os.urandom(16).hex()
-    link.send(Hello(protocol.VERSION, __version__, me.host, member, proof, nonce))
+    ours, nonce = proof(secret, greeting.nonce), os.urandom(16).hex()
+    link.send(Hello(protocol.VERSION, __version__, me.host, member, ours, nonce))
     answer = await receive(link)
-    if not isinstance(answer, Welcome) or not sockets.is_proved(answer.proof, secret, nonce):
-        raise LaunchError(
-            f"the lead and {me.host} have different secrets. "
-            f"Give every host the same {SECRET_VARIABLE}."
-        )
+    if not isinstance(answer, Welcome) or not is_proved(answer.proof, secret, nonce):
+        raise OtherSecret(f"the lead and {me.host} have different secrets. {FIX}")
 
 
 async def attach_keepalive(link: Link, me: Member, secret: str, identity: str) -> None:
@@ -85,7 +87,7 @@ async def attach_keepalive(link: Link, me: Member, secret: str, identity: str) -
     except (OSError, sockets.NoAnswer) as error:
         debug(f"cannot open the keepalive connection: {error!r}")
         return  # The lead is leaving, and the link says why.
-    second.send(protocol.KeepaliveOf(me.token, sockets.proof(secret, greeting.nonce)))
+    second.send(protocol.KeepaliveOf(me.token, proof(secret, greeting.nonce)))
     link.keepalive = second.into_keepalive()
 
 

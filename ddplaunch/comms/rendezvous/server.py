@@ -19,11 +19,13 @@ from ddplaunch.comms.protocol import Admitted, GiveUp, Hello, KeepaliveOf, Lost,
 from ddplaunch.comms.rendezvous import address_file, probe, sockets
 from ddplaunch.comms.rendezvous.latecomers import Latecomers
 from ddplaunch.comms.rendezvous.link import KeepaliveConnection, Link, LinkLost
+from ddplaunch.comms.rendezvous.secret import FIX, is_proved, proof
+from ddplaunch.comms.rendezvous.store_ports import StorePorts
 from ddplaunch.detect.interfaces import default_route_interface
 from ddplaunch.plan import network
 from ddplaunch.plan.assign import NetworkVerdict, Site, plan_ranks
 from ddplaunch.plan.members import Arrivals, Member, disagreement
-from ddplaunch.plan.prepare import SECRET_VARIABLE, Setup
+from ddplaunch.plan.prepare import Setup
 
 NOTICE_S = 30
 # The lead stays after an error, to tell late members. A scheduler's tasks are sure to come.
@@ -37,7 +39,7 @@ class Gathered(NamedTuple):
     links: dict[str, Link]  # by member's token
     inbox: "asyncio.Queue[tuple[Member, object]]"  # all that they send from now on
     site: Site
-    stores: dict[str, socket.socket]  # by address; a late member may need another
+    store: socket.socket  # its listener, on loopback
     warning: str | None
 
 
@@ -54,10 +56,10 @@ class _NobodyComes(LaunchError):
 
 
 class Server:
-    def __init__(self, setup: Setup, me: Member, say: Callable[[str], None]) -> None:
+    def __init__(self, setup: Setup, me: Member, secret: str, say: Callable[[str], None]) -> None:
         self._launch, self._network, self._env = setup.launch, setup.options.network, setup.env
         self._setup, self._me, self._say = setup, me, say
-        self._secret = setup.env.get(SECRET_VARIABLE, "")
+        self._secret, self._turned_away = secret, ""
         self._addresses = [i.address for i in me.interfaces if network.is_routable(i.address)]
         self._arrivals = Arrivals(setup.launch)
         self._links: dict[str, Link] = {}
@@ -132,13 +134,16 @@ class Server:
         nonce = os.urandom(16).hex()
         link.send(protocol.Greeting(self._launch.identity, self._me.token, self._addresses, nonce))
         hello = await asyncio.wait_for(link.receive(), sockets.ANSWER_S)
-        proof = hello.proof if isinstance(hello, Hello | KeepaliveOf) else None
-        if not sockets.is_proved(proof, self._secret, nonce):
+        given = hello.proof if isinstance(hello, Hello | KeepaliveOf) else None
+        if not is_proved(given, self._secret, nonce):
             link.send(protocol.Welcome(proof=""))
+            if isinstance(hello, Hello) and not self._turned_away:
+                self._turned_away = f"a caller with another secret was turned away. {FIX}"
+                self._say(f"warning: {self._turned_away}")
         elif isinstance(hello, KeepaliveOf) and not self._keepalives[hello.token].done():
             self._keepalives[hello.token].set_result(link.into_keepalive())
         elif isinstance(hello, Hello) and (member := self._read_member(hello)):
-            link.send(protocol.Welcome(sockets.proof(self._secret, hello.nonce)))
+            link.send(protocol.Welcome(proof(self._secret, hello.nonce)))
             if not self._launch.in_rank and not member.problem:
                 awaited = self._keepalives[member.token]
                 link.keepalive = await asyncio.wait_for(awaited, sockets.ANSWER_S)
@@ -203,6 +208,11 @@ class Server:
                 )
             case _NobodyComes():
                 raise message
+            case GiveUp(after_s) if self._turned_away:
+                raise _NobodyComes(
+                    f"the rendezvous ended after {after_s:g} s, still waiting for "
+                    f"{self._awaited()}; {self._turned_away}"
+                )
             case GiveUp(after_s):
                 raise _NobodyComes(
                     f"the rendezvous ended after {after_s:g} s, still waiting for "
@@ -247,16 +257,14 @@ class Server:
             choice, networks = await self._choose_network(members)
         if choice.warning:
             self._say(f"warning: {choice.warning}")
-        # Hold the port from now on: one that was only found free could go to another job.
-        store_socket = sockets.listen_anywhere(
-            choice.address, self._network.port_range, self._me.host
-        )
+        store = StorePorts(choice.address, self._network.port_range, self._me.host)
+        store.admit(members, self._links.values())
         fresh_id = self._me.token[:12]
         site = Site(
             run_id=self._launch.allocation.run_id() or fresh_id,
             launch_id=self._network.rdzv_id if "rdzv_id" in self._network.sources else fresh_id,
             store_address=choice.address,
-            store_port=store_socket.getsockname()[1],
+            store_port=store.port,
             interfaces={m.token: s for m, s in zip(members, choice.settings, strict=True)},
             networks=[
                 NetworkVerdict(n.lead.name, n.lead.address, n.problem, bool(n.dial_failure))
@@ -265,10 +273,9 @@ class Server:
         )
         for link in self._links.values():
             link.send(self._met)
-        stores = {choice.address: store_socket}
         if self._admits_late:
-            self._latecomers.set_result(Latecomers(self._setup, members, site, stores))
-        return Gathered(members, self._links, self._inbox, site, stores, choice.warning)
+            self._latecomers.set_result(Latecomers(self._setup, members, site, store))
+        return Gathered(members, self._links, self._inbox, site, store.listener, choice.warning)
 
     async def _choose_network(
         self, members: Sequence[Member]

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import hmac
 import os
 import socket
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -48,14 +47,6 @@ def listen_anywhere(address: str, allowed: range | None, host: str) -> socket.so
 def no_free_port(host: str, tried: Sequence[int]) -> LaunchError:
     within = f" from {min(tried)} to {max(tried)}" if tried else ""
     return LaunchError(f"{host} has no free port{within}. Give a wider --port-range.")
-
-
-def proof(secret: str, nonce: object) -> str:
-    return hmac.new(os.fsencode(secret), ascii(nonce).encode(), "sha256").hexdigest()
-
-
-def is_proved(given: object, secret: str, nonce: str) -> bool:
-    return hmac.compare_digest(ascii(given), ascii(proof(secret, nonce)))
 
 
 async def serve(

@@ -11,6 +11,7 @@ from ddplaunch.jobs.jobfile import project
 from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.env import JobIdentity, tasks_of_own_array
 from ddplaunch.schedulers.slurm.queue import Row
+from ddplaunch.schedulers.slurm.request import request_of
 
 
 def from_queue(row: Row, cluster: str) -> JobRecord:
@@ -39,6 +40,7 @@ def from_inside(row: Row, cluster: str, env: Mapping[str, str]) -> JobRecord:
         folder=JobIdentity.of(env).submit_folder or job.folder,
         tasks=tasks_of_own_array(env) if row["ArrayTaskID"] else [],
         job_file_digest=digest,
+        request=request_of(row["JobID"], env),
         heterogeneous=bool(row["HetJobOffset"]),
     )
 

@@ -12,7 +12,7 @@ from ddplaunch import schedulers
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.base.options import Options, Startup
-from ddplaunch.base.processes import FRAMES_VARIABLE, OUTER_VARIABLE
+from ddplaunch.base.processes import FRAMES_VARIABLE, LAUNCH_VARIABLE, OUTER_VARIABLE
 from ddplaunch.base.threads import in_background
 from ddplaunch.detect.entry import Entry
 from ddplaunch.jobs.history import by_hand, records, start_warnings
@@ -27,6 +27,7 @@ from ddplaunch.schedulers.slurm.env import JobIdentity
 _WAIT_S = 2
 _CLOCKS_DIFFER_S = 600  # more than Slurm's own authentication allows
 _LONGEST_REPORT = 400
+_VARYING = re.compile(r"_|SHLVL|OLDPWD|(SLURM|SRUN|PMI|OMPI|HYDRA)\w*")
 _NUMBER = re.compile(r"[-+]?(\d{1,9}\.?\d*|\.\d+)([eE][-+]?\d+)?|[Tt]rue|[Ff]alse")
 
 
@@ -52,8 +53,7 @@ class Recorder(Observer):
             values=_harmless_values(entry, options.startup),
             started_at=time.time(),
         )
-        # A job file may launch several commands. One that it tries again replaces its record.
-        self._command = f"{zlib.crc32(repr((entry.target, *entry.arguments)).encode()):08x}"
+        self._command = env.get(LAUNCH_VARIABLE) or launch_key(entry, env)
         self._place: _Place | None = None
         self._last_step: concurrent.futures.Future[None] | None = None
         self._warning: concurrent.futures.Future[None] | None = None
@@ -66,10 +66,23 @@ class Recorder(Observer):
 
         def check() -> None:
             self._say(start_warnings.of_scontrol(self._entry, self._recovery, self._env))
+            if snapshot := snapshot_paths.in_use(self._env):
+                self._say(start_warnings.of_shell(self._entry, snapshot))
             if first_step.exception() is None and self._place:
                 self._say(start_warnings.of_code(self._place.folder, self._env))
+                self._note_code(self._place.folder)
 
         self._warning = in_background(check) if self._launch.own_id else None
+
+    def _note_code(self, folder: JobFolder) -> None:
+        """Describe the code of a job from plain sbatch, at its first start."""
+        from ddplaunch.jobs.history.submission import with_code  # Most launches have no need.
+
+        job = folder.job()
+        if job and job.by_hand and not job.interactive and records.CODE not in folder.names():
+            job, code = with_code(job, self._entry, os.getcwd())
+            folder.write(records.CODE, code)
+            folder.write(records.FOUND, job)
 
     def restarted(self, restarts: int) -> None:
         if restarts and (self._is_outermost or self._launch.own_id):
@@ -180,6 +193,12 @@ class Recorder(Observer):
             snapshot = snapshot_paths.in_use(env)
             folder.write(records.FOUND, job._replace(snapshot=snapshot.folder if snapshot else ""))
         return _Place(folder, task, requeues)
+
+
+def launch_key(entry: Entry, env: Mapping[str, str]) -> str:
+    """Tell a job's launches apart. One that is tried again, just as it was, replaces its record."""
+    variables = sorted(each for each in env.items() if not _VARYING.fullmatch(each[0]))
+    return f"{zlib.crc32(ascii((entry, os.path.realpath('.'), variables)).encode()):08x}"
 
 
 def _harmless_values(entry: Entry, startup: Startup) -> dict[str, str]:

@@ -12,8 +12,11 @@ from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.state import make_folder, state_path, write_file
+from ddplaunch.schedulers.slurm.env import is_federated
 
 VERSION = 1
+_MAX_BYTES = 64 << 20
+_LAST_SECOND = 1e10  # in the year 2286
 MAX_JOBS, MAX_OTHER_RUNS, MAX_LAUNCHES = 1000, 100, 200
 
 
@@ -33,7 +36,7 @@ class JobRecord(NamedTuple):
     heterogeneous: bool = False
     job_file: str = ""  # not its text, which may hold secrets
     job_file_digest: str = ""
-    request: Mapping[str, str] = {}  # sbatch's options, in the records of earlier releases
+    request: Mapping[str, str] = {}  # what a job from plain sbatch got, as sbatch's options
     commit: str = ""
     uncommitted: bool = False
     snapshot: str = ""
@@ -45,6 +48,7 @@ class CodeRecord(NamedTuple):
 
     root: str = ""
     files: Mapping[str, tuple[int, int, str]] = {}
+    main: str = ""  # the script's path
     python_before_setup: str = ""  # the one on PATH, if the job has a setup and names no Python
 
 
@@ -93,12 +97,17 @@ def from_fields(kind: type[Record], fields: Mapping[str, Any]) -> Record:
     known = {name: fields[name] for name in kind._fields if name in fields}
     if not all(_fits(value, kind.__annotations__[name]) for name, value in known.items()):
         raise TypeError(f"this is no {kind.__name__}")
+    tasks = [known.get("task", ""), *known.get("tasks", ())]
+    if not all(re.fullmatch("[0-9]{0,10}", task) for task in tasks):
+        raise TypeError(f"this {kind.__name__} names no task")
     return kind._make((kind._field_defaults | known).values())
 
 
 def _fits(value: object, kind: Any) -> bool:
-    if kind in (str, int, float, bool):
-        return isinstance(value, (int, float) if kind is float else kind)
+    if kind is float:  # It is a time, or a small figure.
+        return isinstance(value, (int, float)) and 0 <= value < _LAST_SECOND
+    if kind in (str, int, bool):
+        return isinstance(value, kind) and (kind is not int or abs(value) < 1 << 62)
     parts = get_args(kind)
     if get_origin(kind) is Mapping:
         return isinstance(value, dict) and all(_fits(each, parts[1]) for each in value.values())
@@ -114,6 +123,13 @@ class JobFolder(NamedTuple):
     def of(cls, job_id: str, cluster: str) -> "JobFolder":
         return cls(state_path("runs", re.sub(r"[^\w.@-]", "_", f"{job_id}@{cluster}")))
 
+    @classmethod
+    def all_of(cls, job: JobRecord) -> list["JobFolder"]:
+        """Return the job's folder, and in a federation that of the cluster which ran it."""
+        if not is_federated(job.job_id):
+            return [cls.of(job.job_id, job.cluster)]
+        return [each for each in job_folders() if f"/{job.job_id}@" in each.path]
+
     def write(self, name: str, record: NamedTuple) -> None:
         is_new = make_folder(self.path)
         text = json.dumps({"version": VERSION, **record._asdict()})
@@ -123,15 +139,16 @@ class JobFolder(NamedTuple):
 
     def read(self, name: str, kind: type[Record]) -> Record | None:
         """Return a record, or None if it is missing, damaged or of another version."""
-        with ignoring(OSError, ValueError, LookupError, TypeError):
+        with ignoring(OSError, ValueError, LookupError, TypeError, RecursionError):
             with open(f"{self.path}/{name}.json", "rb") as file:
-                fields = json.loads(file.read())
+                fields = json.loads(file.read()) if os.path.getsize(file.name) < _MAX_BYTES else {}
             if fields["version"] == VERSION:
                 return from_fields(kind, fields)
         return None
 
     def job(self) -> JobRecord | None:
-        return self.read(SUBMITTED, JobRecord) or self.read(FOUND, JobRecord)
+        job = self.read(SUBMITTED, JobRecord) or self.read(FOUND, JobRecord)
+        return job if job and re.fullmatch(r"[\w-]+", job.job_id, re.ASCII) else None
 
     def names(self) -> list[str]:
         return [name.removesuffix(".json") for name in _entries(self.path)]

@@ -1,16 +1,18 @@
 """Warn in a job's log where the job differs from what the user meant to run."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
 
+from ddplaunch.base.debug import ignoring
 from ddplaunch.base.options import Recovery
 from ddplaunch.detect.entry import Entry
 from ddplaunch.detect.script import scan
 from ddplaunch.jobs.history import records
 from ddplaunch.jobs.history.records import JobFolder
-from ddplaunch.jobs.jobfile import project, setup_python
+from ddplaunch.jobs.jobfile import project, setup_python, snapshot
 from ddplaunch.jobs.jobfile.snapshot_paths import Snapshot
 
 
@@ -27,9 +29,12 @@ def of_code(folder: JobFolder, env: Mapping[str, str]) -> Iterator[str]:
     if changed := project.changed_files(code.root, code.files):
         job = folder.job()
         commit = f" at commit {job.commit[:10]}" if job and job.commit else ""
+        since, fix = "was submitted", "drop --no-snapshot"
+        if job and job.by_hand:
+            since, fix = "first started", "submit it with `ddplaunch sbatch --submit FILE`"
         yield (
-            f"the code has changed since this job was submitted{commit}, and the job runs it as "
-            f"it is now: {project.name_some(changed)}. To prevent that, submit with --snapshot."
+            f"the code has changed since this job {since}{commit}, and the job runs it as "
+            f"it is now: {project.name_some(changed)}. To prevent that, {fix}."
         )
 
 
@@ -46,17 +51,22 @@ def of_scontrol(entry: Entry, recovery: Recovery, env: Mapping[str, str]) -> Ite
         )
 
 
-def of_results(snapshot: Snapshot) -> Iterator[str]:
-    """Warn of files written into the snapshot, as when a path is built from `__file__`."""
-    taken_at, written = os.stat(snapshot.startup).st_mtime, []
-    for folder, folders, files in os.walk(snapshot.code):
-        folders[:] = set(folders) - {"__pycache__"}
-        paths = (os.path.join(folder, name) for name in files)
-        written += [path for path in paths if os.lstat(path).st_ctime > taken_at]
-    if written:
-        names = sorted(os.path.relpath(path, snapshot.code) for path in written)
+def of_results(taken: Snapshot) -> Iterator[str]:
+    """Warn of files written into the snapshot, as by a shell script that runs from its copy."""
+    if names := snapshot.added_files(taken):
         yield (
-            f"the script wrote {project.name_some(names)} beside its code, which is in "
-            f"{snapshot.code}. To have results in the project, make their folder before you "
-            "submit, and let git ignore it."
+            f"the job wrote {project.name_some(names)} among the copies of its code, in "
+            f"{taken.code}. To have them in the project, start their paths at the working folder."
         )
+
+
+def of_shell(entry: Entry, taken: Snapshot) -> Iterator[str]:
+    main = project.main_file(entry, os.getcwd()) if entry.kind == "program" else None
+    with ignoring(OSError), open(main or os.devnull, errors="replace") as file:
+        replaces = re.search(r"PYTHONPATH=(?!\S*PYTHONPATH)", file.read(1 << 16))
+        if replaces and (changed := snapshot.changed_files(taken)):
+            yield (
+                f"{main} replaces PYTHONPATH, so a Python that it starts, unless ddplaunch is "
+                "installed in that, leaves the snapshot and reads today's "
+                f"{project.name_some(changed)}. Add :$PYTHONPATH to that line."
+            )

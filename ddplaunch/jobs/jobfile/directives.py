@@ -1,7 +1,6 @@
 """Check sbatch's options, and write and read them as `#SBATCH` lines."""
 
 import re
-import shlex
 from collections.abc import Callable, Set
 
 from ddplaunch.jobs.jobfile import units
@@ -32,6 +31,13 @@ SHORT = {
     "-d": "dependency", "-e": "error", "-G": "gpus", "-J": "job-name", "-N": "nodes",
     "-n": "ntasks", "-p": "partition", "-q": "qos", "-t": "time", "-w": "nodelist", "-x": "exclude",
 }  # fmt: skip
+# These mean something else to `ddplaunch sbatch`, or nothing.
+ALL_SHORT = SHORT | {
+    "-B": "extra-node-info", "-b": "begin", "-F": "nodefile", "-H": "hold", "-i": "input",
+    "-k": "no-kill", "-L": "licenses", "-M": "clusters", "-m": "distribution", "-O": "overcommit",
+    "-o": "output", "-Q": "quiet", "-S": "core-spec", "-s": "oversubscribe", "-v": "verbose",
+    "-W": "wait",
+}  # fmt: skip
 # sbatch takes one of each group, so asking for one withdraws a default for another.
 _RIVALS = (
     {"mem", "mem-per-cpu", "mem-per-gpu"},
@@ -40,7 +46,7 @@ _RIVALS = (
 )
 # These change what the sbatch command does, not the job.
 COMMAND_ONLY = {
-    "parsable": "--submit",
+    "parsable": "--submit --json",
     "quiet": "--submit",
     "test-only": "--check",
     "wait": "--follow",
@@ -94,22 +100,3 @@ def spell(name: str, value: str | bool) -> str:
         return f"--{name}={value}"
     escaped = re.sub(r'["\\]', r"\\\g<0>", value)
     return f'--{name}="{escaped}"'
-
-
-def found_in(job_file: str) -> dict[str, str]:
-    """Return the directives that sbatch will see in a job file, by their long names."""
-    words: list[str] = []
-    for line in job_file.split("\n"):
-        if line.startswith("#SBATCH"):
-            words += shlex.split(line.removeprefix("#SBATCH"), comments=True)
-        elif line.strip() and not line.lstrip().startswith("#"):
-            break
-    short = SHORT | {"-o": "output", "-M": "clusters"}
-    found = {}
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            found[name] = value if equals or name not in WITH_VALUE else following
-        elif word[:2] in short:
-            found[short[word[:2]]] = word[2:] or following
-    return found

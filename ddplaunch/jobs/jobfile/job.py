@@ -14,10 +14,10 @@ from ddplaunch.detect.entry import Entry, check_exists, read_entry
 from ddplaunch.jobs.jobfile import directives, log_paths, placeholders, setup_python, sweep, units
 from ddplaunch.jobs.jobfile.directives import Directives
 from ddplaunch.jobs.jobfile.settings import DIRECTIVE_KEYS, TAKE_WORDS, Settings
+from ddplaunch.jobs.jobfile.snapshot_paths import Snapshot
 from ddplaunch.jobs.jobfile.source import Node
 
 _WARNING_S = 120
-_SNAPSHOT_SIZE = "100M"
 _READ_ONLY_IN_BASH = ("BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID")
 _HEAD_BYTES = 1 << 16
 
@@ -31,8 +31,8 @@ class Job(NamedTuple):
     flags: list[str]  # the launcher's
     entry: Entry
     template: str | None
-    snapshot_bytes: int  # the most that a snapshot may hold; 0 if none is wanted
-    python_path: str = ""  # a folder to put first on PYTHONPATH
+    on_success: str
+    snapshot: Snapshot | None = None
 
     @property
     def working_folder(self) -> str:
@@ -57,6 +57,9 @@ def build(settings: Settings) -> Job:
         raise UsageError("there is no script to run. Name it after the flags, or as `script:`.")
     tasks = sweep.expand(whole.get("sweep"), settings.sweep)
     sbatch = _directives(settings.sbatch, whole["script"].path("script"), len(tasks))
+    on_success = "\n".join(whole["on-success"].texts("on_success")) if "on-success" in whole else ""
+    if on_success and "signal" not in settings.sbatch:  # The shell has to outlive the warning.
+        sbatch["signal"] = str(sbatch["signal"]).removeprefix("B:")
     options, flags = _launcher_options(settings.launch, sbatch)
     entry = _entry(whole["script"], options, str(sbatch.get("chdir", "")))
     arguments = _arguments(whole["args"]) if "args" in whole else []
@@ -77,12 +80,14 @@ def build(settings: Settings) -> Job:
         flags=flags,
         entry=entry._replace(arguments=arguments),
         template=whole["template"].path("template") if "template" in whole else None,
-        snapshot_bytes=_snapshot_bytes(whole["snapshot"]) if "snapshot" in whole else 0,
+        on_success=on_success.rstrip(),
     )
 
 
 def _check_placeholders(arguments: list[str], tasks: list[sweep.Combination], node: Node) -> None:
-    for task in tasks or [{}]:
+    # Tasks with the same keys pass or fail alike, unless their values hold placeholders too.
+    kinds = {tuple((k, v if "{" in v else "") for k, v in task.items()): task for task in tasks}
+    for task in kinds.values() or [{}]:
         words = [*arguments, *sweep.arguments(task)]
         try:
             placeholders.fill_in(words, str)
@@ -95,17 +100,6 @@ def _check_placeholders(arguments: list[str], tasks: list[sweep.Combination], no
                 f"{{{name}}} is the job's own placeholder, and {name} is swept too. "
                 f"Write {{--{name}}} for the swept value."
             )
-
-
-def _snapshot_bytes(node: Node) -> int:
-    text = node.text("snapshot").strip()
-    if directives.TRUTH.get(text.lower()) is False or text == "0":
-        return 0
-    size = _SNAPSHOT_SIZE if text.lower() in (*directives.TRUTH, "1") else text
-    try:
-        return units.size_bytes(size)
-    except ValueError:
-        raise node.error(f"snapshot {text!r} is no size. Write true, or one like 500M.") from None
 
 
 def _directives(nodes: dict[str, Node], script: str, sweep_tasks: int) -> Directives:
@@ -249,6 +243,14 @@ def _has_directives(head: bytes) -> bool:
     return bool(re.search(rb"(?m)^\s*#\s*SBATCH\s+-", head))
 
 
+def is_job_file(path: str) -> bool:
+    head, suffix = _head(path), os.path.splitext(path)[1].lower()
+    if suffix == ".py" or re.match(rb"#!.*(python|pypy|uv run)", head):
+        return False
+    launches = head.startswith(b"#!") and b"ddplaunch" in head
+    return _has_directives(head) or launches or (bool(head) and suffix in (".sbatch", ".slurm"))
+
+
 def _warn_of_directives(head: bytes, name: str) -> None:
     if _has_directives(head):
         say(f"warning: the #SBATCH lines in {name} have no effect on this job. Give them as flags.")
@@ -260,10 +262,10 @@ def _require_python(path: str, script: Node) -> None:
     suffix = os.path.splitext(path)[1].lower()
     if suffix == ".py" or re.match(rb"#!.*(python|pypy|uv run)", head):
         _warn_of_directives(head, name)
-    elif _has_directives(head) or suffix in (".sbatch", ".slurm"):
+    elif is_job_file(path):
         raise script.error(
             f"{name} is a job file already, not a Python script. "
-            f"Submit it with `sbatch {name}`, or name the script that it runs."
+            f"Submit it with `ddplaunch sbatch --submit {name}`, or name the script that it runs."
         )
     elif suffix in (".yaml", ".yml"):
         raise script.error(f"{name} is YAML, not a Python script. Give it as --config {name}.")

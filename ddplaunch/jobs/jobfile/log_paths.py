@@ -1,13 +1,17 @@
 """Work out where Slurm will write a job's output."""
 
+import glob
 import os
 import re
+import string
 import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ddplaunch.base.errors import UsageError
 from ddplaunch.schedulers.slurm.file_names import fill_in
+
+_UNKNOWN = dict.fromkeys(set(string.ascii_letters) - set("snt"), "\0")
 
 
 class Log(NamedTuple):
@@ -21,10 +25,17 @@ class Log(NamedTuple):
         of_batch_step = {"s": "batch", "n": "0", "t": "0", **known}
         return os.path.join(self.working_folder, fill_in(self.pattern, of_batch_step))
 
+    def find(self, known: Mapping[str, str]) -> str:
+        """Return the path. An unknown placeholder stays in it, unless one file alone fits."""
+        if "\0" in (pattern := self.path({**_UNKNOWN, **known})):
+            found = glob.glob(glob.escape(pattern).replace("\0", "*"))
+            if len(found) == 1 and not re.search("%[0-9]*[jJ]", fill_in(self.pattern, known)):
+                return found[0]
+        return self.path(known)
+
     def fixed_folder(self, known: Mapping[str, str]) -> str:
         """Return the deepest folder of the path that does not depend on an unknown value."""
-        unknown = dict.fromkeys("AaJjNux", "\0")
-        return os.path.dirname(self.path({**unknown, **known}).partition("\0")[0])
+        return os.path.dirname(self.path({**_UNKNOWN, **known}).partition("\0")[0])
 
 
 def file_stem(job_name: str) -> str:

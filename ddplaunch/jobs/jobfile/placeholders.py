@@ -11,7 +11,8 @@ from ddplaunch.base.errors import UsageError
 from ddplaunch.detect.entry import Entry
 from ddplaunch.schedulers.slurm.env import JobIdentity
 
-OF_THE_JOB = ("job", "task", "name", "code")
+OF_THE_JOB = ("job", "task", "name", "code", "first_job")
+FIRST_JOB_VARIABLE = "DDPLAUNCH_FIRST_JOB"  # set in a resubmission
 _KEY = r"-{0,2}[^\W\d][\w./@-]*"
 # Hydra's ${...}, JSON and format specifications such as {loss:.2f} are none of ours.
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_KEY}\}})\}}|(?<!\$)\{{({_KEY})\}}")
@@ -67,4 +68,5 @@ def of_slurm_job(env: Mapping[str, str]) -> dict[str, str]:
     """Return the values that a Slurm job gives. In an array, {job} is the array's id."""
     job = JobIdentity.of(env)
     known = {"job": job.job_id, "task": job.task, "name": job.name.replace(os.sep, "_")}
+    known["first_job"] = env.get(FIRST_JOB_VARIABLE) or job.job_id
     return {name: value for name, value in known.items() if value}

@@ -1,6 +1,7 @@
 """Ask git for the code behind a job, and tell whether it has changed since."""
 
 import hashlib
+import itertools
 import os
 import stat
 import subprocess
@@ -11,12 +12,13 @@ from typing import NamedTuple
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.detect.entry import Entry, find_module
+from ddplaunch.jobs.jobfile.snapshot_hook import SETTINGS
 
 OUR_FOLDER = ".ddplaunch"
-CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".jsonnet", ".toml", ".gin", ".cfg", ".ini", ".conf")
-_CODE_SUFFIXES = (".py", ".pyx", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h")
+CODE_SUFFIXES = (".py", ".pyx", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h")
 _MAX_WATCHED, _MAX_WATCHED_BYTES = 2_000, 1 << 20
 _GIT_S = 60
+_MAX_IN_A_FOLDER, _MAX_LOOKED_AT = 10_000, 100_000
 
 # This maps each path from the project's root to its size, time of change and digest.
 Fingerprint = Mapping[str, tuple[int, int, str]]
@@ -28,6 +30,8 @@ class Project(NamedTuple):
     root: str
     tracked: list[str]  # paths from the root
     untracked: list[str]  # and not ignored
+    in_git: bool = True
+    is_whole: bool = True  # False if there were too many files to look at
 
 
 def _git(folder: str, *arguments: str, patience_s: float = _GIT_S) -> str:
@@ -55,7 +59,7 @@ def main_file(entry: Entry, working_folder: str) -> str | None:
         path = next((spec.origin for spec in reversed(specs) if spec.origin), "")
     elif entry.kind == "program" and os.sep not in entry.target:  # The line is like `bash run.sh`.
         path = os.path.join(working_folder, *entry.arguments[:1])
-        path = path if path.endswith(_CODE_SUFFIXES) else ""
+        path = path if path.endswith(CODE_SUFFIXES) else ""
     path = path and os.path.realpath(path)
     is_installed = "-packages/" in path or path.startswith((sys.prefix + "/bin/", "/usr/bin/"))
     return path if os.path.exists(path) and not is_installed else None
@@ -80,6 +84,33 @@ def commit_at(root: str) -> str:
     return ""
 
 
+def around(entry: Entry, working_folder: str) -> Project:
+    """List the script's repository. Outside one, list the sources and settings near the script."""
+    with ignoring(LaunchError):
+        return at(root_of(entry, working_folder))
+    start = os.path.realpath(main_file(entry, working_folder) or working_folder)
+    folder, here = (
+        start if os.path.isdir(start) else os.path.dirname(start),
+        os.path.realpath(working_folder),
+    )
+    root = here if (folder + os.sep).startswith(here + os.sep) else folder
+    found, folders, looked_at = Project(root, [], [], False), list(dict.fromkeys([folder, root])), 0
+    for each in folders:  # It grows, so that the nearest folders come first.
+        entries: list[os.DirEntry[str]] = []
+        with ignoring(OSError), os.scandir(each) as listing:
+            entries = list(itertools.islice(listing, _MAX_IN_A_FOLDER))
+        if each != root and {"pyvenv.cfg", "conda-meta"} & {e.name for e in entries}:
+            continue
+        if (looked_at := looked_at + len(entries)) > _MAX_LOOKED_AT:
+            return found._replace(is_whole=False)
+        for one in (e for e in entries if not e.name.startswith((".", "__pycache__"))):
+            if one.name.endswith(CODE_SUFFIXES + SETTINGS):
+                found.untracked.append(os.path.relpath(one.path, root))
+            elif one.is_dir(follow_symlinks=False) and one.path != folder:
+                folders.append(one.path)
+    return found
+
+
 def at(root: str, patience_s: float = _GIT_S) -> Project:
     found = Project(root, [], [])
     _list(found, "", patience_s)
@@ -88,7 +119,7 @@ def at(root: str, patience_s: float = _GIT_S) -> Project:
 
 def _list(found: Project, prefix: str, patience_s: float) -> None:
     """Add a folder's files, and those of each inner repository, which git lists as one entry."""
-    root, tracked, untracked = found
+    root, tracked, untracked, *_ = found
     command = ["ls-files", "-z", "--stage", "-t", "--cached", "--others", "--exclude-standard"]
     lines = _git(os.path.join(root, prefix), *command, patience_s=patience_s).split("\0")[:-1]
     names = {
@@ -100,7 +131,9 @@ def _list(found: Project, prefix: str, patience_s: float) -> None:
     environments = tuple(n.removesuffix(m) + "/" for n in names for m in markers if n.endswith(m))
     for name, (tag, is_submodule) in names.items():
         path = os.path.join(prefix, name.rstrip("/"))
-        if name.startswith(environments) or {OUR_FOLDER, "__pycache__"} & set(name.split("/")):
+        if (tag == "?" and name.startswith(environments)) or {OUR_FOLDER, "__pycache__"} & set(
+            name.split("/")
+        ):
             continue
         if not (is_submodule or name.endswith("/")):
             (untracked if tag == "?" else tracked).append(path)
@@ -120,14 +153,14 @@ def named_files(arguments: Iterable[str], working_folder: str) -> Iterator[tuple
     for word in arguments:
         typed = word.rpartition("=")[2]
         path = os.path.join(working_folder, typed)
-        if typed.endswith(_CODE_SUFFIXES + CONFIG_SUFFIXES) and os.path.isfile(path):
+        if typed.endswith(CODE_SUFFIXES + SETTINGS) and os.path.isfile(path):
             yield typed, os.path.realpath(path)
 
 
 def code_files(project: Project) -> list[str]:
     """List sources and tracked settings. Untracked YAML or JSON is often a result."""
-    files = [path for path in project.tracked + project.untracked if path.endswith(_CODE_SUFFIXES)]
-    return files + [path for path in project.tracked if path.endswith(CONFIG_SUFFIXES)]
+    files = [path for path in project.tracked + project.untracked if path.endswith(CODE_SUFFIXES)]
+    return files + [path for path in project.tracked if path.endswith(SETTINGS)]
 
 
 def digest(data: bytes) -> str:

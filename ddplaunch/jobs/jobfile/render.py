@@ -11,6 +11,8 @@ from ddplaunch.base.errors import UsageError
 from ddplaunch.base.processes import OUR_FOLDER
 from ddplaunch.jobs.jobfile import directives, sweep
 from ddplaunch.jobs.jobfile.job import Job
+from ddplaunch.jobs.jobfile.job_text import found_in
+from ddplaunch.jobs.jobfile.snapshot_paths import SNAPSHOT_VARIABLE, Snapshot
 
 # A wheel holds the templates inside the package; a checkout holds them beside it.
 _TEMPLATE_FOLDERS = [f"{OUR_FOLDER}templates", os.path.abspath(f"{OUR_FOLDER}../templates")]
@@ -27,8 +29,7 @@ def render(job: Job) -> str:
     )
     environment.filters["quote"] = quote
     exports = [f"{name}={quote(value)}" for name, value in job.env.items()]
-    if job.python_path:
-        exports.append(f'PYTHONPATH={quote(job.python_path)}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+    exports += snapshot_exports(job.snapshot) if job.snapshot else []
     command = [quote(word) for word in job.command]
     if job.sweep:
         command.append('"$@"')
@@ -40,16 +41,26 @@ def render(job: Job) -> str:
         "exports": exports,
         "sweep": [" ".join(map(quote, sweep.arguments(task))) for task in job.sweep],
         "command": _fold(command),
+        "on_success": job.on_success,
     }
     if not job.template:
         return environment.get_template(_shape(job.directives) + _SUFFIX).render(variables)
     text = _render_own(job.template, environment, variables)
-    if job.python_path and exports[-1] not in text:
+    if job.on_success and not re.search(
+        rf"(?s)(?<!exec ){re.escape(_fold(command))}.*{re.escape(job.on_success)}", text
+    ):
         raise UsageError(
-            f"template {job.template} leaves out `exports`, which a snapshot needs. "
-            "Add `{% for each in exports %}export {{ each }}; {% endfor %}` before the command."
+            f"template {job.template} would not run on_success. "
+            "Write the command with no `exec`, and `{{ on_success }}` after it."
         )
     return text
+
+
+def snapshot_exports(snapshot: Snapshot) -> list[str]:
+    exports = [f"{SNAPSHOT_VARIABLE}={quote(snapshot.folder)}"]
+    if os.pathsep not in snapshot.startup:
+        exports.append(f'PYTHONPATH={quote(snapshot.startup)}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+    return exports
 
 
 def quote(text: str) -> str:
@@ -94,7 +105,7 @@ def _render_own(path: str, environment: jinja2.Environment, variables: dict[str,
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = environment.from_string(file.read()).render(variables)
-        directives.found_in(text)
+        found_in(text)
     except jinja2.TemplateNotFound as error:
         raise UsageError(
             f"template {path}: there is no built-in template {error.name}. Use base{_SUFFIX}."

@@ -25,7 +25,7 @@ _NOT_IN_A_JOB = {
 }
 _NAMED_AS_IN_SBATCH = "nodes gpus-per-node cpus-per-gpu time mem partition account array"
 DIRECTIVE_KEYS = {"name": "job-name"} | {key: key for key in _NAMED_AS_IN_SBATCH.split()}
-WHOLE_KEYS = ("script", "args", "setup", "python", "snapshot", "template")
+WHOLE_KEYS = ("script", "args", "setup", "on-success", "python", "snapshot", "template")
 # These are allowed under `launch:` too.
 LAUNCH_KEYS = (
     "requeue-on", "stall-timeout", "node-timeout", "spare-nodes", "nnodes", "placeholders",
@@ -34,7 +34,7 @@ LAUNCH_KEYS = (
 KEYS = ("version", *DIRECTIVE_KEYS, *WHOLE_KEYS, *LAUNCH_KEYS, "env", "launch", "sbatch", "sweep")
 _ACTIONS = ("check", "follow", "force", "help", "json", "submit")
 _FILES = ("config", "write")
-_OWN = ("drop", "env", "python", "sbatch", "setup", "snapshot", "sweep", "template")
+_OWN = tuple("drop env no-snapshot on-success python sbatch setup snapshot sweep template".split())
 _SHORT = directives.SHORT | {"-h": "help", "-m": "module", "-o": "write"}
 
 
@@ -145,7 +145,7 @@ def read_flags(arguments: list[str]) -> tuple[dict[str, str], Node]:
     actions: dict[str, str] = {}
     whole: dict[str, Node] = {}
     mappings: dict[str, dict[str, Node]] = {"env": {}, "launch": {}, "sbatch": {}, "sweep": {}}
-    setup: list[Node] = []
+    lines: dict[str, list[Node]] = {"setup": [], "on-success": []}
     words = iter(arguments)
     for name, node in _options(words):
         text = node.text(name)
@@ -153,8 +153,10 @@ def read_flags(arguments: list[str]) -> tuple[dict[str, str], Node]:
             actions[name] = text
         elif name in ("python", "script", "snapshot", "template"):
             whole[name] = node
-        elif name == "setup":
-            setup.append(node)
+        elif name == "no-snapshot":
+            whole["snapshot"] = Node(node.where, "false")
+        elif name in lines:
+            lines[name].append(node)
         elif name == "drop":
             mappings["sbatch"][_long_name(text)] = Node(node.where, "null", null=True)
         elif name == "sbatch":
@@ -168,8 +170,7 @@ def read_flags(arguments: list[str]) -> tuple[dict[str, str], Node]:
             mappings[name][key] = Node(node.where, items)
         else:
             mappings["sbatch" if name in directives.KNOWN else "launch"][name] = node
-    if setup:
-        whole["setup"] = Node("--setup", setup)
+    whole |= {name: Node(f"--{name}", nodes) for name, nodes in lines.items() if nodes}
     if script_arguments := [Node("the command line", word) for word in words]:
         whole["args"] = Node("the command line", script_arguments)
     whole |= {key: Node(f"--{key}", tuple(entries.items())) for key, entries in mappings.items()}
@@ -206,7 +207,7 @@ def _long_name(flag: str) -> str:
 
 def _takes_value(name: str, flag: str) -> bool:
     if name in _ACTIONS + _FILES + _OWN:
-        return name not in (*_ACTIONS, "snapshot")
+        return name not in (*_ACTIONS, "snapshot", "no-snapshot")
     if name in directives.KNOWN:
         return name in directives.WITH_VALUE
     if name in OPTIONS:

@@ -1,11 +1,14 @@
 """Name the parts of a snapshot, and find the one that a job runs from."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError
+from ddplaunch.detect.entry import Entry
+
+SNAPSHOT_VARIABLE = "DDPLAUNCH_SNAPSHOT"
 
 
 class Snapshot(NamedTuple):
@@ -25,16 +28,45 @@ class Snapshot(NamedTuple):
         """Return the folder that goes on the job's PYTHONPATH, for its `sitecustomize`."""
         return os.path.join(self.folder, "startup")
 
+    @property
+    def working_folder(self) -> str:
+        return self.folder.rpartition("/.ddplaunch/")[0] or "/"
+
     def require(self) -> None:
         """Raise an error if the snapshot is gone, as Python would silently run today's code."""
-        if not (os.path.isdir(self.startup) and os.path.isdir(self.code)):
+        sees_project = os.path.isdir(self.working_folder)
+        if sees_project and not (os.path.isdir(self.startup) and os.path.isdir(self.code)):
             raise LaunchError(
                 f"the job's snapshot {self.folder} is gone, or cannot be seen from "
-                f"{os.uname().nodename}. Submit the job again with `ddplaunch sbatch --snapshot`."
+                f"{os.uname().nodename}. Run today's code with `ddplaunch resubmit --new-code`."
             )
 
-    def discard(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def on_path(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Put the snapshot back on PYTHONPATH, which the job's script may have replaced."""
+        entries = list(filter(None, env.get("PYTHONPATH", "").split(os.pathsep)))
+        if os.pathsep in self.startup or entries[:1] == [self.startup]:
+            return dict(env)
+        return {**env, "PYTHONPATH": os.pathsep.join([self.startup, *entries])}
+
+    def entry_as_submitted(self, entry: Entry) -> Entry:
+        """Run a shell script from its copy if it has changed, since no hook reaches a shell."""
+        if entry.kind == "program" and os.sep in entry.target:
+            return entry._replace(target=self._as_submitted(entry.target))
+        if entry.kind == "program" and entry.target in ("bash", "sh", "zsh") and entry.arguments:
+            script, *rest = entry.arguments
+            return entry._replace(arguments=[self._as_submitted(script), *rest])
+        return entry
+
+    def _as_submitted(self, path: str) -> str:
+        folder = self.place_of(os.path.dirname(path) or ".")
+        copy = os.path.join(folder, os.path.basename(path))
+        is_inside = os.path.realpath(path).startswith(os.path.realpath(self.original) + os.sep)
+        if not is_inside or not os.path.isfile(copy):
+            return path
+        with ignoring(OSError):
+            if os.stat(path).st_mtime_ns == os.stat(copy).st_mtime_ns:
+                return path
+        return copy
 
     def place_of(self, folder: str) -> str:
         """Return the copy of a project folder. For any other folder, return that of the root."""
@@ -49,16 +81,18 @@ def _is_ours(entry: str) -> bool:
 
 
 def in_use(env: Mapping[str, str]) -> Snapshot | None:
-    """Return the snapshot that is on PYTHONPATH, if there is one."""
+    """Return the job's snapshot. The job files of earlier releases name it only on PYTHONPATH."""
+    if folder := env.get(SNAPSHOT_VARIABLE):
+        return Snapshot(folder)
     entry = next(filter(_is_ours, env.get("PYTHONPATH", "").split(os.pathsep)), None)
     return Snapshot(os.path.dirname(entry)) if entry else None
 
 
 def without_snapshot(env: Mapping[str, str]) -> dict[str, str]:
     """Take the snapshot off PYTHONPATH, so that a job submitted from here does not run it."""
-    kept = dict(env)
+    kept = {name: value for name, value in env.items() if name != SNAPSHOT_VARIABLE}
     if in_use(env):
-        entries = kept.pop("PYTHONPATH").split(os.pathsep)
-        if others := [entry for entry in entries if not _is_ours(entry)]:
+        entries = kept.pop("PYTHONPATH", "").split(os.pathsep)
+        if others := [entry for entry in entries if entry and not _is_ours(entry)]:
             kept["PYTHONPATH"] = os.pathsep.join(others)
     return kept

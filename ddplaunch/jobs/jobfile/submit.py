@@ -1,7 +1,6 @@
 """Hand a job file to sbatch."""
 
 import contextlib
-import getpass
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,10 +8,12 @@ from typing import NamedTuple
 
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError, say
-from ddplaunch.jobs.jobfile.directives import found_in, rivals_of
+from ddplaunch.jobs.jobfile.directives import rivals_of
+from ddplaunch.jobs.jobfile.job_text import found_in
 from ddplaunch.jobs.jobfile.log_paths import Log, file_stem, logs_of
+from ddplaunch.jobs.jobfile.placeholders import FIRST_JOB_VARIABLE
 from ddplaunch.jobs.jobfile.snapshot_paths import without_snapshot
-from ddplaunch.schedulers.slurm import commands
+from ddplaunch.schedulers.slurm import commands, queue
 from ddplaunch.schedulers.slurm.env import env_for_sbatch
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
@@ -31,32 +32,30 @@ def check(text: str, env: Mapping[str, str]) -> None:
     commands.call(["sbatch", "--test-only"], _sbatch_env(found_in(text), env), text)
 
 
-def submit(text: str, env: Mapping[str, str], array: str = "", path: str = "") -> Submission:
-    """Submit `text`, or the user's own file of that text at `path`. `array` beats the file's."""
-    directives, command = found_in(text), ["sbatch", "--parsable"]
-    if array:
-        directives["array"] = array
-        command.append(f"--array={array}")
-    if path:
-        command.append(path)
+def submit(text: str, env: Mapping[str, str]) -> Submission:
+    directives = found_in(text)
     logs = logs_of(directives)
-    known = {"u": getpass.getuser(), "x": directives.get("job-name", Path(path).name or "sbatch")}
+    known = {"u": queue.user_name(), "x": directives.get("job-name", "sbatch")}
     with contextlib.ExitStack() as stack:
         for log in logs:
             stack.enter_context(_log_folder(log, known))
-        answer = commands.call(command, _sbatch_env(directives, env), "" if path else text)
+        answer = commands.call(["sbatch", "--parsable"], _sbatch_env(directives, env), text)
     # A site's wrapper may print more, before the id.
     job_id, _, cluster = answer.strip().rpartition("\n")[2].partition(";")
     if not job_id.isdecimal():
         raise LaunchError(f"sbatch gave no job id, but {answer!r}. Look for the job with squeue.")
     known |= dict.fromkeys("A" if "array" in directives else "AJj", job_id)
-    kept_file = Path(path) if path else _keep(text, logs[0], known)
+    kept_file = _keep(text, logs[0], known)
     return Submission(job_id, logs, known, cluster, kept_file, directives.get("array", ""))
 
 
 def _sbatch_env(directives: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
     """Return sbatch's environment, without the variables that would beat a line of the file."""
-    names = {"wait", *directives} | rivals_of(directives.keys())
+    # The others would put a log, or tasks, where we do not look for them.
+    names = {"wait", "array", "error", "output", "job-name", *directives} | rivals_of(
+        directives.keys()
+    )
+    env = {name: value for name, value in env.items() if name != FIRST_JOB_VARIABLE}
     return env_for_sbatch(names, without_snapshot(without_rank_variables(env)))
 
 

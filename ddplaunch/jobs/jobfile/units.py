@@ -6,6 +6,9 @@ Each function raises ValueError with the rest of a sentence that starts with the
 import os
 import re
 
+from ddplaunch.base.errors import UsageError
+
+MAX_TASKS = 1_000_000
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,15})?"
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _SPAN = rf"({_NUMBER})\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
@@ -96,13 +99,18 @@ def array(text: str) -> str:
     span = "[0-9]{1,9}(?:-[0-9]{1,9}(?::[0-9]{1,9})?)?"
     if not re.fullmatch(f"(?:{span}(?:,{span})*)?(?:%[0-9]{{1,9}})?", text):
         raise ValueError("is not a set of array tasks. Write it like 0-7, 1,3,5 or 0-99%4.")
+    array_tasks(text)  # This is called for its error.
     return text
 
 
 def array_tasks(text: str) -> list[str]:
     """Return the numbers in an `--array`, or in Slurm's own `[0-3,7%2]`."""
-    spans = re.findall("([0-9]+)(?:-([0-9]+)(?::([0-9]+))?)?", text.partition("%")[0])
-    ranges = (range(int(a), int(b or a) + 1, int(step or 1) or 1) for a, b, step in spans)
+    spans = re.findall(
+        "([0-9]{1,18})(?:-([0-9]{1,18})(?::([0-9]{1,18}))?)?", text.partition("%")[0]
+    )
+    ranges = [range(int(a), int(b or a) + 1, int(step or 1) or 1) for a, b, step in spans]
+    if sum(len(each[: MAX_TASKS + 1]) for each in ranges) > MAX_TASKS:
+        raise UsageError(f"{text[:60]} has over {MAX_TASKS:,} tasks. Name fewer.")
     return list(map(str, sorted({number for each in ranges for number in each})))
 
 

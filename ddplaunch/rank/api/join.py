@@ -108,7 +108,7 @@ async def _attend(setup: Setup) -> tuple[Assignment, socket.socket | None, list[
         link.close()
     return (
         start.assignment,
-        gathered.stores[gathered.site.store_address] if gathered else None,
+        gathered.store if gathered else None,
         kept,
     )
 

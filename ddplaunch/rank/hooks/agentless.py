@@ -77,6 +77,8 @@ def _ask_for_requeue(world: World) -> None:
         allocation = schedulers.detect(schedulers.without_inherited(os.environ))
         if refusal := requeue.carry_out(allocation, world.config.recovery, progressed, say):
             _exit_with(refusal.status)
+        else:
+            allocation.job.end_script()
 
     progressed = _sampler is None or bool(_sampler.sample(()))
     if world.store.add("requeue", 1) == 1:

@@ -31,7 +31,7 @@ class Slurm(Allocation):
         who_terminates="a cancel, the time limit or pre-emption",
         without_outer_launcher=(
             "a lost node stays in this job, which Slurm requeues or ends once that node is DOWN. "
-            "To keep it, write `exec ddplaunch`, with no srun and no --output in --srun-args."
+            "To keep it, write `ddplaunch`, with no srun and no --output in --srun-args."
         ),
     )
 

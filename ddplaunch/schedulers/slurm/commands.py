@@ -75,7 +75,7 @@ def insist(command: Sequence[str], env: Mapping[str, str]) -> str:
 
 
 def show(kind: str, name: str, env: Mapping[str, str]) -> str:
-    command = ["scontrol", "--details", "show", kind]
+    command = ["scontrol", "--all", "--details", "show", kind]  # A partition may be hidden.
     if name:
         command.append(name)
     return insist(command, {**env, "SLURM_TIME_FORMAT": "%s"})

@@ -14,7 +14,14 @@ T = TypeVar("T")
 # srun overwrites the job's task counts, so the outer launcher saves them here.
 SAVED_TASKS = "DDPLAUNCH_INTERNAL_TASKS"
 _FIRST_RESERVED_STEP = 0xFFFFFFF0  # batch and interactive shells; negative from Slurm 26.05
-_ODD_VARIABLES = {"array": "ARRAY_INX", "mem": "MEM_PER_NODE", "time": "TIMELIMIT"}
+# These variables of sbatch are not named after their options.
+_ODD_VARIABLES = {
+    "array": "SBATCH_ARRAY_INX", "bb": "SBATCH_BURST_BUFFER", "clusters": "SLURM_CLUSTERS",
+    "cpu-freq": "SBATCH_CPU_FREQ_REQ", "hint": "SLURM_HINT", "mem": "SBATCH_MEM_PER_NODE",
+    "segment": "SBATCH_SEGMENT_SIZE", "switches": "SBATCH_REQ_SWITCH SBATCH_WAIT4SWITCH",
+    "time": "SBATCH_TIMELIMIT",
+}  # fmt: skip
+_GPU_REQUESTS = {"gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"}
 
 
 class Component(NamedTuple):
@@ -165,6 +172,11 @@ def tasks_of_own_array(env: Mapping[str, str]) -> list[str]:
     return []
 
 
+def is_federated(job_id: str) -> bool:
+    """Tell whether an id is a federation's, and so names one job on all of its clusters."""
+    return job_id.isdecimal() and int(job_id) >= 1 << 26
+
+
 def env_for_cluster(cluster: str, env: Mapping[str, str]) -> Mapping[str, str]:
     """Point Slurm's commands at `cluster`. An empty name leaves them as they are."""
     return {**env, "SLURM_CLUSTERS": cluster} if cluster else env
@@ -172,7 +184,10 @@ def env_for_cluster(cluster: str, env: Mapping[str, str]) -> Mapping[str, str]:
 
 def env_for_sbatch(options: Iterable[str], env: Mapping[str, str]) -> dict[str, str]:
     """Leave out the variables that would set one of sbatch's `options`, or describe an array."""
-    stale = {f"SBATCH_{_ODD_VARIABLES.get(n) or n.upper().replace('-', '_')}" for n in options}
+    names = set(options)
+    names |= _GPU_REQUESTS if names & _GPU_REQUESTS else set()
+    stale = {f"SBATCH_{name.upper().replace('-', '_')}" for name in names}
+    stale |= {each for name in names for each in _ODD_VARIABLES.get(name, "").split()}
     # A job that is no array would keep those of the task that submits it.
     stale |= {name for name in env if name.startswith("SLURM_ARRAY_")}
     return {name: value for name, value in env.items() if name not in stale}

@@ -5,16 +5,17 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from shutil import which
-from typing import Literal
 
 from ddplaunch.base.debug import debug, ignoring
 from ddplaunch.base.errors import LaunchError
+from ddplaunch.base.processes import WARNING_SIGNALS, signal_name
 from ddplaunch.base.ranges import compress_hosts
-from ddplaunch.schedulers.interface import Ending, JobControl
+from ddplaunch.schedulers.interface import Ending, JobControl, WarningPlan
 from ddplaunch.schedulers.slurm import commands
 from ddplaunch.schedulers.slurm.commands import ControllerAway, Record
 from ddplaunch.schedulers.slurm.file_names import fill_in
 from ddplaunch.schedulers.slurm.lost_nodes import Exclusion, hosts_in, shrink
+from ddplaunch.schedulers.slurm.preemption import rules_for
 
 _AWAY_S, _RETRY_S = 600, 2
 _DEFAULT_KILL_WAIT_S = 30
@@ -50,18 +51,33 @@ class SlurmJob(JobControl):
         ends = self._record().get("EndTime", "")
         return int(ends) - time.time() if ends.isdecimal() else None
 
+    def plan_warning(self) -> WarningPlan:
+        from ddplaunch.schedulers.slurm import batch_shell  # A rank must not get psutil unasked.
+
+        job = self._record()
+        times = [job.get(name, "") for name in ("EndTime", "StartTime")]
+        if job.get("BatchFlag", "0") == "0" or not all(map(str.isdecimal, times)):
+            return WarningPlan()
+        plan = batch_shell.plan_warning(self._job_id, int(times[0]) - int(times[1]), self._env)
+        return plan if plan.number or job.get("Requeue") != "0" else WarningPlan()
+
+    def end_script(self) -> None:
+        from ddplaunch.schedulers.slurm import batch_shell
+
+        batch_shell.end(self._env, max((self.kill_wait_s() or _DEFAULT_KILL_WAIT_S) - 4, 1))
+
     def may_be_requeued(self) -> bool:
         """Tell whether this is a batch job that allows it. With no answer, we assume so."""
         job = self._record()
         return job.get("BatchFlag") != "0" and job.get("Requeue") != "0"
 
     def is_preempted(self) -> bool:
-        return _preemption(self._record(), self._env) is not None
+        return _is_in_grace_time(self._record())
 
     def why_ending(self) -> Ending | None:
         job = self._record()
         # Before 24.05, Slurm forgets to requeue a job that ends within its grace time.
-        if _preemption(job, self._env) == "requeue":
+        if _is_in_grace_time(job) and rules_for(job, self._env).requeues:
             return "owed"
         out_of_time = job.get("Reason") == "TimeLimit" or job.get("PreemptTime", "").isdecimal()
         return "out of time" if out_of_time else None
@@ -116,9 +132,13 @@ class SlurmJob(JobControl):
             raise LaunchError("only batch jobs can be. Run the same command again to resume.")
         if job.get("Requeue") == "0":
             raise LaunchError("it may not be. Submit it again, with sbatch --requeue.")
+        if number := _killer_of_shell(job):
+            say(
+                f"warning: {signal_name(number)} has killed the batch shell. Drop B: from --signal."
+            )
         exclusion.before_requeue(job)
         say(f"requeueing job {job_id} ({requeues + 1} of at most {max_requeues}){exclusion.words}")
-        if exclusion.words or not _is_requeued_on_exit(job, env):
+        if exclusion.words or not (_is_in_grace_time(job) and rules_for(job, env).requeues_on_exit):
             commands.call(["scontrol", "requeue", job_id], env)
         exclusion.after_requeue()
         return 0
@@ -173,41 +193,25 @@ class SlurmJob(JobControl):
         return next(iter(commands.show_job_if_possible(self._job_id, self._env)), {})
 
 
-def _is_requeued_on_exit(job: Record, env: Mapping[str, str]) -> bool:
-    """Tell whether Slurm will requeue this pre-empted job as soon as it ends, as from 24.05.
+def _is_in_grace_time(job: Mapping[str, str]) -> bool:
+    return job.get("JobState") in commands.RUNNING and job.get("PreemptTime", "").isdecimal()
 
-    If we requeued it first, Slurm would do so again at its real end, and it would run twice.
-    """
-    if _preemption(job, env) != "requeue":
-        return False
-    config = commands.show("config", "", env)
-    release = re.search(r"(?m)^SLURM_VERSION\s*= (\d+)", config)
-    # Under any other type, the partition's mode need not be the job's.
-    return bool(release and int(release[1]) >= 24 and "preempt/partition_prio" in config)
+
+def _killer_of_shell(job: Record) -> int | None:
+    """Return the warning signal of which the batch shell has died, if it has."""
+    number = job.get("ExitCode", "").partition(":")[2]
+    return next((each for each in WARNING_SIGNALS if str(each.value) == number), None)
 
 
 def _was_cancelled(job: Record, env: Mapping[str, str]) -> bool:
     """Tell whether the job was cancelled. Slurm shows COMPLETING, whatever ends a job."""
     if job["JobState"] != "COMPLETING" or job["Reason"] == "TimeLimit":
         return job["JobState"] == "CANCELLED"
+    if _killer_of_shell(job):
+        return False
     if not (job.get("PreemptTime", "").isdecimal() and job["EndTime"].isdecimal()):
         return True
     # Pre-emption ends a job when its grace time is over. Whoever ended it sooner cancelled it.
-    # A QOS may give a grace time that we cannot see, and then it stays cancelled.
     lasted_s = int(job["EndTime"]) - int(job["PreemptTime"])
-    found = re.search(r"\bGraceTime=(\d+)", commands.show("partition", job["Partition"], env))
-    grace_s = int(found[1]) if found else 0
+    grace_s = rules_for(job, env).grace_s
     return lasted_s < grace_s if grace_s else lasted_s > 1
-
-
-def _preemption(
-    job: Mapping[str, str], env: Mapping[str, str]
-) -> Literal["requeue", "cancel"] | None:
-    """Return what Slurm will do with the job after its grace time, or None if it is in none."""
-    if job.get("JobState") not in commands.RUNNING or not job.get("PreemptTime", "").isdecimal():
-        return None
-    with ignoring(LaunchError):
-        partition = commands.show("partition", job["Partition"], env)
-        if re.search(r"PreemptMode=\S*REQUEUE", partition) and job.get("Requeue") == "1":
-            return "requeue"
-    return "cancel"

@@ -1,5 +1,7 @@
 """Ask squeue and sacct about many jobs, in one call each."""
 
+import os
+import pwd
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -20,7 +22,7 @@ _OF_A_TASK = """
     JobID ArrayJobID ArrayTaskID HetJobOffset State exit_code TimeUsed RestartCnt Reason
     BatchHost NodeList
 """
-_OF_A_JOB = "BatchFlag SubmitTime Name Command WorkDir STDOUT STDERR"
+_OF_A_JOB = "BatchFlag SubmitTime StartTime Dependency Name Command WorkDir STDOUT STDERR"
 
 Row = dict[str, str]  # by squeue's names for its fields; empty where it has no value
 
@@ -53,15 +55,19 @@ def _plain(env: Mapping[str, str]) -> dict[str, str]:
 
 def _squeue(choice: Sequence[str], fields: Sequence[str], env: Mapping[str, str]) -> list[Row]:
     layout = ",".join(f"{field}:{_FIELD_END}" for field in fields) + _ROW_END
-    command = ["squeue", "--noheader", "--all", "--states=all", *choice, f"--Format={layout}"]
+    command = ["squeue", "--noheader", "--all", "--states=all", "--federation", *choice]
+    command.append(f"--Format={layout}")
     output = re.sub(r"\ACLUSTER: .*\n", "", commands.call(command, _plain(env)))
     lines = (line.split(_FIELD_END)[:-1] for line in output.split(f"{_ROW_END}\n"))
     rows = (dict(zip(fields, line, strict=True)) for line in lines if len(line) == len(fields))
-    # The first part of a heterogeneous job stands for all of them.
+    # The first part of a heterogeneous job stands for all of them. A federation's job is REVOKED
+    # on each cluster that does not run it.
     return [
         {field: "" if text in _NOTHING else text for field, text in row.items()}
         for row in rows
-        if row["HetJobOffset"] in ("0", *_NOTHING) and row["JobID"].isdecimal()
+        if row["HetJobOffset"] in ("0", *_NOTHING)
+        and row["JobID"].isdecimal()
+        and row["State"] != "REVOKED"
     ]
 
 
@@ -78,22 +84,11 @@ def one_task(own_id: str, env: Mapping[str, str]) -> Row | None:
     return None
 
 
-def queued(job_id: str, env: Mapping[str, str]) -> dict[str, TaskState]:
-    """Return the state of each task of one job, or nothing if the controller has forgotten it."""
-    try:
-        rows = _squeue([f"--jobs={job_id}", "--array"], _OF_A_TASK.split(), env)
-    except LaunchError as error:
-        if "Invalid job id" not in str(error):
-            raise
-        return {}
-    return {row["ArrayTaskID"]: state_of(row) for row in rows if row["ArrayJobID"] == job_id}
-
-
 def state_of(row: Row) -> TaskState:
     return TaskState(
         state=row["State"],
         status=exit_status(row["exit_code"] or "0", row["State"]),
-        elapsed_s=_seconds(row["TimeUsed"]),
+        elapsed_s=clock_seconds(row["TimeUsed"]),
         requeues=int(row["RestartCnt"] or 0),
         own_id=row["JobID"],
         host=row["BatchHost"],
@@ -102,28 +97,62 @@ def state_of(row: Row) -> TaskState:
     )
 
 
-def _seconds(clock: str) -> int:
+def clock_seconds(clock: str) -> int:
     parts = reversed(re.findall("[0-9]+", clock))
     return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
 
-def accounted(job_ids: Iterable[str], env: Mapping[str, str]) -> list[tuple[str, str, TaskState]]:
-    """Ask sacct for each job's id, its tasks (as in `3` or `[0-7%2]`) and their state.
+class Accounted(NamedTuple):
+    job_id: str
+    tasks: str  # as in `3` or `[0-7%2]`
+    name: str
+    submitted_at: float
+    state: TaskState
 
-    At a site with no accounting, the list is empty.
-    """
-    fields = "--format=JobID,JobIDRaw,State,ExitCode,Elapsed,NodeList"
-    command, output = ["sacct", "-nPX", f"--jobs={','.join(job_ids)}", fields], ""
-    with ignoring(LaunchError):
-        output = commands.call(command, _plain(env))
-    pattern = r"(?m)^(\d+)(?:\+0)?(?:_([^|]+))?\|(\d+)\|(\w+)[^|]*\|(\d+:\d+)\|(.*)\|(.*)$"
-    found = []
-    for job_id, tasks, own_id, state, code, clock, nodes in re.findall(pattern, output):
-        known = TaskState(state, exit_status(code, state), _seconds(clock), own_id=own_id)
-        with ignoring(ValueError):  # A job that never ran has "None assigned".
-            known = known._replace(host=expand_hosts(nodes)[0], nodes=nodes)
-        found.append((job_id, tasks, known))
+
+def _sacct(job_ids: Iterable[str], fields: str, env: Mapping[str, str]) -> list[list[str]] | None:
+    """Return the rows of the user's own jobs, or None at a site with no accounting."""
+    command = ["sacct", "-nPX", "--federation", f"--user={os.getuid()}", f"--format={fields}"]
+    command += [f"--delimiter={_FIELD_END}", f"--jobs={','.join(job_ids)}"]
+    try:
+        lines = commands.call(command, _plain(env)).split("\n")
+    except LaunchError as error:
+        if re.search("storage is disabled|not on PATH|not running a supported", str(error)):
+            return None
+        raise
+    return [row for line in lines if len(row := line.split(_FIELD_END)) == fields.count(",") + 1]
+
+
+def accounted(job_ids: Iterable[str], env: Mapping[str, str]) -> list[Accounted]:
+    """Ask sacct how jobs have ended. Raise if there is accounting, but it gives no answer."""
+    fields, found = "JobID,JobIDRaw,State,ExitCode,Elapsed,NodeList,Submit,JobName", []
+    for whole, own_id, words, code, clock, nodes, at, name in _sacct(job_ids, fields, env) or ():
+        match, state = re.fullmatch(r"(\d+)(?:\+0)?(?:_(.+))?", whole), words.partition(" ")[0]
+        if match and state in ENDED:  # Other rows are from before a resize, or lag behind.
+            known = TaskState(state, exit_status(code, state), clock_seconds(clock), own_id=own_id)
+            with ignoring(ValueError):  # A job that never ran has "None assigned".
+                known = known._replace(host=expand_hosts(nodes)[0], nodes=nodes)
+            submitted_at = float(at) if at.isdecimal() else 0
+            found.append(Accounted(match[1], match[2] or "", name, submitted_at, known))
     return found
+
+
+def submit_line(job_id: str, env: Mapping[str, str]) -> str | None:
+    """Return the command that submitted a job, with no quotes; or None if that is not recorded."""
+    with ignoring(LaunchError):
+        return next((line for (line,) in _sacct([job_id], "SubmitLine", env) or () if line), None)
+    return None
+
+
+def set_dependency(job: str, dependency: str, env: Mapping[str, str]) -> None:
+    commands.call(["scontrol", "update", f"JobId={job}", f"Dependency={dependency}"], env)
+
+
+def user_name() -> str:
+    """Return what %u stands for, which no variable changes."""
+    with ignoring(KeyError):
+        return pwd.getpwuid(os.getuid()).pw_name
+    return "nobody"
 
 
 def cluster_name(env: Mapping[str, str]) -> str:

@@ -1,6 +1,5 @@
 """Start a step that gives one task on each node all of that node's GPUs and CPUs."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from shutil import which
@@ -57,16 +56,6 @@ class Srun(StepStarter):
             names = re.findall(r"gres[:/](?!gpu\b)([^,]+)", record.get("TresPerNode", ""))
             others.append(",".join(names).replace("=", ":"))
         return plan_step(parts, gpus, placement, recovery, self._env, agent, others)
-
-    def warning(self) -> str | None:
-        is_batch = self._env.get("ENVIRONMENT") == "BATCH" and "SLURM_TASK_PID" in self._env
-        if not is_batch or self._env["SLURM_TASK_PID"] == str(os.getpid()):
-            return None
-        return (
-            "the batch script does not exec ddplaunch itself, so a cancel, the time limit or "
-            "pre-emption would lose the ranks' last output, the report and any requeue; a wrapper "
-            "such as `conda run` may too. Write `exec ddplaunch`."
-        )
 
     def signal_agents(self, starter_pid: int, number: int) -> Delivery:
         """Have Slurm signal an srun's step, since srun would answer TERM by killing its tasks."""
