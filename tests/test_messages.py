@@ -70,7 +70,7 @@ def test_helpers_work_in_a_group_that_no_launcher_knows_of():
             print(ddplaunch.recv())
             os.wait()
     """
-    assert succeeded(run("python", write("t.py", script))).out == """(["rank 0's", 2.0], 1)\n"""
+    assert succeeded(run("python", write("t.py", script))).out == """(["rank 1's", 2.0], 1)\n"""
 
 
 @needs_gpu

@@ -40,7 +40,8 @@ def block(cluster, *rules):
 
 
 def without_shared_folder(command):
-    return f"""srun sh -c 'mkdir $SLURMD_NODENAME; cd $SLURMD_NODENAME; HOME=$PWD exec "$@"' - {command}"""  # noqa: E501
+    own_home = 'mkdir $SLURMD_NODENAME; cd $SLURMD_NODENAME; HOME=$PWD exec "$@"'
+    return f"DDPLAUNCH_SECRET=ours srun sh -c '{own_home}' - {command}"
 
 
 def test_healthy_cluster_uses_infiniband_and_leaves_nccl_alone(cluster):

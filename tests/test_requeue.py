@@ -128,12 +128,12 @@ def test_preempted_job_that_is_cancelled_while_it_saves_stays_cancelled(cluster)
 
 
 def test_scontrol_that_slurms_own_signal_kills_is_asked_again(cluster):
-    once = '#!/bin/bash\nmkdir "hit-$3" 2>/dev/null && kill $$\nPATH=${PATH#*:} exec scontrol "$@"'
+    once = '#!/bin/bash\nmkdir "hit $*" 2>/dev/null && kill $$\nPATH=${PATH#*:} exec scontrol "$@"'
     write("bin/scontrol", once).chmod(0o755)
     script = write("t.py", "import ddplaunch; ddplaunch.init().requeue()")
     job = cluster.submit("-N1 --no-requeue", f"PATH=$PWD/bin:$PATH srun ddplaunch {script}", ".")
     log = job.finish().out
-    assert ("sbatch --requeue." in log, "away" in log, Path("hit-job").exists()) == (
+    assert ("sbatch --requeue." in log, "away" in log, any(Path().glob("hit *show job*"))) == (
         True,
         False,
         True,

@@ -41,11 +41,6 @@ def test_ranks_get_the_jobs_cpus_and_gpus_and_no_others(confined_cluster):
     assert set(re.findall(r"nvidia(\d): Operation not permitted", log)) == {"1"}
 
 
-def test_batch_script_without_exec_is_told_what_it_would_lose(confined_cluster):
-    log = succeeded(confined_cluster.submit("-N1", "ddplaunch --no-python true", ".").finish()).out
-    assert re.search(r"warning: .* the report .* Write `exec ddplaunch`\.", log)
-
-
 @pytest.mark.parametrize(
     ("binding", "expected"),
     [

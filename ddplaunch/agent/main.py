@@ -161,9 +161,7 @@ class _Agent(_Member):
 
         console.announce()
         self._supervisor.store_socket = gathered.store
-        self._driver = driver = Driver(
-            setup, gathered, console, before_kill, self._finish.observer.restarted
-        )
+        self._driver = driver = Driver(setup, gathered, console, before_kill, self._finish.observer)
         if setup.launch.allocation.job_id and OUTER_VARIABLE not in setup.env:
             job, requeue_on = setup.launch.allocation.job, setup.options.recovery.requeue_on
             self._clock = Clock(job, requeue_on, lambda request: self._answer(request, 0))

@@ -12,12 +12,15 @@ from typing import Any
 
 import psutil
 
+from ddplaunch.agent.gpu_use import GpuSampler
+from ddplaunch.agent.node_use import UseSampler
 from ddplaunch.agent.output import Output, plan_routes
 from ddplaunch.agent.progress import NodeProgress
 from ddplaunch.agent.rank_exit import announces_abort
 from ddplaunch.agent.rank_process import Rank, with_worker
 from ddplaunch.agent.stopping import stop_rank
 from ddplaunch.agent.supervisor import Supervisor
+from ddplaunch.agent.time_account import TimeAccount
 from ddplaunch.base import wire
 from ddplaunch.base.processes import (
     INTERRUPT_SIGNALS,
@@ -30,11 +33,12 @@ from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import preloading, protocol
 from ddplaunch.comms.protocol import RankExit
 from ddplaunch.comms.stacks import waits_for_peers, without_ours
-from ddplaunch.detect.machine import gpu_name
+from ddplaunch.detect.machine import gpu_name, listed_gpus
 from ddplaunch.detect.torch_facts import DUMP_VARIABLES
 from ddplaunch.plan.devices import RankDevice
 from ddplaunch.plan.rank_config import CONFIG_VARIABLE, RankConfig, plan_configs, rank_variables
 from ddplaunch.report.result import CutOff
+from ddplaunch.report.usage import NodeUse
 
 _OWN_COPY_S = 0.3  # for a scheduler's own copy of a signal to arrive, so that ranks get just one
 _LEFTOVER_S = 0.3  # for multiprocessing's helpers to free shared memory after their rank ends
@@ -49,7 +53,7 @@ class NodeAttempt:
         self,
         start: protocol.Start,
         supervisor: Supervisor,
-        send: Callable[[protocol.AttemptNews], None],
+        send: Callable[[protocol.AttemptNews | NodeUse], None],
     ) -> None:
         """Start the ranks. `send` tells the lead how each one ends, and when nothing is left."""
         self.number, self.assignment, self.started_at = start.attempt, start.assignment, time.time()
@@ -64,6 +68,10 @@ class NodeAttempt:
         self._teardown: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Future[None]] = set()
         self._progress = NodeProgress(self.number, send)
+        sees_steps = self._setup.options.recovery.watch and self._plan.entry.kind != "program"
+        self._account = TimeAccount(self.started_at, sees_steps)
+        gpus = GpuSampler(self._setup.host, self._gpu_names())
+        self._use = UseSampler(self.number, self._setup.host, self._account, gpus)
         supervisor.on_rank, supervisor.on_death = self._on_rank, self._on_helper_death
         self.done = asyncio.ensure_future(self._run())
 
@@ -141,6 +149,7 @@ class NodeAttempt:
         is_program = self._plan.entry.kind == "program"
         watched = self._ranks.values() if self._setup.options.recovery.watch else ()
         watching = self._start(self._progress.watch(watched, is_program))
+        sampling = self._start(self._sample_use())
         self._limit_teardown()
         for number in set(self.assignment.layout.ranks) - self._ranks.keys():
             self._send(protocol.RankEnded(self.number, RankExit(number, "stopped")))
@@ -150,6 +159,8 @@ class NodeAttempt:
             if rank.killed_because:
                 self.cut_off.append(CutOff(self._setup.host, [rank.number], rank.killed_because))
         watching.cancel()
+        sampling.cancel()
+        self._send(self._use.report())
         if self._teardown:
             self._teardown.cancel()
         try:
@@ -161,6 +172,24 @@ class NodeAttempt:
             rank.output.close()
         await self._console.flush(_FLUSH_S)  # The report must come after the ranks' output.
         self._send(protocol.Done(self.number, self.cut_off))
+
+    def _gpu_names(self) -> list[str]:
+        """Name the ranks' GPUs, and any other that the job holds on this node."""
+        env, launch, names = self._setup.env, self._setup.launch, list[str]()
+        for device in self._setup.local.devices:
+            if device.gpu is not None:
+                narrowed = dict([device.narrowed] if device.narrowed else [])
+                names.append(gpu_name({**env, **narrowed}, device.gpu))
+        if launch.allocation.job_id and launch.whole_node:
+            names += listed_gpus(env.get("CUDA_VISIBLE_DEVICES", ""))
+        return list(dict.fromkeys(names))
+
+    async def _sample_use(self) -> None:
+        def pids() -> dict[int, int]:
+            return {number: rank.pid for number, rank in self._ranks.items() if rank.pid}
+
+        if self._setup.options.recovery.watch:
+            await self._use.run(pids, self._supervisor.preloader_pid, self._send)
 
     async def _start_ranks(self) -> None:
         supervisor, setup = self._supervisor, self._setup
@@ -255,6 +284,9 @@ class NodeAttempt:
                 self._send(protocol.RankEnded(self.number, news))
             case protocol.ProgressSample():
                 self._progress.hear(rank.number, news)
+                self._account.hear(rank.number, news, time.time())
+            case protocol.Observation():
+                self._send(protocol.Observed(self.number, rank.number, news))
             case protocol.RemoveOnSuccess():
                 self._supervisor.for_resuming.append(news)
             case protocol.Leaving():
@@ -271,6 +303,7 @@ class NodeAttempt:
         if isinstance(news, preloading.Forked):
             self._ranks[news.rank].started(news.pid)
         else:
+            self._use.rank_ended(news.rank, news.cpu_s, news.highest_bytes)
             self._ranks[news.rank].died(news.code)
             self._limit_teardown()
 

@@ -51,6 +51,10 @@ class Supervisor:
             self._preloader.channel.close()
             self._adopt(self.plan.start_preloader())
 
+    @property
+    def preloader_pid(self) -> int:
+        return self._preloader.pid
+
     def order(self, order: preloading.PreloaderOrder, descriptors: Sequence[int] = ()) -> None:
         self._preloader.send(order, descriptors)
 

@@ -77,6 +77,8 @@ class Recovery(NamedTuple):
     requeue_on: Sequence[str] = ()
     max_restarts: int = 0
     max_requeues: int = 100
+    verify: bool = False
+    verify_skip: Sequence[str] = ()
     outlives_nodes: bool = False  # whether a lost node's ranks may be started again elsewhere
 
 
@@ -126,6 +128,7 @@ def _idle(metavar: str, instead: str) -> Option:
     return Option(str, metavar, f"no effect. {instead}", torchrun=True, idle=True)
 
 
+CHECKS = "replicas same-data same-order not-finite untrained stale-gradients lost-gradients".split()
 _numa_modes = parsing.one_of("node", "socket", "exclusive", "core-complex")
 _requeue_causes = parsing.several(parsing.one_of("time-limit", "hang", "lost-node"))
 _switch, _streams = parsing.switch, parsing.streams
@@ -195,6 +198,11 @@ GROUPS: dict[str, dict[str, Option]] = {
             "how often the job may be queued again (default: 100)"),
         "shutdown-timeout": Option(parsing.seconds_or_zero, "S",
             "time for handlers and leftovers when a job ends (default: 30)", True),
+    },
+    "checking the training": {
+        "verify": Option(_switch, "", "fail at the first sign of a silent training error"),
+        "verify-skip": Option(parsing.several(parsing.one_of(*CHECKS)), "NAME,...",
+            "turn off these checks of --verify"),
     },
     "output": {
         "log-dir": Option(parsing.nonempty, "DIR",
@@ -323,6 +331,8 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
         idle.append(f"{sources.pop('node_rank')}={fields.pop('node_rank')} has no effect. Drop it.")
     if "last_call" in fields and not fields.get("min_nodes"):
         idle.append(f"last_call_timeout in {sources['last_call']} has no effect. Drop it.")
+    if "verify_skip" in fields and not fields.get("verify"):
+        idle.append(f"{sources['verify_skip']} has no effect. Add --verify.")
     if OUTER_VARIABLE in env:
         # This process is an agent that these two options have already started.
         fields |= {"hosts": (), "run_in": ()}
@@ -356,6 +366,7 @@ def _check_together(options: Options, sources: Mapping[str, str]) -> None:
         ("module", "no_python"): startup.module and startup.no_python,
         ("init", "no_python"): startup.no_python and startup.init == "always",
         ("stall_timeout", "watch"): options.recovery.stall_timeout and not options.recovery.watch,
+        ("verify", "no_python"): options.recovery.verify and startup.no_python,
         ("standalone", "nnodes"): standalone and (placement.min_nodes or nnodes or 1) > 1,
         ("standalone", "spare_nodes"): standalone and placement.spare_nodes,
         ("hosts", "standalone"): hosts and standalone,

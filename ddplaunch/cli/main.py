@@ -7,7 +7,7 @@ from importlib import import_module
 from ddplaunch.base.errors import LaunchError, UsageError, say
 from ddplaunch.schedulers import without_inherited
 
-COMMANDS = ("sbatch", "status", "logs", "resubmit", "doctor", "stacks")
+COMMANDS = ("sbatch", "status", "logs", "usage", "resubmit", "doctor", "stacks")
 
 
 def _fill_closed_streams() -> None:

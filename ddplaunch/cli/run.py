@@ -22,6 +22,7 @@ ddplaunch [options] train.py [args]     also train.py:main, -m MODULE, --no-pyth
        ddplaunch sbatch [options] train.py     write a job file; --submit sends it
        ddplaunch status [JOB]                  your recent runs, and why any failed
        ddplaunch logs JOB [-f]                 a job's log, or an array task's
+       ddplaunch usage JOB                     where its time and memory went, and what to ask for
        ddplaunch resubmit JOB [--failed]       again, with --new-code, --time or --mem if given
        ddplaunch doctor [options]              check an allocation before training in it
        ddplaunch stacks [--full] [JOBID]       where every rank of a running job stands"""
@@ -58,7 +59,8 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         given, words = parse(build_parser(), arguments)
         options = read_options(given, env)
         entry = read_entry(words, options.startup.module, options.startup.no_python)
-        env = {LAUNCH_VARIABLE: launch_key(entry, env), **env}
+        if OUTER_VARIABLE not in env:
+            env = {**env, LAUNCH_VARIABLE: f"{launch_key(entry, env)} {local_id}"}
         recorder = Recorder(entry, options, env, local_id)
         if snapshot := snapshot_paths.in_use(env):
             snapshot.require()

@@ -2,24 +2,22 @@
 
 import itertools
 import json
-import re
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ddplaunch.base.errors import say
 from ddplaunch.base.ranges import compress_numbers
 from ddplaunch.cli.parser import command_parser
+from ddplaunch.cli.table import print_lines, printable, table
 from ddplaunch.jobs.history.job_index import RECENT_JOBS, JobIndex, first_submission
 from ddplaunch.jobs.history.records import JobRecord
 from ddplaunch.jobs.history.tasks import Task
+from ddplaunch.report.usage import clock
 
 FORMAT_VERSION = 1
 _HEADINGS = ("JOB", "NAME", "SUBMITTED", "VALUES", "STATE", "ELAPSED", "RESTARTS", "REQUEUES", "")
 _MOST_TASKS = 16  # A larger sweep is folded.
-_WIDEST = 60  # One long name or value should not push all other rows aside.
-_UNPRINTABLE = re.compile("\x1b\\[[0-9;]*[A-Za-z]|[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
@@ -56,8 +54,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
         print(json.dumps({"version": FORMAT_VERSION, "runs": list(map(_fields, tasks))}))
     elif tasks:
         folds = not (parsed.all or parsed.failed or "_[" in (parsed.job or ""))
-        text = "\n".join([_table(_folded(tasks) if folds else map(_cells, tasks)), *details, ""])
-        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
+        print_lines([*table(_HEADINGS, _folded(tasks) if folds else map(_cells, tasks)), *details])
     else:
         say("no runs are recorded yet. Start one with `ddplaunch sbatch --submit train.py`.")
     return 0
@@ -91,17 +88,7 @@ def _folded(tasks: Sequence[Task]) -> Iterator[Sequence[str]]:
         yield from map(_cells, failed[:_MOST_TASKS])
 
 
-def _table(cells: Iterable[Sequence[str]]) -> str:
-    """Lay out the rows, and leave out the columns that are empty."""
-    rows = [[_UNPRINTABLE.sub(" ", cell) for cell in row] for row in cells]
-    columns = [column for column in zip(_HEADINGS, *rows, strict=True) if any(column[1:])]
-    widths = [min(max(map(len, column)), _WIDEST) for column in columns]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))
-    return "\n".join(lines)
-
-
 def _cells(task: Task) -> Sequence[str]:
-    minutes, seconds = divmod(task.elapsed_s, 60)
     again = f"[resubmitted as {task.resubmitted_as}]" if task.resubmitted_as else ""
     return (
         task.name,
@@ -109,7 +96,7 @@ def _cells(task: Task) -> Sequence[str]:
         time.strftime("%b %d %H:%M", time.localtime(task.job.submitted_at)),
         " ".join(f"{key}={value}" for key, value in task.values.items()),
         task.state,
-        f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
+        clock(task.elapsed_s),
         str(task.restarts),
         str(task.requeues),
         f"{again} {task.note}".strip(),
@@ -126,7 +113,7 @@ def _details(job: JobRecord, tasks: Sequence[Task]) -> Iterator[str]:
         ("Snapshot", job.snapshot),
         ("Resubmits", job.resubmits),
     ]
-    return (f"{name}: {_UNPRINTABLE.sub(' ', text)}" for name, text in facts if text)
+    return (f"{name}: {printable(text)}" for name, text in facts if text)
 
 
 def _fields(task: Task) -> dict[str, object]:

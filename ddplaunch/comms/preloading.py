@@ -101,3 +101,5 @@ class Exited(NamedTuple):
     rank: int | None
     pid: int
     code: int  # a signal's number, if negative
+    cpu_s: float  # with that of the children which it has waited for
+    highest_bytes: int  # its resident size

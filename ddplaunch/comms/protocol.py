@@ -181,6 +181,16 @@ class ProgressSample(NamedTuple):
     saving: bool
     samples: int
     waits: int
+    stepped: bool = False  # by an optimizer
+    saving_s: float = 0
+
+
+@record
+class Observation(NamedTuple):
+    """What a rank has seen under --verify. lead/verify.py describes the facts of each kind."""
+
+    kind: str
+    facts: Mapping[str, Any]
 
 
 @record
@@ -313,6 +323,13 @@ class Progress(NamedTuple):
 
 
 @record
+class Observed(NamedTuple):
+    attempt: int
+    rank: int
+    observation: Observation
+
+
+@record
 class SavesOn(NamedTuple):
     """The script has chosen these signals as its warning, so they are no interruption."""
 
@@ -362,7 +379,15 @@ class Loaded(NamedTuple):
 
 
 AttemptNews = (
-    RankEnded | WantsRequeue | Stacks | HelperFailed | Done | StoreDropped | Progress | SavesOn
+    RankEnded
+    | WantsRequeue
+    | Stacks
+    | HelperFailed
+    | Done
+    | StoreDropped
+    | Progress
+    | SavesOn
+    | Observed
 )
 
 

@@ -39,7 +39,7 @@ from ddplaunch.report.result import Observer, RunResult
 
 _NEED_AN_AGENT = """
     max-restarts log-dir tag-output tee redirects local-ranks-filter
-    srun-args virtual-local-rank stall-timeout requeue-on spare-nodes
+    srun-args virtual-local-rank stall-timeout requeue-on spare-nodes verify
 """.split()
 
 

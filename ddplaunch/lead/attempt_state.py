@@ -7,20 +7,31 @@ import enum
 import math
 import signal
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ddplaunch.base.options import Recovery
 from ddplaunch.base.processes import INTERRUPT_SIGNALS, KILL_GRACE_S, WARNING_SIGNALS
 from ddplaunch.base.ranges import compress_hosts
 from ddplaunch.comms import protocol
 from ddplaunch.comms.protocol import RankExit, RankStack
-from ddplaunch.lead.blame import OWN_FAULTS, Evidence, NodeFault, OutsideSignal, blame, stall
+from ddplaunch.lead.blame import (
+    OWN_FAULTS,
+    Evidence,
+    NodeFault,
+    OutsideSignal,
+    blame,
+    finding,
+    stall,
+)
 from ddplaunch.lead.events import Effect, Say, Send
 from ddplaunch.lead.progress import StallDetector, Stragglers
 from ddplaunch.lead.stack_groups import StackRequests, group_live_stacks
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.report.result import CutOff, Failure
 from ddplaunch.report.text import describe_stall
+
+if TYPE_CHECKING:
+    from ddplaunch.lead.verify import Judge
 
 _COLLECT_S = 0.2  # to wait for the same error from other ranks
 _SEEK_CAUSE_S = 0.5  # to wait for the error behind a communication error
@@ -89,6 +100,11 @@ class Attempt:
         self.slow: dict[int, float] = {}  # by rank, the share of the time that it costs the others
         self._end_by, self._fenced_at = math.inf, now
         self.is_held = False  # True while the attempt must not end
+        self.judge: Judge | None = None
+        if recovery.verify:
+            from ddplaunch.lead import verify  # Only --verify loads it.
+
+            self.judge = verify.Judge(self.hosts.keys(), recovery.verify_skip)
         if number:
             emit(Send(next(iter(nodes)), protocol.DropStore(number)))
         else:
@@ -106,6 +122,8 @@ class Attempt:
             case protocol.Progress(_, trained, shares):
                 self.stalls.note_progress(trained, self.now)
                 self.slow |= self._stragglers.take(shares, self.now)
+            case protocol.Observed(_, rank, observation) if self.judge:
+                self.judge.take(rank, observation)
             case protocol.SavesOn(_, numbers):
                 self._saved_on.update(numbers)
             case protocol.WantsRequeue():
@@ -356,6 +374,8 @@ class Attempt:
         return f"the processes on {hosts} are"
 
     def _has_cause(self) -> bool:
+        if self.judge and self.judge.finding:
+            return True
         return bool(self._losses or self._helper_faults) or not self._kinds.isdisjoint(OWN_FAULTS)
 
     def _has_failed(self) -> bool:
@@ -382,6 +402,8 @@ class Attempt:
 
     def failure(self, stacks: Mapping[int, RankStack] | None = None) -> Failure | None:
         """Return the failure, or None if every rank returned and every node saw its ranks end."""
+        if self.judge and (found := self.judge.finding):
+            return finding(Evidence(self.hosts), *found)
         evidence = Evidence(
             hosts=self.hosts,
             exits=list(self._exits.values()),

@@ -92,6 +92,16 @@ def lost_lead(host: str, ranks: Sequence[int], how: str) -> Failure:
     return Failure("lost node", 1, ranks, [host], summary, hint="bad node")
 
 
+def finding(
+    evidence: Evidence, check: str, ranks: Sequence[int], what: str, line: str, fix: str
+) -> Failure:
+    """Return the failure for a finding of --verify."""
+    notes = [f"the optimizer steps at {line}"] if line else []
+    notes.append(f"hint: {fix}. If this is meant, add --verify-skip {check}.")
+    failure = _failure(evidence, "check", 1, ranks, what, notes=notes)
+    return failure._replace(summary=f"[{check}] {failure.summary}")
+
+
 def _failure(
     evidence: Evidence,
     kind: FailureKind,

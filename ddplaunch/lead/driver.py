@@ -14,9 +14,11 @@ from ddplaunch.comms.rendezvous.server import Gathered
 from ddplaunch.lead import events
 from ddplaunch.lead.membership import Membership
 from ddplaunch.lead.run import Run
+from ddplaunch.lead.usage_keeper import UsageKeeper
 from ddplaunch.plan.prepare import Setup
-from ddplaunch.report.result import NodesLost, RunResult
+from ddplaunch.report.result import NodesLost, Observer, RunResult
 from ddplaunch.report.text import describe_attempt
+from ddplaunch.report.usage import NodeUse
 
 _TRACE_LENGTH = 200
 
@@ -28,12 +30,13 @@ class Driver:
         gathered: Gathered,
         console: Console,
         before_kill: Callable[[RunResult], None],
-        on_restart: Callable[[int], None],
+        observer: Observer,
     ) -> None:
         self._gathered, self._console, self._before_kill = gathered, console, before_kill
         launch, allocation = setup.launch, setup.launch.allocation
         self._job, self._advice = allocation.job, allocation.advice
-        self._debug, self._on_restart = setup.options.logging.debug, on_restart
+        self._debug, self._on_restart = setup.options.logging.debug, observer.restarted
+        self._usage = UsageKeeper(setup, gathered.members[0], observer)
         recovery = setup.options.recovery
         self._began = now = time.monotonic()
         for link in gathered.links.values():
@@ -60,12 +63,15 @@ class Driver:
             member, event = await inbox.get()
             if timer:
                 timer.cancel()
+            if isinstance(event, NodeUse):
+                self._usage.take(member, event)
+                event = events.Tick()
             if isinstance(event, protocol.Admitted):
                 self._gathered.links[member.token].allow_silence(self._silence_s)
             elif member.token not in self.membership.members or not isinstance(event, events.Event):
                 continue  # A surplus member sent it, having come as the rendezvous closed.
             before = run.attempt.number, run.attempt.phase
-            if not isinstance(event, protocol.Progress):
+            if not isinstance(event, protocol.Progress | protocol.Observed | events.Tick):
                 self._trace(f"from {member.host}", event)
             run.handle(event, time.monotonic(), member.token)
             self._carry_out()
@@ -73,7 +79,7 @@ class Driver:
                 self._trace(f"attempt {run.attempt.number} is", run.attempt.phase)
             if isinstance(event, protocol.Signalled) and event.number == signal.SIGTERM:
                 self._ask_scheduler()
-        return run.result
+        return self._usage.conclude(run.result, run.attempt.wants_requeue)
 
     async def describe_stacks(self, full: bool) -> list[str]:
         query = next(self._query_numbers)
@@ -129,7 +135,7 @@ class Driver:
                     self._queries.pop(query).set_result(list(lines))
                 case events.GoingOn(so_far, after_fault):
                     self._on_restart(so_far.restarts)
-                    last = so_far.attempts[-1]
+                    last = self._usage.explain(so_far.attempts[-1])
                     shown = last if after_fault else last._replace(failure=None, cut_off=())
                     self._console.print(describe_attempt(shown, self._advice))
                 case events.CheckContact():

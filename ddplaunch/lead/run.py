@@ -39,7 +39,7 @@ def next_step(
         return "change nodes"
     if reason == "asked":
         return "requeue"
-    if may_go_on and facts.failure not in (None, "refused") and restarts_left > 0:
+    if may_go_on and facts.failure not in (None, "refused", "check") and restarts_left > 0:
         return "restart"
     return "requeue" if reason else "finish"
 
@@ -224,6 +224,7 @@ class Run:
         self.result = self._result_of(self._attempts)._replace(
             requeue=step == "requeue",
             terminated=signal.SIGTERM in attempt.signal_numbers,
+            summaries=[attempt.judge.summary()] if attempt.judge and not failure else [],
             leave_out=changes.hosts_to_leave_out(failure),
         )
 

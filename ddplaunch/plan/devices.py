@@ -84,6 +84,7 @@ class LocalRanks(NamedTuple):
     count_reason: str
     device_reason: str
     warning: str | None = None
+    cpus_per_rank: float = 0
 
 
 def plan_devices(
@@ -132,7 +133,7 @@ def plan_devices(
         threads = max(1, min([threads, *shares]))
         poor_choice = problem and f"--numa-binding on {machine.host}: {problem}."
         warning = " ".join(filter(None, (warning, poor_choice))) or None
-    return LocalRanks(devices, threads, count_reason, device_reason, warning)
+    return LocalRanks(devices, threads, count_reason, device_reason, warning, cpus / on_node)
 
 
 def needs_gpus(backend: str) -> bool:

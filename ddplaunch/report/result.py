@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from ddplaunch.base.errors import LaunchError
 from ddplaunch.base.wire import record
+from ddplaunch.report.usage import UsageRecord
 
 FailureKind = Literal[
     "error",
@@ -18,6 +19,7 @@ FailureKind = Literal[
     "lost node",
     "helper",
     "stopped",
+    "check",
 ]
 Hint = Literal[
     "gpu memory",
@@ -108,6 +110,7 @@ class RunResult(NamedTuple):
     restarts: int = 0  # those that count towards --max-restarts, as a change of nodes does not
     events: Sequence[NodeEvent] = ()
     training_share: float | None = None  # of the run's time; set if its nodes have changed
+    summaries: Sequence[str] = ()  # lines on what was used and what was checked
 
     @classmethod
     def of_error(cls, error: LaunchError) -> "RunResult":
@@ -136,6 +139,9 @@ class Observer:
 
     def restarted(self, restarts: int) -> None:
         """Note a restart. Only the lead calls this."""
+
+    def used(self, usage: UsageRecord) -> None:
+        """Note what the launch has used so far. Only the lead calls this."""
 
     def finish_warning(self) -> None:
         """Wait briefly for any warning that is due, since the report must be printed last."""

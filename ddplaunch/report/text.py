@@ -21,7 +21,7 @@ def describe_run(result: RunResult, advice: Advice) -> str:
         share = f"ddplaunch: {result.training_share:.0%} of the run's time was spent training"
         parts.insert(0 if attempts[-1].failure else len(parts), share)
     parts += [f"ddplaunch: error: {result.error}"] if result.error else []
-    return "\n".join(filter(None, parts))
+    return "\n".join(filter(None, [*(f"ddplaunch: {line}" for line in result.summaries), *parts]))
 
 
 def describe_attempt(attempt: AttemptResult, advice: Advice) -> str:

@@ -197,6 +197,10 @@ class Allocation:
     def grant(self) -> Grant:
         return Grant()
 
+    def memory_bytes(self) -> int | None:
+        """Return the job's memory on this node: 0 if that is not known, None if there is no job."""
+        return None
+
     def job_words(self) -> list[str]:
         """Describe the job for the start-up line."""
         return []

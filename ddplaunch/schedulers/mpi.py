@@ -59,7 +59,8 @@ _SIZES = (
 # Above 0, so does each of these, for launchers that give no size.
 _RANKS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
 _OF_THE_JOB = """
-    job_id requeues grace_s job job_words run_id log_folder shares_folder rank_variables
+    job_id requeues grace_s job memory_bytes job_words run_id log_folder shares_folder
+    rank_variables
 """.split()
 
 

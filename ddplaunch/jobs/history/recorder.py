@@ -20,6 +20,7 @@ from ddplaunch.jobs.history.records import JobFolder, JobRecord, LaunchRecord
 from ddplaunch.jobs.jobfile import placeholders, snapshot_paths
 from ddplaunch.report.result import Observer, RunResult
 from ddplaunch.report.text import describe_run
+from ddplaunch.report.usage import UsageRecord
 from ddplaunch.schedulers.interface import Advice
 from ddplaunch.schedulers.slurm import queue
 from ddplaunch.schedulers.slurm.env import JobIdentity
@@ -35,6 +36,7 @@ class _Place(NamedTuple):
     folder: JobFolder
     task: str
     requeues: int
+    job_started_at: float = 0
 
 
 class Recorder(Observer):
@@ -42,7 +44,7 @@ class Recorder(Observer):
         self, entry: Entry, options: Options, env: Mapping[str, str], local_id: str
     ) -> None:
         """Prepare the record. `local_id` names the run if it is in no Slurm job."""
-        self._entry, self._env, self._local_id = entry, env, local_id
+        self._entry, self._env = entry, env
         self._recovery = options.recovery
         self._is_outermost = OUTER_VARIABLE not in env and FRAMES_VARIABLE not in env
         slurm = JobIdentity.of(env)
@@ -53,7 +55,9 @@ class Recorder(Observer):
             values=_harmless_values(entry, options.startup),
             started_at=time.time(),
         )
-        self._command = env.get(LAUNCH_VARIABLE) or launch_key(entry, env)
+        # The lead writes a part of the record, under the names that the outermost process chose.
+        self._command, _, their_id = env.get(LAUNCH_VARIABLE, "").partition(" ")
+        self._local_id = their_id or local_id
         self._place: _Place | None = None
         self._last_step: concurrent.futures.Future[None] | None = None
         self._warning: concurrent.futures.Future[None] | None = None
@@ -85,8 +89,11 @@ class Recorder(Observer):
             folder.write(records.FOUND, job)
 
     def restarted(self, restarts: int) -> None:
-        if restarts and (self._is_outermost or self._launch.own_id):
+        if restarts:
             self._write(records.RESTARTS, records.RestartsRecord(restarts))
+
+    def used(self, usage: UsageRecord) -> None:
+        self._write(records.USAGE, usage)
 
     def finish_warning(self) -> None:
         if self._warning:
@@ -104,12 +111,12 @@ class Recorder(Observer):
     def ended(self, result: RunResult) -> None:
         if not self._is_outermost:
             return
-        if not self._last_step and not self._records_for_all():
+        if not self._records_for_all():
             # It reports for a lost lead, or ran alone. Its success must not hide a failure.
             if not result.status:
                 return
-            self._command += "-other"
-        report = describe_run(result, Advice()) if result.status else ""
+            self._command = self._command.removesuffix("-other") + "-other"
+        report = describe_run(result._replace(summaries=()), Advice()) if result.status else ""
         last_line = re.split(r"(?m)^ddplaunch: (?:failed: |error: )?", report)[-1]
         self._launch = self._launch._replace(
             ended_at=time.time(),
@@ -123,7 +130,7 @@ class Recorder(Observer):
 
     def close(self, result: RunResult) -> None:
         """Record `result` if this process printed no report, and wait briefly for the writes."""
-        if self._last_step and not self._launch.ended_at:
+        if self._last_step and not self._launch.ended_at and self._records_for_all():
             self.ended(result)
         if self._last_step:
             concurrent.futures.wait([self._last_step], _WAIT_S)
@@ -157,10 +164,12 @@ class Recorder(Observer):
             if before:
                 before.exception()
             self._place = self._place or self._find_place()
-            folder, task, requeues = self._place
+            folder, task, requeues, started_at = self._place
             placed = record
             if isinstance(record, LaunchRecord):
-                placed = record._replace(task=task, requeues=requeues)
+                placed = record._replace(
+                    task=task, requeues=requeues, key=self._command, job_started_at=started_at
+                )
             folder.write(f"{kind}{task}-{requeues}-{self._command}", placed)
             if not before:
                 folder.bound_launches(task)
@@ -175,7 +184,8 @@ class Recorder(Observer):
         job = JobRecord(self._local_id, "", name, now, os.getcwd(), logs=_own_output())
         if not self._launch.own_id:
             folder = JobFolder.of(job.job_id, "")
-            folder.write(records.FOUND, job._replace(interactive=True))
+            if self._is_outermost:
+                folder.write(records.FOUND, job._replace(interactive=True))
             return _Place(folder, "", 0)
         slurm = JobIdentity.of(env)
         cluster, requeues = slurm.cluster, slurm.requeues
@@ -192,7 +202,8 @@ class Recorder(Observer):
             job = by_hand.from_inside(row, cluster, env) if row else job
             snapshot = snapshot_paths.in_use(env)
             folder.write(records.FOUND, job._replace(snapshot=snapshot.folder if snapshot else ""))
-        return _Place(folder, task, requeues)
+        started_at = row["StartTime"] if row and row["BatchFlag"] != "0" else ""
+        return _Place(folder, task, requeues, float(started_at) if started_at.isdecimal() else 0)
 
 
 def launch_key(entry: Entry, env: Mapping[str, str]) -> str:

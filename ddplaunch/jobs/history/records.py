@@ -68,6 +68,8 @@ class LaunchRecord(NamedTuple):
     requeued: bool = False
     stopped: bool = False  # from outside
     report: str = ""  # its last line
+    key: str = ""  # the end of the names of its files
+    job_started_at: float = 0.0  # this time, if Slurm has said
 
 
 class RestartsRecord(NamedTuple):
@@ -89,31 +91,35 @@ class ResubmissionRecord(NamedTuple):
 
 Record = TypeVar("Record", bound=NamedTuple)
 SUBMITTED, FOUND, CODE, ENDS = "job", "job-as-found", "code", "ends"
-LAUNCH, RESTARTS, RESUBMISSION = "launch-", "restarts-", "resubmission-"
+LAUNCH, RESTARTS, USAGE, RESUBMISSION = "launch-", "restarts-", "usage-", "resubmission-"
 
 
 def from_fields(kind: type[Record], fields: Mapping[str, Any]) -> Record:
     """Build a record, skipping unknown fields. Raise TypeError for one of the wrong type."""
-    known = {name: fields[name] for name in kind._fields if name in fields}
-    if not all(_fits(value, kind.__annotations__[name]) for name, value in known.items()):
-        raise TypeError(f"this is no {kind.__name__}")
+    kinds = kind.__annotations__
+    known = {name: _built(fields[name], kinds[name]) for name in kind._fields if name in fields}
     tasks = [known.get("task", ""), *known.get("tasks", ())]
     if not all(re.fullmatch("[0-9]{0,10}", task) for task in tasks):
         raise TypeError(f"this {kind.__name__} names no task")
     return kind._make((kind._field_defaults | known).values())
 
 
-def _fits(value: object, kind: Any) -> bool:
-    if kind is float:  # It is a time, or a small figure.
-        return isinstance(value, (int, float)) and 0 <= value < _LAST_SECOND
-    if kind in (str, int, bool):
-        return isinstance(value, kind) and (kind is not int or abs(value) < 1 << 62)
-    parts = get_args(kind)
-    if get_origin(kind) is Mapping:
-        return isinstance(value, dict) and all(_fits(each, parts[1]) for each in value.values())
-    if get_origin(kind) is Sequence:
-        return isinstance(value, list) and all(_fits(each, parts[0]) for each in value)
-    return not parts or (isinstance(value, list) and list(map(type, value)) == list(parts))
+def _built(value: Any, kind: Any) -> Any:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Mapping and isinstance(value, dict):
+        return {key: _built(each, parts[1]) for key, each in value.items()}
+    if origin is Sequence and isinstance(value, list):
+        return [_built(each, parts[0]) for each in value]
+    if (origin is tuple or hasattr(kind, "_fields")) and isinstance(value, list):
+        items = map(_built, value, parts or kind.__annotations__.values())
+        if len(value) == len(parts or kind._fields):
+            return tuple(items) if parts else kind._make(items)
+    elif kind in (int, float) and isinstance(value, int | kind):
+        if abs(value) < (_LAST_SECOND if kind is float else 1 << 62):
+            return value
+    elif kind is Any or (kind in (str, bool) and isinstance(value, kind)):
+        return value
+    raise TypeError(f"this is no {kind}")
 
 
 class JobFolder(NamedTuple):
@@ -132,7 +138,7 @@ class JobFolder(NamedTuple):
 
     def write(self, name: str, record: NamedTuple) -> None:
         is_new = make_folder(self.path)
-        text = json.dumps({"version": VERSION, **record._asdict()})
+        text = json.dumps({"version": VERSION, **record._asdict()}, separators=(",", ":"))
         write_file(f"{self.path}/{name}.json", text + "\n")
         if is_new:
             _drop_oldest(in_slurm=not self.path.endswith("@"))
@@ -165,9 +171,9 @@ class JobFolder(NamedTuple):
     def bound_launches(self, task: str) -> None:
         names = [name for name in self.names() if name.startswith(f"{LAUNCH}{task}-")]
         for path in _oldest([f"{self.path}/{name}.json" for name in names], MAX_LAUNCHES):
-            for each in (path, path.replace(f"/{LAUNCH}{task}-", f"/{RESTARTS}{task}-")):
+            for kind in (LAUNCH, RESTARTS, USAGE):
                 with ignoring(OSError):
-                    os.unlink(each)
+                    os.unlink(path.replace(f"/{LAUNCH}{task}-", f"/{kind}{task}-"))
 
 
 def _entries(folder: str) -> list[str]:

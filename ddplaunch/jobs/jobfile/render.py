@@ -15,14 +15,14 @@ from ddplaunch.jobs.jobfile.job_text import found_in
 from ddplaunch.jobs.jobfile.snapshot_paths import SNAPSHOT_VARIABLE, Snapshot
 
 # A wheel holds the templates inside the package; a checkout holds them beside it.
-_TEMPLATE_FOLDERS = [f"{OUR_FOLDER}templates", os.path.abspath(f"{OUR_FOLDER}../templates")]
+TEMPLATE_FOLDERS = [f"{OUR_FOLDER}templates", os.path.abspath(f"{OUR_FOLDER}../templates")]
 _SUFFIX = ".sbatch.j2"
 _WIDTH = 100
 
 
 def render(job: Job) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATE_FOLDERS),
+        loader=jinja2.FileSystemLoader(TEMPLATE_FOLDERS),
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
         trim_blocks=True,

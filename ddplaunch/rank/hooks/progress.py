@@ -32,6 +32,7 @@ class Sampler:
         self._step_lengths: deque[int] = deque(maxlen=50)
         self._samples = self._waits = 0
         self._told_at, self._told_saving = 0.0, False
+        self._sampled_at, self._saving_s, self._untold_step = time.monotonic(), 0.0, False
         register_optimizer_step_pre_hook(self._note_step)
 
     def _note_step(self, *_: object) -> None:
@@ -48,14 +49,21 @@ class Sampler:
         communicated, self._calls = calls not in (0, self._calls), calls
         if communicated:
             self.communicated_at = now
+        self._saving_s += (now - self._sampled_at) * saving
+        self._sampled_at = now
+        self._untold_step |= stepped
         self._has_optimizer |= stepped
         self._moved |= stepped or communicated
         if stepped if self._has_optimizer else communicated:
             self._end_step(steps)
         self._step.append((calls, waits_for_peers(frames)))
-        if not (self._moved or saving != self._told_saving) or now < self._told_at + _TELL_S:
+        has_news = self._moved or self._saving_s or saving != self._told_saving
+        if not has_news or now < self._told_at + _TELL_S:
             return None
-        message = protocol.ProgressSample(self._moved, saving, self._samples, self._waits)
+        message = protocol.ProgressSample(
+            self._moved, saving, self._samples, self._waits, self._untold_step, self._saving_s
+        )
+        self._saving_s, self._untold_step = 0, False
         self._told_at, self._told_saving = now, saving
         self._moved, self._samples, self._waits = False, 0, 0
         return message

@@ -17,6 +17,7 @@ class Teardown:
 
     def __init__(self) -> None:
         self._steps: list[tuple[int, Callable[[], None]]] = []
+        self.at_scripts_end: list[Callable[[], None]] = []  # before the agent hears of that
         atexit.register(self._run)
 
     def add(self, step: Callable[[], None]) -> None:

@@ -7,7 +7,7 @@ import functools
 import re
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ddplaunch.base.debug import ignoring
@@ -19,6 +19,7 @@ _C10D = "distributed.distributed_c10d"
 _WORKER_START = "utils.data.dataloader._MultiProcessingDataLoaderIter.__init__"
 _WORKER_LOOP = "utils.data._utils.worker._worker_loop"
 _WORKER_SIGNALS = "utils.data._utils.signal_handling._set_worker_signal_handlers"
+_LOADER_NEXT = "utils.data.dataloader._BaseDataLoaderIter.__next__"
 _CREATE_STORE = "distributed.rendezvous._create_c10d_store"
 
 
@@ -39,12 +40,27 @@ def _replace(path: str, wrap: Callable[[Any], Any]) -> None:
 wrap_worker_start = functools.partial(_replace, _WORKER_START)
 wrap_worker_loop = functools.partial(_replace, _WORKER_LOOP)
 wrap_worker_signal_setup = functools.partial(_replace, _WORKER_SIGNALS)
+wrap_loader_next = functools.partial(_replace, _LOADER_NEXT)
 wrap_store_creation = functools.partial(_replace, _CREATE_STORE)
 
 
 def replace_in_distributed(name: str, replacement: Callable[..., object]) -> None:
     for module_name in _GROUP_MODULES:
         _replace(f"{module_name}.{name}", lambda original: replacement)
+
+
+def loader_state(iterator: Any) -> tuple[Any, Any, int]:
+    """Return a DataLoader iterator's data set, its sampler, and its batches so far in this pass."""
+    names = ("_dataset", "_index_sampler", "_num_yielded")
+    dataset, sampler, count = (getattr(iterator, name, None) for name in names)
+    return dataset, sampler, count or 0
+
+
+def is_transformed(values: Iterable[Any]) -> bool:
+    """Tell whether any of these is a tensor that has no values to read, as under vmap."""
+    is_wrapped, torch = _find("_C._functorch.is_functorch_wrapped_tensor"), sys.modules["torch"]
+    tensors = (each for each in values if isinstance(each, torch.Tensor))
+    return any(each.is_meta or (is_wrapped and is_wrapped(each)) for each in tensors)
 
 
 def default_store() -> Any:
@@ -151,6 +167,7 @@ def features_off(on_gpu: bool) -> list[str]:
         "DataLoader workers give no stacks, and a warning signal may kill them": all(
             map(_find, (_WORKER_START, _WORKER_LOOP, _WORKER_SIGNALS))
         ),
+        "--verify does not see the order of batches": _find(_LOADER_NEXT),
         "a script that meets at a port of its own may hang": _find(_CREATE_STORE),
         "send(), group() and checkpoints need a launcher's store": default_store(),
         "every rank may write a checkpoint that is saved after the group has ended": (

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from ddplaunch.base.errors import LaunchError, say
+from ddplaunch.comms.protocol import ProgressSample
+from ddplaunch.rank import agent_pipe
 from ddplaunch.rank.api import peers, stores
 from ddplaunch.rank.saves import differences, files, ownership
 
@@ -20,6 +22,7 @@ _NAME = re.compile(r"checkpoint-\d{8}\.pt")
 _KEPT = 2
 # These classes are given by name, as their modules have moved.
 _SHARDED = {"DTensor", "ShardedTensor", "FlatParameter"}
+_SAVED = ProgressSample(False, False, 0, 0, saving_s=0.001)  # Sampling may miss a short save.
 _ALL_SAVE = "save_checkpoint/by all"
 # Rank 0 gives the others so long to show that they save too. One that comes later adds its part.
 _FIRST_SAVE_S, _USUAL_SAVERS_S = 1, 10
@@ -64,6 +67,7 @@ def save(job: peers.Peers, state: object, folder: Path, by_all: bool = False) ->
         stores.release(job.store, key)
     if problem:
         raise LaunchError(problem)
+    agent_pipe.tell(_SAVED)
 
 
 def _problem_of(write: Callable[[], None], folder: Path) -> str:

@@ -109,11 +109,12 @@ class _Preloader:
 
     def _reap(self) -> None:
         with ignoring(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                pid, status = child
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, used = child
                 if pid in self._children:
+                    figures = used.ru_utime + used.ru_stime, used.ru_maxrss << 10
                     code = os.waitstatus_to_exitcode(status)
-                    self._answer(preloading.Exited(self._children.pop(pid), pid, code))
+                    self._answer(preloading.Exited(self._children.pop(pid), pid, code, *figures))
 
     def _relay(self, number: int, listeners: Sequence[int]) -> None:
         if time.monotonic() - self._seen_at.pop(number, -math.inf) < _SAME_SIGNAL_S:

@@ -44,7 +44,11 @@ def run(order: Order, teardown: Teardown, early: Collection[str] | None) -> None
     try:
         # In a spawned rank this waits for the script's import, and so for its variables.
         after_import("torch", on_torch)
-        _call(order.entry)
+        try:
+            _call(order.entry)
+        finally:
+            for step in teardown.at_scripts_end:
+                step()
     except BaseException as error:
         _name_gpu(error)
         status = exit_record.announce(error)

@@ -27,5 +27,10 @@ def set_up(order: Order, monitor: RankMonitor | None, teardown: Teardown) -> Non
         after_import("transformers.trainer", _resume_trainers)
     if current.config.debug:
         debug_checks.install_checks()
+    if order.descriptors and current.config.recovery.verify:
+        from ddplaunch.rank.verify.observer import Observer  # Only --verify loads it.
+
+        skipped = current.config.recovery.verify_skip
+        teardown.at_scripts_end.append(Observer(current.config.world_size, skipped).finish)
     if order.group == "ours":
         current.start_group(before_script=True)

@@ -73,6 +73,12 @@ class Slurm(Allocation):
             tuple(re.findall(r"\d+", numbers)) if unbound else (),
         )
 
+    def memory_bytes(self) -> int:
+        names = ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+        texts = (self._env.get(f"SLURM_{name}", "") for name in names)
+        per_node, per_cpu, cpus = (int(text) if text.isdecimal() else 0 for text in texts)
+        return (per_node or per_cpu * cpus) << 20
+
     def job_words(self) -> list[str]:
         task = self.log_folder("%A_%a") if "SLURM_ARRAY_TASK_ID" in self._env else self.job_id
         own = f"job {self.job_id}" if task == self.job_id else f"job {self.job_id} ({task})"

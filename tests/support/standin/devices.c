@@ -156,6 +156,28 @@ int nvmlDeviceGetUUID(intptr_t handle, char *uuid, unsigned size) {
     return 0;
 }
 
+int nvmlInitWithFlags(unsigned flags) { return 0; }
+
+/* A test gives each GPU's utilisation, as in STANDIN_BUSY=90,0. Each per cent holds 1 MB. */
+static unsigned busy_share(intptr_t handle) {
+    const char *shares = setting("STANDIN_BUSY", "");
+    while (--handle && shares)
+        shares = strchr(shares, ',') ? strchr(shares, ',') + 1 : NULL;
+    return shares ? atoi(shares) : 0;
+}
+
+int nvmlDeviceGetUtilizationRates(intptr_t handle, unsigned rates[2]) {
+    rates[0] = rates[1] = busy_share(handle);
+    return 0;
+}
+
+int nvmlDeviceGetMemoryInfo(intptr_t handle, unsigned long long total_free_used[3]) {
+    total_free_used[0] = GPU_BYTES;
+    total_free_used[2] = busy_share(handle) << 20;
+    total_free_used[1] = GPU_BYTES - total_free_used[2];
+    return 0;
+}
+
 /* Each thread has a current device, and the first call that needs a context makes one there. */
 
 int cudaGetDeviceCount(int *count) {
