@@ -4,12 +4,9 @@ import json
 import re
 import time
 
-import psutil
 from timing import CORES, WORKLOADS, Command, both, ours, side_by_side
 
 from support.processes import Running, succeeded  # isort: skip
-
-IDLE_S = 20
 
 
 def printed_number(command: Command) -> float:
@@ -30,20 +27,6 @@ def seconds_to_end(command: Command) -> float:
     return time.time() - float(launch.out)
 
 
-def idle_share_of_core() -> float:
-    """Of the agent, the preloader and the store together."""
-    launch = Running(ours(8, WORKLOADS / "all_reduce.py", "hold"))
-    launch.wait_for("holding", 8)
-    agent = psutil.Process(launch.process.pid)
-    (preloader,) = agent.children()
-    helpers = [agent, preloader, min(preloader.children(), key=lambda child: child.pid)]
-    before = sum(sum(helper.cpu_times()[:2]) for helper in helpers)
-    time.sleep(IDLE_S)
-    used_s = sum(sum(helper.cpu_times()[:2]) for helper in helpers) - before
-    launch.kill()
-    return used_s / IDLE_S
-
-
 def measure() -> dict[str, object]:
     restarting = both(8, "--max-restarts=1", WORKLOADS / "dies_once.py")
     failing = {"ddplaunch": ours(8, WORKLOADS / "deaf_peers.py")}
@@ -59,7 +42,6 @@ def measure() -> dict[str, object]:
         "stall to exit, --stall-timeout 5 (s)": side_by_side(stalling, seconds_to_end),
         "resumable, share of a 10 ms step": side_by_side(resuming, printed_number),
         "should_stop (s)": printed_number(ours(CORES, WORKLOADS / "stop_cost.py")),
-        "idle share of a core": idle_share_of_core(),
     }
 
 

@@ -6,6 +6,8 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ddplaunch.base.errors import LaunchError, RankError
+    from ddplaunch.jobs.api.job import Job
+    from ddplaunch.jobs.api.submit import submit
     from ddplaunch.launch.spawn import spawn
     from ddplaunch.rank.api.context import Context, init
     from ddplaunch.rank.api.messages import recv, send
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Context",
+    "Job",
     "LaunchError",
     "RankError",
     "Step",
@@ -26,10 +29,12 @@ __all__ = [
     "save_checkpoint",
     "send",
     "spawn",
+    "submit",
 ]
 
 _MODULE_OF = {
     "Context": "rank.api.context",
+    "Job": "jobs.api.job",
     "LaunchError": "base.errors",
     "RankError": "base.errors",
     "Step": "rank.api.resumable",
@@ -41,6 +46,7 @@ _MODULE_OF = {
     "save_checkpoint": "rank.saves.checkpoints",
     "send": "rank.api.messages",
     "spawn": "launch.spawn",
+    "submit": "jobs.api.submit",
 }
 
 if not TYPE_CHECKING:

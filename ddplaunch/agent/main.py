@@ -6,39 +6,30 @@ The agent obeys the lead, which may be in the same process.
 import asyncio
 import signal
 import time
-from collections.abc import Coroutine
-from typing import Any
 
 from ddplaunch.agent import lost_lead
-from ddplaunch.agent.finish import Finish, remove_saves
+from ddplaunch.agent.finish import remove_saves
 from ddplaunch.agent.gpu_trial import GpuTrial
 from ddplaunch.agent.node_attempt import NodeAttempt
 from ddplaunch.agent.node_plan import NodePlan, Preloader
-from ddplaunch.agent.siblings import claim_task
-from ddplaunch.agent.signals import Signals
+from ddplaunch.agent.participant import Participant
 from ddplaunch.agent.supervisor import Supervisor
-from ddplaunch.agent.time_limit import Clock
 from ddplaunch.base.debug import ignoring
-from ddplaunch.base.errors import LaunchError
-from ddplaunch.base.processes import OUTER_VARIABLE, WARNING_SIGNALS, allow_many_files, signal_name
+from ddplaunch.base.processes import WARNING_SIGNALS, allow_many_files, signal_name
 from ddplaunch.base.threads import in_thread
-from ddplaunch.comms import control, protocol
-from ddplaunch.comms.console import Console
-from ddplaunch.comms.rendezvous.join import Meeting, attend
+from ddplaunch.comms import protocol
+from ddplaunch.comms.rendezvous.join import Meeting
 from ddplaunch.comms.rendezvous.link import Link, LinkLost
-from ddplaunch.comms.rendezvous.member import describe_member
 from ddplaunch.comms.rendezvous.server import Gathered
 from ddplaunch.lead import blame
 from ddplaunch.lead.driver import Driver
 from ddplaunch.lead.membership import Membership
 from ddplaunch.plan.assign import Assignment, start_line
-from ddplaunch.plan.prepare import Setup
 from ddplaunch.plan.requeue import RequeueFacts, decide
 from ddplaunch.report.report_json import write_report
 from ddplaunch.report.result import AttemptResult, Observer, RunResult
 from ddplaunch.report.text import describe_run
 
-_SEND_END_S = 5
 _REPORT_S = 10
 _REJOIN_S, _RETRY_S = 60, 15  # in all, unless --join-timeout is given; and for one try
 
@@ -48,74 +39,7 @@ def run_agent(plan: NodePlan, preloader: Preloader, observer: Observer) -> RunRe
     return asyncio.run(_Agent(plan, preloader, observer).run())
 
 
-def spread_error(setup: Setup, observer: Observer) -> RunResult:
-    """Tell the other members that this one cannot run, so that they do not wait for it."""
-    return asyncio.run(_Member(setup, observer).spread_error())
-
-
-class _Member:
-    """The part of an agent that takes signals, joins the rendezvous and reports the result."""
-
-    def __init__(self, setup: Setup, observer: Observer) -> None:
-        self._setup, self._console = setup, Console(setup.env, setup.launch.writer)
-        self._signals = Signals(self._on_signal)
-        recovery, log_dir = setup.options.recovery, setup.options.logging.log_dir
-        self._finish = Finish(
-            self._console, self._signals, setup.launch.allocation, recovery, log_dir, observer
-        )
-        self._attending: asyncio.Future[Meeting] | None = None
-        self._link: Link | None = None
-        self._clock: Clock | None = None
-
-    async def spread_error(self) -> RunResult:
-        problem, shares_log = self._setup.problem, self._setup.launch.shares_log
-        assert problem
-        result = RunResult.of_error(problem)
-        with self._signals:
-            if not shares_log:  # Somebody is watching this host's own terminal.
-                await self._finish.conclude(result)
-            shared = await self._meet()
-            if shares_log and isinstance(shared, RunResult):
-                await self._finish.conclude(shared)
-            return await self._finish.drain(result)
-
-    async def _meet(self, again_s: float = 0) -> Meeting | RunResult:
-        """Join the rendezvous. `again_s` is the time to join a run that has lost this host."""
-        setup, self._link, again = self._setup, None, bool(again_s)
-        if again:
-            network = setup.options.network._replace(join_timeout=again_s)
-            setup = setup._replace(options=setup.options._replace(network=network))
-        try:
-            claim_task(setup.launch)
-            self._attending = asyncio.ensure_future(self._attend(setup, again))
-            if self._signals.stops:
-                self._attending.cancel()
-            meeting = await self._attending
-        except LaunchError as error:
-            return RunResult.of_error(error)
-        except asyncio.CancelledError:
-            number = self._signals.stops[-1]
-            error_text = f"{signal_name(number)} ended the rendezvous on {setup.host}. Start again."
-            return RunResult(128 + number, error=error_text)
-        self._link = meeting.link
-        for number in set(self._signals.seen):
-            self._link.send(protocol.Signalled(number))
-        return meeting
-
-    async def _attend(self, setup: Setup, again: bool) -> Meeting:
-        me = await in_thread(lambda: describe_member(setup))  # It reads files, and may ask DNS.
-        return await attend(setup, me, self._console.say, may_lead=not again)
-
-    def _on_signal(self, number: int, again: bool) -> None:
-        if self._clock:
-            self._clock.look_now()
-        if self._link:
-            self._link.send(protocol.Signalled(number, again))
-        elif self._attending and number not in WARNING_SIGNALS:
-            self._attending.cancel()
-
-
-class _Agent(_Member):
+class _Agent(Participant):
     def __init__(self, plan: NodePlan, preloader: Preloader, observer: Observer) -> None:
         super().__init__(plan.setup, observer)
         self._plan, self._preloader = plan, preloader
@@ -124,7 +48,6 @@ class _Agent(_Member):
         self._assignment: Assignment | None = None  # the latest one; it has no ranks on a spare
         self._driver: Driver | None = None
         self._warned_of_unhandled = self._progressed_before = False
-        self._tasks: list[asyncio.Future[Any]] = []
 
     async def run(self) -> RunResult:
         self._supervisor = Supervisor(self._plan, self._preloader, self._console)
@@ -140,11 +63,7 @@ class _Agent(_Member):
             return result
 
     async def _take_part(self) -> RunResult:
-        job_id, mark = self._setup.launch.allocation.job_id, self._setup.env.get(OUTER_VARIABLE, "")
-        self._supervisor.control_socket = await control.serve(job_id, mark, self._answer)
-        # A container's runtime may outlive the outer launcher.
-        if mark and not self._setup.launch.task:
-            self._console.when_reader_leaves(lambda: self._signals.take(signal.SIGHUP))
+        self._supervisor.control_socket = await self._listen()
         meeting = await self._meet()
         if isinstance(meeting, RunResult):
             return await self._finish.conclude(meeting)
@@ -162,9 +81,7 @@ class _Agent(_Member):
         console.announce()
         self._supervisor.store_socket = gathered.store
         self._driver = driver = Driver(setup, gathered, console, before_kill, self._finish.observer)
-        if setup.launch.allocation.job_id and OUTER_VARIABLE not in setup.env:
-            job, requeue_on = setup.launch.allocation.job, setup.options.recovery.requeue_on
-            self._clock = Clock(job, requeue_on, lambda request: self._answer(request, 0))
+        self._start_clock()
         obeying, deciding = self._start(self._obey(own_link)), self._start(driver.run())
         await asyncio.wait([obeying, deciding], return_when=asyncio.FIRST_COMPLETED)
         result: RunResult = (deciding if deciding.done() else obeying).result()
@@ -172,7 +89,7 @@ class _Agent(_Member):
         await self._write_report(result)
         # The report comes before any agent exits, which could make srun kill the others.
         result = await self._finish.conclude(result._replace(warnings=warnings))
-        await driver.end_all(result, _SEND_END_S)
+        await gathered.end_all(result, driver.membership.gone)
         return result
 
     async def _follow(self, meeting: Meeting) -> RunResult:
@@ -191,9 +108,7 @@ class _Agent(_Member):
                     return await self._follow(again)
             await self._write_report(result)
             return await self._finish.conclude(result)
-        if not launch.shares_log and not self._console.hand_over(result):
-            self._console.print(describe_run(result, launch.allocation.advice))
-        return result
+        return self._repeat(result)
 
     async def _rejoin(self) -> Meeting | None:
         """Try until the join timeout, since this host's networks may come back one by one."""
@@ -324,7 +239,6 @@ class _Agent(_Member):
         link.send(protocol.StoreDropped(attempt))
 
     async def _answer(self, request: object, pid: int) -> object:
-        """Answer a request that has come through the control socket."""
         match request:
             case protocol.DescribeStacks() | protocol.DescribeFullStacks() if self._driver:
                 full = isinstance(request, protocol.DescribeFullStacks)
@@ -362,7 +276,3 @@ class _Agent(_Member):
 
         with ignoring(asyncio.TimeoutError):
             await asyncio.wait_for(in_thread(write), _REPORT_S)
-
-    def _start(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Future[Any]":
-        self._tasks.append(asyncio.ensure_future(work))
-        return self._tasks[-1]

@@ -180,7 +180,11 @@ class NodeAttempt:
             if device.gpu is not None:
                 narrowed = dict([device.narrowed] if device.narrowed else [])
                 names.append(gpu_name({**env, **narrowed}, device.gpu))
-        if launch.allocation.job_id and launch.whole_node:
+        if (
+            launch.allocation.job_id
+            and launch.whole_node
+            and not self._setup.options.placement.pack
+        ):
             names += listed_gpus(env.get("CUDA_VISIBLE_DEVICES", ""))
         return list(dict.fromkeys(names))
 
@@ -225,7 +229,8 @@ class NodeAttempt:
         routes = plan_routes(config, setup.options.logging, setup.options.startup.role)
         descriptors = [*output.open(routes), *rank.their_ends]
         self._ranks[config.rank] = rank
-        order = preloading.ForkRank(config.rank, variables, config.local_rank, device.cpus)
+        arguments = self._plan.entry.for_rank(config.local_rank).arguments
+        order = preloading.ForkRank(config.rank, variables, arguments, device.cpus)
         self._supervisor.order(order, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)

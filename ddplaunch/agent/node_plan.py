@@ -11,7 +11,7 @@ from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.processes import HEADER_BYTES, RELAYED_SIGNALS
 from ddplaunch.base.threads import in_background
-from ddplaunch.comms.preloading import Order, Preloaded, PreloaderOrder
+from ddplaunch.comms.preloading import ForkPreloader, Order, Preloaded, PreloaderOrder
 from ddplaunch.detect.entry import Entry
 from ddplaunch.plan.assign import Assignment
 from ddplaunch.plan.prepare import Setup, node_environment
@@ -27,13 +27,25 @@ class Preloader(NamedTuple):
 
     def send(self, order: PreloaderOrder, descriptors: Sequence[int] = ()) -> None:
         body = wire.encode(order)
+        whole = len(body).to_bytes(HEADER_BYTES, "big") + body
         with ignoring(OSError):  # Its death is noticed where its answers are read.
-            socket.send_fds(self.channel, [len(body).to_bytes(HEADER_BYTES, "big")], descriptors)
-            self.channel.sendall(body)
+            # A short order goes in one piece, so that a sweep's tasks can share a channel.
+            if rest := whole[socket.send_fds(self.channel, [whole], descriptors) :]:
+                self.channel.sendall(rest)
+
+    def copy(self) -> "Preloader | None":
+        """Have this preloader fork another, which is no child of ours. This waits for it."""
+        (ours, theirs), (reader, writer) = socket.socketpair(), os.pipe()
+        self.send(ForkPreloader(), [theirs.fileno(), writer])
+        theirs.close()
+        os.close(writer)
+        pid = int.from_bytes(ours.recv(HEADER_BYTES), "big")
+        return Preloader(pid, ours, reader) if pid else None
 
     def kill(self) -> None:
-        os.kill(self.pid, signal.SIGKILL)
-        os.waitpid(self.pid, 0)
+        with ignoring(ProcessLookupError, ChildProcessError):
+            os.kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
 
 
 def start_preloader(order: Order, preload: Preload, env: Mapping[str, str]) -> Preloader:

@@ -1,6 +1,10 @@
 """Define our errors, and print our messages to the user."""
 
 import sys
+from contextvars import ContextVar
+
+# A call of the Python API sets this, to collect the messages that a command would print.
+unsaid: ContextVar[list[str] | None] = ContextVar("unsaid", default=None)
 
 
 class LaunchError(RuntimeError):
@@ -16,12 +20,16 @@ class UsageError(LaunchError):
 
 
 class RankError(RuntimeError):
-    """A rank started by `spawn` failed. The message holds its traceback."""
+    """A rank started by `spawn` or `submit` failed. The message holds its traceback."""
 
     def __init__(self, message: str, rank: int | None = None, status: int = 1) -> None:
         super().__init__(message)
         self.rank = rank
         self.status = status
+
+    @classmethod
+    def of(cls, summary: str, trace: str, rank: int | None, status: int) -> "RankError":
+        return cls(f"{summary}\n\n{trace}".rstrip(), rank, status)
 
 
 def error_of_status(status: int, message: str) -> LaunchError:
@@ -35,7 +43,10 @@ def cause_and_fix(message: str) -> tuple[str, str]:
     return (f"{cause}.", fix) if cause else (message, "")
 
 
-def say(text: str) -> None:
+def say(text: str, name: str = "ddplaunch: ") -> None:
     """Write a message to standard error in one piece, since standard output is the user's."""
-    sys.stderr.write(f"ddplaunch: {text}\n")
-    sys.stderr.flush()
+    if (kept := unsaid.get()) is not None:
+        kept.append(text)
+    else:
+        sys.stderr.write(f"{name}{text}\n")
+        sys.stderr.flush()

@@ -29,6 +29,7 @@ class Placement(NamedTuple):
     hosts: tuple[str, ...] = ()
     srun_args: tuple[str, ...] = ()
     run_in: tuple[str, ...] = ()
+    pack: int = 0  # the ranks of each task of a sweep that shares the job
 
 
 class Startup(NamedTuple):
@@ -44,6 +45,9 @@ class Startup(NamedTuple):
     ignore_signals: tuple[int, ...] = WARNING_SIGNALS
     slurm_variables: str = "ranks"
     role: str = "default"
+    sweep: str = ""  # with a NUL between the flags
+    sweep_file: str = ""
+    tasks: str = ""
 
 
 class Network(NamedTuple):
@@ -169,6 +173,14 @@ GROUPS: dict[str, dict[str, Option]] = {
         "srun-args": Option(parsing.words, "ARGS",
             "more arguments for the srun that we start, such as a container image"),
     },
+    "a sweep in one job": {
+        "pack": Option(parsing.count, "RANKS", "run a sweep here, with so many ranks for a task"),
+        "sweep": Option(parsing.nonempty, "KEY=A,B",
+            "a task for each combination; adds --KEY A to the script's arguments"),
+        "sweep-file": Option(parsing.nonempty, "FILE",
+            "a task for each line, such as {\"lr\": 0.1}"),
+        "tasks": Option(parsing.numbers, "0-3,7", "run only these tasks of the sweep"),
+    },
     "network": {
         "interface": Option(parsing.several(parsing.nonempty), "NAME[,NAME]",
             "the interface to use; each node takes the first that it has"),
@@ -258,6 +270,7 @@ _IDLE_VARIABLES = (
 )  # fmt: skip
 _TAG_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
 TORCHRUN_SETTINGS = (*_IDLE_VARIABLES, _TAG_VARIABLE)
+TASKS_VARIABLE = "DDPLAUNCH_TASKS"  # A resubmission sets it, for its own job alone.
 _PLAIN_VARIABLES = {
     "master-addr": "MASTER_ADDR",
     "master-port": "MASTER_PORT",
@@ -336,7 +349,9 @@ def read_options(flags: Mapping[str, str], env: Mapping[str, str]) -> Options:
     if OUTER_VARIABLE in env:
         # This process is an agent that these two options have already started.
         fields |= {"hosts": (), "run_in": ()}
-    may_change_nodes = fields.get("spare_nodes") or fields.get("min_nodes")
+    if fields.get("pack"):
+        fields["requeue_on"] = (*fields.get("requeue_on", ()), "time-limit")
+    may_change_nodes = any(map(fields.get, ("spare_nodes", "min_nodes", "pack")))
     fields["outlives_nodes"] = bool(may_change_nodes or "lost-node" in fields.get("requeue_on", ()))
     placement, startup, network, recovery, logging = (
         part(_select(sources, part), **_select(fields, part)) for part in _PARTS
@@ -361,12 +376,19 @@ def _check_together(options: Options, sources: Mapping[str, str]) -> None:
             f"{sources['node_rank']}={placement.node_rank} does not fit "
             f"{sources['nnodes']}={nnodes}. Number the nodes from 0 to {nnodes - 1}."
         )
+    for name in () if placement.pack else sources.keys() & {"sweep", "sweep_file"}:
+        raise UsageError(
+            f"{sources[name]} needs a place for its tasks. Add --pack 1 to run them here, or "
+            "write `ddplaunch sbatch --sweep` for a job array."
+        )
     devices, standalone = placement.devices, placement.standalone
     contradictions = {
         ("module", "no_python"): startup.module and startup.no_python,
         ("init", "no_python"): startup.no_python and startup.init == "always",
         ("stall_timeout", "watch"): options.recovery.stall_timeout and not options.recovery.watch,
         ("verify", "no_python"): options.recovery.verify and startup.no_python,
+        ("pack", "spare_nodes"): placement.pack and placement.spare_nodes,
+        ("pack", "nnodes"): placement.pack and placement.min_nodes,
         ("standalone", "nnodes"): standalone and (placement.min_nodes or nnodes or 1) > 1,
         ("standalone", "spare_nodes"): standalone and placement.spare_nodes,
         ("hosts", "standalone"): hosts and standalone,

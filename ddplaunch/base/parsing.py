@@ -100,6 +100,12 @@ def port_or_any(text: str) -> int | None:
     return None if text == "0" else port(text)
 
 
+def numbers(text: str) -> str:
+    if re.fullmatch(r"[0-9]{1,9}([-,][0-9]{1,9})*", text):
+        return text
+    raise ValueError("numbers such as 0-3,7")
+
+
 def words(text: str) -> tuple[str, ...]:
     try:
         return tuple(shlex.split(text))

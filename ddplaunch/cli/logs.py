@@ -17,7 +17,7 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     parsed = parser.parse_args(arguments)
     index = JobIndex(env)
     job, tasks = index.find(parsed.job)
-    if not job.logs:
+    if not job.logs and not tasks[0].job.packed:
         raise LaunchError(
             f"{job.job_id} wrote to a terminal or a pipe, so it has no log. "
             "To keep one, send the output to a file, or add --log-dir."
@@ -29,10 +29,10 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
 
 
 def _print(tasks: Sequence[Task], tagged: bool) -> None:
-    logs = {path: task for task in tasks for path in task.logs}
+    logs = {path: task for task in tasks for path in task.logs or [""]}
     readable = [path for path in logs if os.path.isfile(path) and os.access(path, os.R_OK)]
     for path in readable:
-        is_shared = sum(path in task.logs for task in tasks[:2]) > 1
+        is_shared = sum(path in task.logs for task in tasks[-2:]) > 1
         Tail(path, logs[path].task if tagged and not is_shared else None).copy(is_last=True)
     missing = [(logs[path], path) for path in sorted(logs.keys() - readable)]
     if not readable:
@@ -43,7 +43,7 @@ def _print(tasks: Sequence[Task], tagged: bool) -> None:
             f"job {task.name} ({task.state}) has no log that can be read at {path}. "
             "It may never have started; else look for where the log was moved."
         )
-    if missing:
+    if missing := [each for each in missing if each[1]]:
         task, path = missing[0]
         others = f", nor for {len(missing) - 1} more" if len(missing) > 1 else ""
         say(f"no log for job {task.name} ({task.state}) at {path}{others}")

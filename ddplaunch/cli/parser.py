@@ -52,7 +52,10 @@ def launcher_parser(
                 spellings.append(([f"--{name.replace('-', '_')}"], argparse.SUPPRESS))
             for names, text in spellings:
                 if option.metavar:
-                    group.add_argument(*names, dest=name, metavar=option.metavar, help=text)
+                    action = "append" if name == "sweep" else "store"
+                    group.add_argument(
+                        *names, dest=name, action=action, metavar=option.metavar, help=text
+                    )
                 else:
                     group.add_argument(
                         *names, dest=name, action="store_const", const="1", help=text
@@ -95,4 +98,6 @@ def parse(
         raise UsageError(f"{flag} is no option of {parser.prog}. {fix}")
     flags = vars(namespace)
     words = flags.pop("words", [])
+    if "sweep" in flags:
+        flags["sweep"] = "\0".join(flags["sweep"])
     return flags, words[1:] if words[:1] == ["--"] else words

@@ -1,9 +1,10 @@
 """`ddplaunch train.py` launches a script."""
 
 import argparse
+import functools
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ddplaunch import __version__, schedulers
 from ddplaunch.base.errors import LaunchError, UsageError
@@ -71,18 +72,26 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
             options = read_options(
                 {**_ONE_RANK, **{k: given[k] for k in given.keys() & _OF_THE_ENTRY}}, {}
             )
-        if options.startup.placeholders:
-            entry = _filled(entry, options, env, local_id)
+        ours, sweep = arguments[: len(arguments) - len(words)], None
+        if options.placement.pack:
+            from ddplaunch.cli.sweep import read_sweep  # It loads YAML.
+
+            sweep, more = read_sweep(
+                entry, options, env, recorder, _values(entry, options, env, local_id)
+            )
+            arguments = [*(word for word in ours if word != "--"), *more, "--", *words]
+        elif options.startup.placeholders:
+            values = _values(entry, options, env, local_id)
+            entry = entry._replace(arguments=placeholders.fill_in(entry.arguments, values))
         if options.logging.dry_run:
             from ddplaunch.cli.dry_run import print_plan  # It is a command of its own.
 
-            ours = arguments[: len(arguments) - len(words)]
             real = [word for word in ours if word not in ("--dry-run", "--dry_run", "--json")]
             print_plan(options, entry, [*real, *words], env)
             return 0
         if options.logging.json:
             raise UsageError("--json goes with --dry-run. For a run's record, use --log-dir.")
-        result = launch(options, given, entry, arguments, env, recorder)
+        result = launch(options, given, entry, arguments, env, recorder, sweep)
     except LaunchError as error:
         if hand_over_error(error, env):
             return error.status
@@ -94,11 +103,15 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     return result.status
 
 
-def _filled(entry: Entry, options: Options, env: Mapping[str, str], local_id: str) -> Entry:
-    """Fill in the placeholders in the script's arguments, in the same way on every node."""
+def _values(
+    entry: Entry, options: Options, env: Mapping[str, str], local_id: str
+) -> Callable[[str], str]:
+    """Return what gives the job's own placeholders their values, the same on every node."""
     known = placeholders.of_slurm_job(env)
 
     def job_outside_slurm() -> str:
+        if options.placement.pack:  # Only the lead fills them in.
+            return env[LAUNCH_VARIABLE].partition(" ")[2]
         shared = (options.network.rdzv_id, env.get("TORCHELASTIC_RUN_ID"), env.get(OUTER_VARIABLE))
         if name := next((each for each in shared if each and each != "none"), None):
             return name
@@ -116,4 +129,4 @@ def _filled(entry: Entry, options: Options, env: Mapping[str, str], local_id: st
         defaults = {"task": "0", "name": placeholders.name_of(entry)}
         return known.get(name) or defaults.get(name) or job_outside_slurm()
 
-    return entry._replace(arguments=placeholders.fill_in(entry.arguments, of_the_job))
+    return functools.cache(of_the_job)

@@ -11,8 +11,7 @@ from ddplaunch.jobs.history import drafts, submission
 from ddplaunch.jobs.history.follow import follow
 from ddplaunch.jobs.history.job_index import JobIndex
 from ddplaunch.jobs.history.records import JobRecord
-from ddplaunch.jobs.jobfile.job import is_job_file
-from ddplaunch.jobs.jobfile.settings import combine, read_files, read_flags
+from ddplaunch.jobs.jobfile.settings import read_flags
 from ddplaunch.jobs.jobfile.submit import Submission, check
 
 HELP = """\
@@ -37,6 +36,7 @@ the job:
   --sbatch NAME[=V]    any other #SBATCH line, such as one that your site adds
   --drop NAME          leave a #SBATCH line out, such as signal or requeue
   --sweep KEY=A,B      one array task for each combination; adds --KEY A to the script's arguments
+  --pack RANKS         run the sweep inside this one job, with so many ranks for each task
   --placeholders       fill in {job}, {task}, {name} and swept keys in the script's arguments
   --no-snapshot        run the code as it is at the job's start, and not as it was submitted
   --snapshot[=SIZE]    freeze the code for a file that is only written too; the limit is 100M
@@ -59,13 +59,8 @@ def main(arguments: list[str], env: Mapping[str, str]) -> int:
         return 0
     if "json" in actions and ("submit" not in actions or "follow" in actions):
         raise UsageError("--json describes a submission. Give it with --submit, and no --follow.")
-    is_sent, own = "submit" in actions or "follow" in actions, combine([flags])
-    script = own.whole["script"].path("script") if "script" in own.whole else ""
-    if (is_sent or "check" in actions) and is_job_file(script) and "no-python" not in own.launch:
-        draft = drafts.from_file(own)
-    else:
-        settings = combine([*read_files(actions.get("config"), env), flags])
-        draft = drafts.from_settings(settings, is_sent)
+    is_sent = "submit" in actions or "follow" in actions
+    draft = drafts.from_layers(flags, actions.get("config"), is_sent, "check" in actions, env)
     data, target = draft.text.encode(errors="surrogateescape"), actions.get("write")
     try:
         if target is not None and "force" not in actions:

@@ -81,7 +81,8 @@ def _folded(tasks: Sequence[Task]) -> Iterator[Sequence[str]]:
             continue
         counts = Counter(task.state for task in sweep).most_common()
         failed = [task for task in sweep if task.has_failed]
-        name = f"{sweep[0].job.job_id}_[{compress_numbers(int(task.task) for task in sweep)}]"
+        numbers = compress_numbers(int(task.task) for task in sweep if task.task)
+        name = f"{sweep[0].job.job_id}_[{numbers}]"
         summary = ", ".join(f"{count} {state}" for state, count in counts)
         more = "; --failed lists those that failed" if len(failed) > _MOST_TASKS else ""
         yield name, *_cells(sweep[0])[1:3], "", f"{len(sweep)} tasks", "", "", "", summary + more

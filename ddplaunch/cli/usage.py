@@ -22,7 +22,8 @@ def main(arguments: Sequence[str], env: Mapping[str, str]) -> int:
     parser.add_argument("--html", metavar="FILE", help="also write a page with plots")
     parsed = parser.parse_args(arguments)
     index = JobIndex(env)
-    tasks = list(map(usage.of_task, index.latest_tries(index.find(parsed.job)[1])))
+    found = index.latest_tries(index.find(parsed.job)[1])
+    tasks = [usage.of_task(task) for task in found if task.task or not found[1:]]
     completed = [each for each in tasks if each.task.state == "completed"]
     # A task that ran out of memory or time has needed more than those that completed.
     is_cut = any(each.task.state in ("timeout", "out of memory") for each in tasks)

@@ -46,7 +46,7 @@ async def serve(
 
     if sys.platform != "linux":
         return None
-    name = f"{_prefix(job_id)}{mark}/{os.urandom(8).hex()}"
+    name = f"{_prefix(job_id)}{mark}/{os.getpid()}/{os.urandom(8).hex()}"
     await asyncio.start_unix_server(attend, f"\0{name}")
     return name
 

@@ -67,7 +67,7 @@ class ForkStore(NamedTuple):
 class ForkRank(NamedTuple):
     rank: int
     variables: Mapping[str, str]
-    local_rank: int
+    arguments: Sequence[str]  # the script's
     cpus: Sequence[int] = ()  # the CPUs to bind the rank to
 
 
@@ -77,7 +77,12 @@ class SignalRanks(NamedTuple):
     listeners: Sequence[int]  # processes below the ranks that want warnings too
 
 
-PreloaderOrder = ForkStore | ForkRank | SignalRanks
+@record
+class ForkPreloader(NamedTuple):
+    """A task of a sweep asks for a copy of the preloader, whose pid opens the new channel."""
+
+
+PreloaderOrder = ForkPreloader | ForkStore | ForkRank | SignalRanks
 
 
 # These go from a preloader to its agent. A rank of None is the store.

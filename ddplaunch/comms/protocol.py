@@ -13,8 +13,9 @@ from ddplaunch.plan.assign import Assignment, Site
 from ddplaunch.plan.members import Member
 from ddplaunch.plan.network import DialFailure
 from ddplaunch.report.result import CutOff, RunResult
+from ddplaunch.schedulers.packed import TaskIdentity
 
-VERSION = 8
+VERSION = 9
 
 Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
 ExitKind = Literal[
@@ -403,6 +404,28 @@ class Admitted(NamedTuple):
 
     member: Member
     site: Site
+
+
+# These go between the lead of a packed sweep and its agents.
+
+
+@record
+class RunTask(NamedTuple):
+    slot: int
+    identity: TaskIdentity
+    arguments: Sequence[str]
+    folder: str
+
+
+@record
+class TaskEnded(NamedTuple):
+    """Only a task that has `ended` is not to run again."""
+
+    slot: int
+    how: Literal["ended", "requeued", "stopped", "bad slot", "lost"]
+    status: int = 0
+    summary: str = ""
+    progressed: bool = False
 
 
 # These go through an agent's control socket.

@@ -35,6 +35,7 @@ from ddplaunch.plan.shape import (
     where_starter_is_missing,
 )
 from ddplaunch.plan.start import plan_start
+from ddplaunch.plan.sweep import Sweep
 from ddplaunch.report.result import Observer, RunResult
 
 _NEED_AN_AGENT = """
@@ -50,6 +51,7 @@ def launch(
     arguments: Sequence[str],
     env: Mapping[str, str],
     observer: Observer,
+    sweep: Sweep | None = None,
 ) -> RunResult:
     """Run the job. `arguments` are passed on to any agents, and `flags` are the same, parsed."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, no status would be known.
@@ -69,7 +71,7 @@ def launch(
         return _start_agents(plan, options, arguments, env, observer)
     if may_be_only_task(plan, placement):
         plan = plan if siblings.any_come(plan) else as_only_task(plan, placement)
-    return _become_agent(prepare(plan, options, env), entry, observer)
+    return _become_agent(prepare(plan, options, env), entry, observer, sweep)
 
 
 def through_python_exec(entry: Entry, startup: Startup, env: Mapping[str, str]) -> Entry:
@@ -116,21 +118,29 @@ def _start_agents(
     return OuterLauncher(process, mark, starter, plan, env).watch(options, observer)
 
 
-def _become_agent(setup: Setup, entry: Entry, observer: Observer) -> RunResult:
+def _become_agent(setup: Setup, entry: Entry, observer: Observer, sweep: Sweep | None) -> RunResult:
     options, env = setup.options, setup.env
     try:
-        entry = through_python_exec(entry, options.startup, env)
+        entry = through_python_exec(given := entry, options.startup, env)
         check_exists(entry, env)
         _check_log_dir(setup.checked())
         plan = NodePlan(setup, entry, plan_start(options.startup, entry, scan(entry), env))
     except LaunchError as error:
         if setup.launch.size == 1:
             raise
-        from ddplaunch.agent.main import spread_error
+        from ddplaunch.agent.participant import spread_error
 
         return spread_error(setup.failing(error), observer)
     signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
+    if sweep:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Tasks would take one another's input.
     preloader = plan.start_preloader()
+    if sweep:
+        from ddplaunch.agent.sweep_agent import run_sweep
+
+        first = entry.arguments[: len(entry.arguments) - len(given.arguments)]  # for PYTHON_EXEC
+        arguments = {task: [*first, *words] for task, words in sweep.arguments.items()}
+        return run_sweep(plan, preloader, sweep._replace(arguments=arguments), observer)
     from ddplaunch.agent.main import run_agent  # It loads while the preloader imports torch.
 
     return run_agent(plan, preloader, observer)

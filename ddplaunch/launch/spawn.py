@@ -4,10 +4,6 @@ It goes through the ordinary launcher.
 """
 
 import codecs
-import inspect
-import io
-import linecache
-import marshal
 import os
 import pickle
 import selectors
@@ -15,13 +11,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import IO, Any, TypeVar
 
-import cloudpickle
-
-from ddplaunch.base.debug import debug
-from ddplaunch.base.errors import LaunchError, UsageError
+from ddplaunch.base import calls
+from ddplaunch.base.errors import LaunchError
 from ddplaunch.schedulers.torchrun import without_rank_variables
 
 Result = TypeVar("Result")
@@ -43,7 +36,7 @@ def spawn(
         flags.append(f"--devices={listed}")
     # The file has no name, so that nothing is left if this process is killed.
     with tempfile.TemporaryFile() as exchange_file:
-        exchange_file.write(_pack_call(fn, args))
+        exchange_file.write(calls.pack(fn, args))
         exchange_file.seek(0)
         if status := _launch(exchange_file, flags):
             raise LaunchError(f"spawn's launcher ended with status {status}. See its output above.")
@@ -52,37 +45,6 @@ def spawn(
     if isinstance(answer, Exception):
         raise answer
     return [pickle.loads(result) for result in answer]
-
-
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, CodeType):  # cloudpickle 3.1.3 drops the file name from tracebacks.
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
-
-
-def _pack_call(fn: Callable[..., object], args: tuple[object, ...]) -> bytes:
-    """Pickle the call, for rank/start/spawn_call.py to load in each rank."""
-    name = getattr(fn, "__name__", "fn")
-    try:
-        inspect.signature(fn, follow_wrapped=False).bind(0, *args)
-    except ValueError as error:  # A function written in C may not say what it takes.
-        debug(f"cannot check the arguments of {name}: {error}")
-    except TypeError as error:
-        raise UsageError(
-            f"spawn cannot call {name}(rank, *args): {error}. "
-            "Pass a function that takes the rank first, then its other arguments one by one."
-        ) from None
-    try:
-        _Pickler(call := io.BytesIO()).dump((fn, args))
-    except (pickle.PicklingError, TypeError, RuntimeError) as error:
-        raise UsageError(
-            f"spawn cannot pass {name} or its arguments to the ranks: {error}. "
-            "Create that object inside the function."
-        ) from None
-    # A notebook's cells are in no file, so tracebacks can quote them only from this cache.
-    cells = {file: kept for file, kept in linecache.cache.copy().items() if kept[1:2] == (None,)}
-    return pickle.dumps((sys.path, cells, call.getvalue()))
 
 
 def _launch(exchange_file: IO[bytes], flags: Sequence[str]) -> int:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from ddplaunch.base import calls
 from ddplaunch.base.errors import LaunchError, RankError, error_of_status
 from ddplaunch.base.options import OPTIONS, read_options
 from ddplaunch.base.processes import RELAYED_SIGNALS, end_descendants
@@ -55,7 +56,7 @@ def _stop_with_caller(callers_pipe: int) -> None:
 def _launch(folder: Path, flags: Sequence[str]) -> list[bytes]:
     given = {"standalone": "1", "quiet": "1", "init": "always"}
     given |= {name: text for name, _, text in (flag[2:].partition("=") for flag in flags)}
-    entry = Entry("module", "ddplaunch.rank.start.spawn_call", arguments=[str(folder)])
+    entry = Entry("module", calls.RUNNER, arguments=[str(folder)])
     env = dict(os.environ)
     arguments = [f"--{name}={text}" for name, text in given.items() if OPTIONS[name].metavar]
     arguments += ["--standalone", "--quiet", "-m", entry.target, *entry.arguments]
@@ -65,11 +66,9 @@ def _launch(folder: Path, flags: Sequence[str]) -> list[bytes]:
     if not result.attempts:
         raise LaunchError("spawn started no rank. See the output above.")
     if failure := result.failure:
-        message = f"{failure.summary}\n\n{failure.trace.text if failure.trace else ''}".rstrip()
-        raise RankError(message, min(failure.ranks, default=None), result.status)
-    files = (folder / f"result-{rank}" for rank in range(len(result.attempts[-1].hosts)))
-    # A rank that leaves by sys.exit(0) returns nothing.
-    return [file.read_bytes() if file.exists() else pickle.dumps(None) for file in files]
+        trace = failure.trace.text if failure.trace else ""
+        raise RankError.of(failure.summary, trace, min(failure.ranks, default=None), result.status)
+    return calls.results(folder)
 
 
 if __name__ == "__main__":

@@ -87,20 +87,6 @@ class Driver:
         self._post(events.StacksWanted(query, full))
         return [] if self._run.result else await answer
 
-    async def end_all(self, result: RunResult, patience_s: float) -> None:
-        """Send the result to every agent, and wait up to `patience_s` for it to go out."""
-        links = [
-            link
-            for token, link in self._gathered.links.items()
-            if token not in self.membership.gone
-        ]
-        end = protocol.End(result.brief())
-        for link in links:
-            link.send(end)
-        await asyncio.wait(
-            [asyncio.ensure_future(link.flush()) for link in links], timeout=patience_s
-        )
-
     def _on_resume(self) -> None:
         """Reset the stall detector, since time in which the job was suspended is not a stall."""
         self._post(protocol.Progress(self._run.attempt.number, trained=False))

@@ -250,6 +250,7 @@ class Run:
             run_id=self._site.run_id,
             attempts=list(attempts),
             progressed=self._progressed,
+            warned=not self._passed_at.keys().isdisjoint(WARNING_SIGNALS),
             restarts=self._restarts,
             events=list(self._events),
             training_share=round(share, 4) if was_disturbed else None,

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.base.options import Placement
+from ddplaunch.base.ranges import counted
 from ddplaunch.detect.machine import Gpus, Machine
 from ddplaunch.detect.topology import Topology
 from ddplaunch.plan.cpu_binding import plan_bindings
@@ -66,7 +67,7 @@ def rank_device(
         return RankDevice(index, gpu_id)
     # A script that calls init() may have started CUDA, after which the variable is not read.
     in_order = all(each in (None, n) for n, each in enumerate(indices))
-    reorders = bool(placement.devices) and not in_order and not launch.in_rank
+    reorders = (placement.pack or (placement.devices and not in_order)) and not launch.in_rank
     distinct = None not in indices and len(set(indices)) == len(indices)
     # A process can use one MIG instance only.
     if placement.virtual_local_rank or entry.startswith("MIG-") or (reorders and not distinct):
@@ -104,7 +105,17 @@ def plan_devices(
         cpus = min(machine.cpus * on_node, machine.allocated_cpus or machine.cpus)
     bound = binding(launch, machine.gpus)
     indices, device_reason = _devices(placement, machine, gpus, on_node, bound)
-    devices = tuple(rank_device(indices, n, launch, placement, machine.gpus) for n in local_ranks)
+    size = placement.pack or len(indices)  # of a world on this node
+    if size > len(indices):
+        raise UsageError(
+            f"{placement.sources['pack']}={size}, but {machine.host} has room for "
+            f"{counted(on_node, 'rank')} ({count_reason}), and a task stays on one node. "
+            "Lower it, or raise --nproc-per-node."
+        )
+    devices = tuple(
+        rank_device(indices[n - n % size :][:size], n % size, launch, placement, machine.gpus)
+        for n in local_ranks
+    )
     on_gpus = sum(index is not None for index in indices)
     if placement.backend and needs_gpus(placement.backend) and on_gpus < on_node:
         raise LaunchError(
@@ -117,6 +128,10 @@ def plan_devices(
         warning = (
             f"{machine.host} has {cpus} CPUs for {on_gpus} GPU ranks, which will starve them. "
             f"{launch.allocation.advice.more_cpus}."
+        )
+    elif placement.pack and on_node % size:
+        warning = (
+            f"--pack {size} leaves {on_node % size} of {on_node} ranks idle on {machine.host}."
         )
     threads = 1 if any(device.gpu is not None for device in devices) else max(1, cpus // on_node)
     if placement.numa_binding and not topology:
@@ -208,9 +223,10 @@ def _devices(
         return (None,) * ranks, reason
     if bound != "none":
         return (0,) * ranks, "each task is bound to its GPUs"
-    if ranks > gpus:
+    if (together := min(placement.pack or ranks, ranks)) > gpus:
         raise LaunchError(
-            f"{machine.host} would run {ranks} ranks on {gpus} GPUs. Run {gpus} ranks a node, "
+            f"{machine.host} would run {together} ranks on {gpus} GPUs. "
+            f"Run {gpus} ranks a {'task' if placement.pack else 'node'}, "
             "place them with --devices (as in 0,0,1), or use --device cpu."
         )
-    return tuple(range(ranks)), f"{gpus} GPUs are visible"
+    return tuple(n % gpus for n in range(ranks)), f"{gpus} GPUs are visible"

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ddplaunch.base.errors import LaunchError
-from ddplaunch.base.options import Logging, Options
+from ddplaunch.base.options import TASKS_VARIABLE, Logging, Options
 from ddplaunch.detect.machine import read_machine
 from ddplaunch.detect.topology import read_topology
 from ddplaunch.plan.devices import LocalRanks, plan_devices
@@ -71,7 +71,7 @@ def node_environment(env: Mapping[str, str], local: LocalRanks, logging: Logging
     def is_dropped(name: str) -> bool:
         # MPI's variables describe one task, so MPI would take each rank for that task.
         misleads = len(local.devices) > 1 and describes_mpi_task(name)
-        return misleads or name.startswith((SECRET_VARIABLE, "DDPLAUNCH_INTERNAL_"))
+        return misleads or name.startswith((SECRET_VARIABLE, TASKS_VARIABLE, "DDPLAUNCH_INTERNAL_"))
 
     defaults = thread_variables(local) | (DEBUG_VARIABLES if logging.debug else {})
     return defaults | {name: value for name, value in env.items() if not is_dropped(name)}

@@ -85,18 +85,19 @@ def plan_launch(
     launch = _shape(options, env, allocation, as_rank)._replace(in_rank=as_rank)
     if as_rank or launch.shape == "shell":
         return launch
-    if options.placement.run_in:
-        return _around_container(launch, options.placement)
-    if launch.given:
-        return launch
-    if not launch.whole_node and (options.placement.spare_nodes or options.placement.min_nodes):
-        field = "spare_nodes" if options.placement.spare_nodes else "nnodes"
+    if (placement := options.placement).run_in:
+        return _around_container(launch, placement)
+    needs = {"spare_nodes": placement.spare_nodes, "nnodes": placement.min_nodes}
+    needs = {"pack": placement.pack, **({} if launch.given else needs)}
+    if not launch.whole_node and (field := next(filter(needs.get, needs), None)):
         raise UsageError(
-            f"{options.placement.sources[field]} needs one "
+            f"{placement.sources[field]} needs one "
             f"ddplaunch on each node, but this is {launch.reason}, which has several. Let "
             "ddplaunch start them: write `ddplaunch`, with no srun."
         )
-    return launch._replace(node_count=plan_node_count(options.placement, launch.size))
+    if launch.given:
+        return launch
+    return launch._replace(node_count=plan_node_count(placement, launch.size))
 
 
 def _over_ssh(placement: Placement, allocation: Allocation) -> Launch:

@@ -105,6 +105,7 @@ class RunResult(NamedTuple):
     error: str = ""  # an error of ours outside any attempt, ending with its fix
     warnings: Sequence[str] = ()  # These were printed when they arose.
     terminated: bool = False  # whether a TERM from outside came in the last attempt
+    warned: bool = False  # whether a warning signal came
     progressed: bool = False  # whether some attempt brought the training further
     leave_out: Sequence[str] = ()  # hosts that a requeued job should not get again
     restarts: int = 0  # those that count towards --max-restarts, as a change of nodes does not
@@ -136,6 +137,13 @@ class Observer:
 
     def began(self, warn: Callable[[str], None]) -> None:
         """Note that the agents or the preloader are being started."""
+
+    def of_task(self, number: int, starts: int, key: str, log: str) -> "Observer":
+        """Return an observer for one start of a packed sweep's task. `key` names the sweep."""
+        return Observer()
+
+    def close(self, result: RunResult) -> None:
+        """Finish any writing, since the process is about to exit."""
 
     def restarted(self, restarts: int) -> None:
         """Note a restart. Only the lead calls this."""

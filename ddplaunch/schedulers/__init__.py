@@ -5,7 +5,7 @@ It may import `detect` and `base`.
 
 from collections.abc import Mapping
 
-from ddplaunch.schedulers import mpi, others
+from ddplaunch.schedulers import mpi, others, packed
 from ddplaunch.schedulers.interface import Allocation
 from ddplaunch.schedulers.slurm import allocation as slurm
 from ddplaunch.schedulers.slurm.inherited import without_inherited
@@ -18,4 +18,4 @@ def detect(env: Mapping[str, str]) -> Allocation:
     if not (outer := slurm.detect(env)):
         outer = Allocation()
         outer.nodes = others.detect(env)
-    return mpi.detect(env, outer) or outer
+    return packed.detect(env, outer) or mpi.detect(env, outer) or outer

@@ -213,6 +213,9 @@ class Allocation:
         """Return an id that the tasks of one array share."""
         return None
 
+    def array_task(self) -> str:
+        return ""
+
     def run_id(self) -> str | None:
         """Return an id that outlasts requeues."""
         return None

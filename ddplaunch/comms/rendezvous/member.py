@@ -56,7 +56,7 @@ def describe_member(setup: Setup) -> Member:
         world_size=launch.world_size,
         torch=torch_version(),
         backend=placement.backend,
-        may_share_gpus=bool(placement.devices),
+        may_share_gpus=bool(placement.devices or placement.pack),
         problem=str(setup.problem) if setup.problem else None,
         gpu_pool=sum(device.pool for device in setup.local.devices),
         node_rank_is_wish=launch.whole_node and network.rdzv_backend != "static",

@@ -5,7 +5,7 @@ import contextlib
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ddplaunch import __version__
@@ -26,8 +26,10 @@ from ddplaunch.plan import network
 from ddplaunch.plan.assign import NetworkVerdict, Site, plan_ranks
 from ddplaunch.plan.members import Arrivals, Member, disagreement
 from ddplaunch.plan.prepare import Setup
+from ddplaunch.report.result import RunResult
 
 NOTICE_S = 30
+_SEND_END_S = 5
 # The lead stays after an error, to tell late members. A scheduler's tasks are sure to come.
 _LINGER_S, _TASKS_LINGER_S = 5, 30
 
@@ -41,6 +43,15 @@ class Gathered(NamedTuple):
     site: Site
     store: socket.socket  # its listener, on loopback
     warning: str | None
+
+    async def end_all(self, result: RunResult, gone: Collection[str]) -> None:
+        """Send the result to every agent but those that are `gone`, and wait for it to go out."""
+        links = [link for token, link in self.links.items() if token not in gone]
+        end = protocol.End(result.brief())
+        for link in links:
+            link.send(end)
+        flushing = [asyncio.ensure_future(link.flush()) for link in links]
+        await asyncio.wait(flushing, timeout=_SEND_END_S)
 
 
 class _Arrived(NamedTuple):

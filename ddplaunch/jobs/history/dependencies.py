@@ -50,7 +50,7 @@ def _names(tasks: Sequence[Task], index: JobIndex) -> list[str]:
     names = []
     for job in {each.job.job_id: each.job for each in tasks}.values():
         ours = [each.name for each in tasks if each.job.job_id == job.job_id]
-        is_whole = not any(each.resubmitted_as for each in index.tasks([job]))
+        is_whole = job.packed or not any(each.resubmitted_as for each in index.tasks([job]))
         names += [job.job_id] if is_whole else ours
     return names
 

@@ -11,10 +11,11 @@ from ddplaunch.detect.entry import Entry
 from ddplaunch.jobs.history.records import JobRecord
 from ddplaunch.jobs.history.submission import Draft, with_code
 from ddplaunch.jobs.jobfile import directives, job_text, snapshot, snapshot_files, sweep
-from ddplaunch.jobs.jobfile.job import build
+from ddplaunch.jobs.jobfile.job import build, is_job_file
 from ddplaunch.jobs.jobfile.render import quote, render, snapshot_exports
-from ddplaunch.jobs.jobfile.settings import Settings
+from ddplaunch.jobs.jobfile.settings import Settings, combine, read_files
 from ddplaunch.jobs.jobfile.snapshot_paths import Snapshot
+from ddplaunch.jobs.jobfile.source import Node
 
 ANY_SCRIPT = Entry("program", "sh")  # for a job whose script we do not know
 
@@ -26,7 +27,18 @@ def _record(taken: Snapshot | None) -> JobRecord:
     )
 
 
-def from_settings(settings: Settings, is_sent: bool) -> Draft:
+def from_layers(
+    flags: Node, config: str | None, is_sent: bool, is_checked: bool, env: Mapping[str, str]
+) -> Draft:
+    """Draft the job that the flags describe, above the site's file and the `config` file."""
+    own = combine([flags])
+    script = own.whole["script"].path("script") if "script" in own.whole else ""
+    if (is_sent or is_checked) and is_job_file(script) and "no-python" not in own.launch:
+        return _from_file(own)
+    return _from_settings(combine([*read_files(config, env), flags]), is_sent)
+
+
+def _from_settings(settings: Settings, is_sent: bool) -> Draft:
     limit = snapshot_files.limit_bytes(settings.whole.get("snapshot"), by_default=is_sent)
     job, taken = build(settings), None
     text, entry = render(job), job.entry._replace(arguments=job.all_arguments)
@@ -40,16 +52,15 @@ def from_settings(settings: Settings, is_sent: bool) -> Draft:
         text = _with_snapshot(text, taken)  # The user's template leaves out `exports`.
     if not is_sent:
         return Draft(text, _record(taken), None, taken)
-    values = {
-        str(task): {sweep.bare_key(key): value for key, value in combination.items()}
-        for task, combination in enumerate(job.sweep)
-    }
-    record, code = with_code(_record(taken)._replace(values=values), entry, job.working_folder)
+    record = _record(taken)._replace(
+        values=sweep.values_of(job.sweep), tasks=job.packed, packed=bool(job.packed)
+    )
+    record, code = with_code(record, entry, job.working_folder)
     python = (shutil.which("python") or "none") if job.setup and not job.python else ""
     return Draft(text, record, code._replace(python_before_setup=python), taken)
 
 
-def from_file(settings: Settings) -> Draft:
+def _from_file(settings: Settings) -> Draft:
     """Draft the job file that `settings` name as their script. Only flags count among them."""
     path = settings.whole["script"].path("script")
     others = {**settings.whole, **settings.env, **settings.launch, **settings.sweep}

@@ -39,7 +39,7 @@ def follow(job: JobRecord, index: JobIndex, chosen: Collection[str] = ()) -> int
                 changes.setdefault(text, []).append(task.task)
                 described[task.task], changed_at = text, time.monotonic()
         for change, numbers in changes.items():
-            which = f"_{compress_numbers(map(int, numbers))}" if numbers[0] else ""
+            which = f"_{compress_numbers(map(int, numbers))}" if all(numbers) else ""
             say(f"job {job.job_id}{which}: {change}")
         is_over = tasks and not any(task.active for task in tasks)
         if any(task.state == "unknown" for task in tasks):

@@ -102,6 +102,11 @@ class JobIndex:
 
     def find(self, word: str) -> tuple[JobRecord, list[Task]]:
         """Find a job and its tasks by a job's id, a task's id, or the newest job's name."""
+        job, wanted = self.locate(word)
+        return job, chosen(self.tasks([job]), wanted)
+
+    def locate(self, word: str) -> tuple[JobRecord, set[str]]:
+        """Return the job, and the tasks that `word` names, with no further call to Slurm."""
         match = re.fullmatch(r"([0-9]+|\d{6}-\d{6}-\w{4})(?:_([0-9]+|\[[0-9,:-]+\]))?", word)
         job_id, wanted = (match[1], set(array_tasks(match[2] or ""))) if match else (word, set())
         folders = list(records.job_folders())
@@ -113,14 +118,7 @@ class JobIndex:
         if not fitting:
             raise self._unknown(word)
         job = max(fitting, key=lambda job: (bool(match) and job.cluster == self.cluster, _age(job)))
-        tasks = self.tasks([job])
-        if missing := wanted - {each.task for each in tasks}:
-            task = min(missing, key=int)
-            if not tasks[0].task:
-                raise UsageError(f"job {job.job_id} is no array. Name it without `_{task}`.")
-            known = compress_numbers(int(each.task) for each in tasks)
-            raise UsageError(f"job {job.job_id} has no task {task}. Choose from {known}.")
-        return job, [each for each in tasks if not wanted or each.task in wanted]
+        return job, wanted
 
     def _unknown(self, word: str) -> UsageError:
         for (_, job_id), rows in self._queue.items():
@@ -177,6 +175,16 @@ class JobIndex:
                 task = again
             latest.append(task)
         return latest
+
+
+def chosen(tasks: list[Task], wanted: set[str]) -> list[Task]:
+    if missing := wanted - {each.task for each in tasks}:
+        task, job_id = min(missing, key=int), tasks[0].job.job_id
+        if not tasks[0].task:
+            raise UsageError(f"job {job_id} is no array. Name it without `_{task}`.")
+        known = compress_numbers(int(each.task) for each in tasks if each.task)
+        raise UsageError(f"job {job_id} has no task {task}. Choose from {known}.")
+    return [each for each in tasks if not wanted or each.task in wanted]
 
 
 def first_submission(job: JobRecord) -> JobRecord:

@@ -1,6 +1,7 @@
 """Record a launch from inside it. The work is done in threads, so a job never waits long for it."""
 
 import concurrent.futures
+import copy
 import os
 import re
 import time
@@ -27,7 +28,7 @@ from ddplaunch.schedulers.slurm.env import JobIdentity
 
 _WAIT_S = 2
 _CLOCKS_DIFFER_S = 600  # more than Slurm's own authentication allows
-_LONGEST_REPORT = 400
+_LONGEST_REPORT, _LONGEST_TRACE = 400, 1 << 14
 _VARYING = re.compile(r"_|SHLVL|OLDPWD|(SLURM|SRUN|PMI|OMPI|HYDRA)\w*")
 _NUMBER = re.compile(r"[-+]?(\d{1,9}\.?\d*|\.\d+)([eE][-+]?\d+)?|[Tt]rue|[Ff]alse")
 
@@ -48,8 +49,10 @@ class Recorder(Observer):
         self._recovery = options.recovery
         self._is_outermost = OUTER_VARIABLE not in env and FRAMES_VARIABLE not in env
         slurm = JobIdentity.of(env)
+        # An allocation at a terminal may see many sweeps, so each gets an id of its own.
+        is_own_run = options.placement.pack and env.get("ENVIRONMENT") != "BATCH"
         self._launch = LaunchRecord(
-            own_id=slurm.own_id,
+            own_id="" if is_own_run else slurm.own_id,
             host=slurm.host or os.uname().nodename,
             pid=os.getpid(),
             values=_harmless_values(entry, options.startup),
@@ -58,15 +61,37 @@ class Recorder(Observer):
         # The lead writes a part of the record, under the names that the outermost process chose.
         self._command, _, their_id = env.get(LAUNCH_VARIABLE, "").partition(" ")
         self._local_id = their_id or local_id
+        self.name = "_".join(filter(None, [slurm.job_id, slurm.task]))
+        self.name = self.name if self._launch.own_id else self._local_id
+        self._pack: records.PackRecord | None = None
         self._place: _Place | None = None
         self._last_step: concurrent.futures.Future[None] | None = None
         self._warning: concurrent.futures.Future[None] | None = None
         self._warn: Callable[[str], None] | None = None
 
+    def note_tasks(self, values: Mapping[str, Mapping[str, str]]) -> None:
+        if "_" not in self.name:  # A task of an array is recorded as one, whatever it runs.
+            self._pack = records.PackRecord(values)
+
+    def of_task(self, number: int, starts: int, key: str, log: str) -> Observer:
+        if not self._pack:
+            return Observer()
+        task, cluster = (
+            copy.copy(self),
+            JobIdentity.of(self._env).cluster * bool(self._launch.own_id),
+        )
+        task._place = _Place(JobFolder.of(self.name, cluster), str(number), starts)
+        task._env, task._is_outermost, task._pack = {}, True, None
+        task._command = f"{zlib.crc32(key.encode()):08x}"
+        task._launch = LaunchRecord(host=self._launch.host, started_at=time.time(), log=log)
+        return task
+
     def began(self, warn: Callable[[str], None]) -> None:
         if not self._records_for_all():
             return
         self._warn, first_step = warn, self._write(records.LAUNCH, self._launch)
+        if self._pack:
+            self._write(records.PACK, self._pack)
 
         def check() -> None:
             self._say(start_warnings.of_scontrol(self._entry, self._recovery, self._env))
@@ -118,6 +143,7 @@ class Recorder(Observer):
             self._command = self._command.removesuffix("-other") + "-other"
         report = describe_run(result._replace(summaries=()), Advice()) if result.status else ""
         last_line = re.split(r"(?m)^ddplaunch: (?:failed: |error: )?", report)[-1]
+        failure = result.failure
         self._launch = self._launch._replace(
             ended_at=time.time(),
             status=result.status,
@@ -125,6 +151,8 @@ class Recorder(Observer):
             requeued=result.requeue,
             stopped=result.terminated,
             report=last_line[:_LONGEST_REPORT],
+            rank=min(failure.ranks, default=-1) if failure else -1,
+            trace=failure.trace.text[-_LONGEST_TRACE:] if failure and failure.trace else "",
         )
         self._write(records.LAUNCH, self._launch)
 
@@ -171,7 +199,7 @@ class Recorder(Observer):
                     task=task, requeues=requeues, key=self._command, job_started_at=started_at
                 )
             folder.write(f"{kind}{task}-{requeues}-{self._command}", placed)
-            if not before:
+            if not before and not self._launch.log:
                 folder.bound_launches(task)
 
         self._last_step = in_background(write)

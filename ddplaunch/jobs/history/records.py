@@ -41,6 +41,9 @@ class JobRecord(NamedTuple):
     uncommitted: bool = False
     snapshot: str = ""
     resubmits: str = ""
+    packed: bool = False  # Its tasks share one job of Slurm's.
+    call: str = ""  # the folder of the function that it runs, and of its results
+    waits_for: Sequence[str] = []
 
 
 class CodeRecord(NamedTuple):
@@ -70,6 +73,15 @@ class LaunchRecord(NamedTuple):
     report: str = ""  # its last line
     key: str = ""  # the end of the names of its files
     job_started_at: float = 0.0  # this time, if Slurm has said
+    log: str = ""  # of a packed sweep's task
+    rank: int = -1  # the first that failed
+    trace: str = ""
+
+
+class PackRecord(NamedTuple):
+    """This lists the tasks of a packed sweep, as its launch has found them."""
+
+    values: Mapping[str, Mapping[str, str]] = {}
 
 
 class RestartsRecord(NamedTuple):
@@ -90,7 +102,7 @@ class ResubmissionRecord(NamedTuple):
 
 
 Record = TypeVar("Record", bound=NamedTuple)
-SUBMITTED, FOUND, CODE, ENDS = "job", "job-as-found", "code", "ends"
+SUBMITTED, FOUND, CODE, ENDS, PACK = "job", "job-as-found", "code", "ends", "pack-"
 LAUNCH, RESTARTS, USAGE, RESUBMISSION = "launch-", "restarts-", "usage-", "resubmission-"
 
 
@@ -98,7 +110,11 @@ def from_fields(kind: type[Record], fields: Mapping[str, Any]) -> Record:
     """Build a record, skipping unknown fields. Raise TypeError for one of the wrong type."""
     kinds = kind.__annotations__
     known = {name: _built(fields[name], kinds[name]) for name in kind._fields if name in fields}
-    tasks = [known.get("task", ""), *known.get("tasks", ())]
+    tasks = [
+        known.get("task", ""),
+        *known.get("tasks", ()),
+        *(known.get("values", ()) if kind is PackRecord else ()),
+    ]
     if not all(re.fullmatch("[0-9]{0,10}", task) for task in tasks):
         raise TypeError(f"this {kind.__name__} names no task")
     return kind._make((kind._field_defaults | known).values())

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError, say
+from ddplaunch.base.options import TASKS_VARIABLE
 from ddplaunch.base.ranges import compress_numbers
 from ddplaunch.base.state import make_folder, state_path
 from ddplaunch.detect.entry import Entry
@@ -36,6 +37,7 @@ def resubmit(
     with _one_at_a_time():
         index = JobIndex(env)
         named, tasks = index.find(word)
+        tasks = [task for task in tasks if task.task or not tasks[1:]]
         chosen = _choose(named, index.latest_tries(tasks), only_failed, index)
         # Each try keeps the changes that were made for the one before.
         job = max((task.job for task in chosen), key=lambda job: job.submitted_at)
@@ -50,6 +52,7 @@ def resubmit(
         text = _text_for(job, chosen, _job_file(job, new_code), flags, index)
         if not JobFolder.of(job.job_id, job.cluster).job():  # Only the queue knew of it.
             JobFolder.of(job.job_id, job.cluster).write(records.FOUND, job)
+        job = job._replace(tasks=[task.task for task in chosen if task.task])
         again, sent = send(_with_its_code(job, text, new_code), env, chosen)
     dependencies.redirect_waiting(chosen, again.job_id, index)
     return again, sent
@@ -158,7 +161,12 @@ def _text_for(
     kept = {name: value for name, value in typed.items() if name not in _SPENT}
     if chosen[0].task:
         numbers = compress_numbers(int(each.task) for each in chosen)
-        kept["array"] = numbers + "".join(before.get("array", "").partition("%")[1:])
+        if job.packed:
+            text = re.sub(f"(?m)^export {TASKS_VARIABLE}=.*\n", "", text)
+            text = job_text.with_first_lines(text, [f"export {TASKS_VARIABLE}={numbers}"])
+            text = re.sub(r"( -m ddplaunch\b(?:.|\\\n)*?) --tasks=[\d,-]+", r"\1", text, count=1)
+        else:
+            kept["array"] = numbers + "".join(before.get("array", "").partition("%")[1:])
     if dependency := dependencies.renewed(before.get("dependency", ""), index):
         kept["dependency"] = dependency
     text = drafts.with_flags(job_text.with_options(text, {}, _SPENT), flags, job.name, kept)

@@ -73,6 +73,7 @@ def send(
             draft.discard()
         raise
     job, tasks = draft.job, units.array_tasks(sent.array)
+    tasks = list(job.tasks) if job.packed else tasks
     cluster = sent.cluster or job.cluster
     with ignoring(LaunchError):
         cluster = cluster or queue.cluster_name(env)

@@ -80,7 +80,8 @@ def _judge(
     if not active and state != "completed":
         note = (failed and failed.report) or _last_line(logs)
     if not active and slurm and slurm.reason.startswith("Dependency") and not launches:
-        note = "a job that it waited for did not succeed"
+        which = f" ({', '.join(job.waits_for)})" if job.waits_for else ""
+        note = f"a job that it waited for{which} did not succeed"
     values = job.values.get(task) or {k: v for each in launches for k, v in each.values.items()}
     return Task(
         job=job,
@@ -96,6 +97,47 @@ def _judge(
         logs=logs,
         launches=launches,
         slurm=slurm,
+    )
+
+
+def _judge_packed(whole: Task, task: str, launches: Sequence[LaunchRecord]) -> Task:
+    """Work out how a packed sweep's task stands. `whole` is the job that it shares."""
+    latest = list({each.key: each for each in launches}.values())  # A job may run several sweeps.
+    are_over = [each.ended_at and not (each.requeued or each.stopped) for each in latest]
+    failed = next((each for each in latest if each.status and not each.requeued), None)
+    began = max((each.started_at for each in whole.launches), default=0) - _LATE_S
+    is_running = whole.state == "running" and any(
+        each.started_at > began and not each.ended_at for each in latest
+    )
+    state, status, note = whole.state, whole.status, whole.note
+    if latest and all(are_over):
+        state, status, note = (
+            ("failed", failed.status, failed.report) if failed else ("completed", 0, "")
+        )
+    elif whole.active:
+        state = "running" if is_running else "pending"
+    elif whole.state == "completed":
+        state, status = "unknown", None
+    now = time.time() if is_running else 0
+    return whole._replace(
+        task=task,
+        state=state,
+        active=whole.active and status is None,
+        status=status,
+        elapsed_s=round(
+            sum(
+                max((each.ended_at or (now if each in latest else 0)) - each.started_at, 0)
+                for each in launches
+            )
+        ),
+        restarts=sum(each.restarts for each in launches),
+        requeues=max((each.requeues for each in launches), default=0),
+        values=whole.job.values.get(task, {}),
+        note=note,
+        logs=list(dict.fromkeys(each.log for each in launches))
+        or ([] if whole.active else whole.logs),
+        launches=launches,
+        slurm=whole.slurm and whole.slurm._replace(nodes=latest[-1].host if latest else ""),
     )
 
 
@@ -183,6 +225,9 @@ class Known:
             if so_far in names and (lead := folder.read(so_far, records.RestartsRecord)):
                 launch = launch._replace(restarts=max(launch.restarts, lead.restarts))
             self._launches.setdefault(launch.task, []).append(launch)
+        elif name.startswith(records.PACK) and (pack := folder.read(name, records.PackRecord)):
+            values = {**self.job.values, **pack.values}
+            self.job = self.job._replace(packed=True, tasks=list(values), values=values)
         elif name.startswith(records.RESUBMISSION):
             if again := folder.read(name, records.ResubmissionRecord):
                 self._resubmitted |= {task: name_of(again.job_id, task) for task in again.tasks}
@@ -191,6 +236,8 @@ class Known:
                 self._stored = {k: records.from_fields(TaskState, v) for k, v in ends.tasks.items()}
 
     def _tasks(self) -> list[str]:
+        if self.job.packed:  # Slurm knows only the job.
+            return [""]
         tasks = {*self.job.tasks, *self._launches, *self._states}
         return sorted(tasks - {""} or {""}, key=lambda task: (len(task), task))
 
@@ -229,10 +276,28 @@ class Known:
             with ignoring(OSError):
                 ends = {task: end._asdict() for task, end in self._ends.items()}
                 folder.write(records.ENDS, records.EndsRecord(ends))
+        if self.job.packed:
+            return self._unpacked(tasks[0])
         return tasks if self.job.values else _with_differing_values(tasks)
 
+    def _unpacked(self, whole: Task) -> list[Task]:
+        """Return the tasks, and the job too if they do not tell how it stands."""
+        tasks = [
+            _judge_packed(whole, task, self._launches_of(task))._replace(
+                resubmitted_as=self._resubmitted.get(task, "")
+            )
+            for task in sorted(self.job.tasks, key=int)
+        ]
+        is_told = any(each.active if whole.active else each.status for each in tasks)
+        return (
+            tasks if tasks and (is_told or not (whole.active or whole.status)) else [*tasks, whole]
+        )
+
+    def _launches_of(self, task: str) -> list[LaunchRecord]:
+        return sorted(self._launches.get(task, ()), key=lambda each: each.started_at)
+
     def _conclude(self, task: str) -> Task:
-        launches = sorted(self._launches.get(task, ()), key=lambda each: each.started_at)
+        launches = self._launches_of(task)
         judged = _judge(self.job, task, launches, self._state_of(task))
         # Slurm keeps no trace of one task of an array that is cancelled while it waits.
         has_vanished = task and self._has_answer and judged.state == "unknown" and not launches

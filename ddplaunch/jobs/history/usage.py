@@ -68,7 +68,8 @@ def of_task(task: Task) -> TaskUsage:
 
 def _spans(task: Task, used: Sequence[UsageRecord]) -> Iterator[Span]:
     launches, requeues = task.launches, -1
-    now = launches[0].started_at if task.job.interactive and launches else task.job.submitted_at
+    is_own = task.job.interactive and launches and not task.job.packed
+    now = launches[0].started_at if is_own else task.job.submitted_at
 
     def until(moment: float, kind: str) -> Span:
         nonlocal now
@@ -95,6 +96,8 @@ def _spans(task: Task, used: Sequence[UsageRecord]) -> Iterator[Span]:
 
 
 def why_no_advice(tasks: Sequence[TaskUsage]) -> str:
+    if tasks[0].task.job.packed:
+        return "the tasks shared one job, whose needs are not those of a task"
     if cut_off := [each.task for each in tasks if each.task.state != "completed"]:
         return f"job {cut_off[0].name} has not completed, so it may have needed more"
     if not all(each.ranks and each.points for each in tasks):

@@ -27,6 +27,7 @@ class Job(NamedTuple):
     setup: str
     env: dict[str, str]
     sweep: list[sweep.Combination]
+    packed: list[str]  # the tasks that share the job, if they are no array
     python: str | None  # None for the one that runs now
     flags: list[str]  # the launcher's
     entry: Entry
@@ -56,11 +57,16 @@ def build(settings: Settings) -> Job:
     if "script" not in whole:
         raise UsageError("there is no script to run. Name it after the flags, or as `script:`.")
     tasks = sweep.expand(whole.get("sweep"), settings.sweep)
-    sbatch = _directives(settings.sbatch, whole["script"].path("script"), len(tasks))
+    is_packed = "pack" in settings.launch
+    sbatch = _directives(
+        settings.sbatch, whole["script"].path("script"), 0 if is_packed else len(tasks)
+    )
     on_success = "\n".join(whole["on-success"].texts("on_success")) if "on-success" in whole else ""
     if on_success and "signal" not in settings.sbatch:  # The shell has to outlive the warning.
         sbatch["signal"] = str(sbatch["signal"]).removeprefix("B:")
     options, flags = _launcher_options(settings.launch, sbatch)
+    if is_packed:
+        _check_pack(options.placement, sbatch, len(tasks), settings.launch["pack"])
     entry = _entry(whole["script"], options, str(sbatch.get("chdir", "")))
     arguments = _arguments(whole["args"]) if "args" in whole else []
     setup = "\n".join(whole["setup"].texts("setup")) if "setup" in whole else ""
@@ -76,6 +82,7 @@ def build(settings: Settings) -> Job:
         setup=setup.rstrip(),
         env={name: _variable(name, node) for name, node in settings.env.items()},
         sweep=tasks,
+        packed=sweep.chosen(tasks, options.startup.tasks) if is_packed else [],
         python=whole["python"].path("python") if "python" in whole else None,
         flags=flags,
         entry=entry._replace(arguments=arguments),
@@ -208,6 +215,37 @@ def _check_nodes(parsed: Placement, options: dict[str, Node], sbatch: Directives
         raise options["nnodes"].error(
             f"nnodes {options['nnodes'].text('nnodes')}{with_spares} "
             f"needs {needed} nodes, but {has}. Raise nodes to {needed}, or lower the range."
+        )
+
+
+def _check_pack(placement: Placement, sbatch: Directives, tasks: int, node: Node) -> None:
+    if not tasks:
+        raise node.error("pack has no tasks to share the job. Add a sweep, such as lr=0.1,0.3.")
+    if "array" in sbatch:
+        raise node.error("pack runs the sweep in one job, and not in an array. Drop one of them.")
+
+    def count(name: str) -> int:
+        found = re.search(
+            r"gpu(?::[^,]*)?:(\d+)" if name == "gres" else r"(\d+)$", str(sbatch.get(name))
+        )
+        return int(found[1]) if found else 0
+
+    # Where only the job's total is known, the largest share that a node can get is assumed.
+    others = int(str(sbatch.get("nodes", 1)).partition("-")[0]) - 1
+    gpus = count("gpus-per-node") or count("gres") or max(count("gpus") - others, 0)
+    asked = len(placement.devices or ()) or placement.nproc_per_node
+    ranks = asked or count("ntasks-per-node") or max(count("ntasks") - others, 0) or gpus
+    if not ranks and not any(re.match("gpus|gres|tres|ntasks|exclusive", name) for name in sbatch):
+        ranks = 1
+    if isinstance(ranks, int) and 0 < ranks < placement.pack:
+        raise node.error(
+            f"a task of {placement.pack} ranks does not fit on a node that has {ranks}. "
+            "Lower pack, or raise --gpus-per-node or --ntasks-per-node."
+        )
+    if 0 < gpus < placement.pack and not placement.devices and placement.device != "cpu":
+        raise node.error(
+            f"a task of {placement.pack} ranks needs as many GPUs, and a node has {gpus}. "
+            "Lower pack, or raise --gpus-per-node."
         )
 
 

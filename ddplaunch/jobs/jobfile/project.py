@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ddplaunch.base import processes
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError, UsageError
 from ddplaunch.detect.entry import Entry, find_module
@@ -62,6 +63,7 @@ def main_file(entry: Entry, working_folder: str) -> str | None:
         path = path if path.endswith(CODE_SUFFIXES) else ""
     path = path and os.path.realpath(path)
     is_installed = "-packages/" in path or path.startswith((sys.prefix + "/bin/", "/usr/bin/"))
+    is_installed |= path.startswith(processes.OUR_FOLDER)
     return path if os.path.exists(path) and not is_installed else None
 
 

@@ -11,7 +11,7 @@ from ddplaunch.base.errors import UsageError
 from ddplaunch.base.processes import OUR_FOLDER
 from ddplaunch.jobs.jobfile import directives, sweep
 from ddplaunch.jobs.jobfile.job import Job
-from ddplaunch.jobs.jobfile.job_text import found_in
+from ddplaunch.jobs.jobfile.job_text import found_in, with_first_lines
 from ddplaunch.jobs.jobfile.snapshot_paths import SNAPSHOT_VARIABLE, Snapshot
 
 # A wheel holds the templates inside the package; a checkout holds them beside it.
@@ -21,6 +21,13 @@ _WIDTH = 100
 
 
 def render(job: Job) -> str:
+    if not job.packed:
+        return _render(job)
+    lines = [f"  {quote(sweep.as_line(task))}" for task in job.sweep]
+    return with_first_lines(_render(job), ["sweep=(", *lines, ")"])
+
+
+def _render(job: Job) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATE_FOLDERS),
         undefined=jinja2.StrictUndefined,
@@ -31,7 +38,11 @@ def render(job: Job) -> str:
     exports = [f"{name}={quote(value)}" for name, value in job.env.items()]
     exports += snapshot_exports(job.snapshot) if job.snapshot else []
     command = [quote(word) for word in job.command]
-    if job.sweep:
+    if job.packed:  # printf is built into bash, so no limit on a command's length applies.
+        command.insert(
+            command.index("ddplaunch") + 1, """--sweep-file <(printf '%s\\n' "${sweep[@]}")"""
+        )
+    elif job.sweep:
         command.append('"$@"')
     variables: dict[str, object] = {
         "version": __version__,
@@ -39,7 +50,9 @@ def render(job: Job) -> str:
         "directives": [directives.spell(name, value) for name, value in job.directives.items()],
         "setup": job.setup,
         "exports": exports,
-        "sweep": [" ".join(map(quote, sweep.arguments(task))) for task in job.sweep],
+        "sweep": [
+            " ".join(map(quote, sweep.arguments(task))) for task in job.sweep if not job.packed
+        ],
         "command": _fold(command),
         "on_success": job.on_success,
     }

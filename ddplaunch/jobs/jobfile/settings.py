@@ -13,7 +13,7 @@ from ddplaunch.base import parsing
 from ddplaunch.base.errors import UsageError, say
 from ddplaunch.base.options import OPTIONS
 from ddplaunch.jobs.jobfile import directives, sweep
-from ddplaunch.jobs.jobfile.source import Node, dashed, read_document, suggest
+from ddplaunch.jobs.jobfile.source import Node, dashed, from_python, read_document, suggest
 
 VERSION = "1"
 TAKE_WORDS = tuple(name for name, option in OPTIONS.items() if option.parse is parsing.words)
@@ -21,6 +21,8 @@ _NOT_IN_A_JOB = {
     "dry-run": "the job would start nothing. To ask Slurm about it, use --check",
     "hosts": "Slurm gives the hosts. To choose them, use sbatch's nodelist",
     "json": "it goes with --dry-run. For a run's record, use log_dir",
+    "sweep": "it is a key of its own. Write it at the top level",
+    "sweep-file": "it is a flag. In a file, list the combinations under `sweep:`",
     "node-rank": "Slurm numbers the nodes. Drop it",
 }
 _NAMED_AS_IN_SBATCH = "nodes gpus-per-node cpus-per-gpu time mem partition account array"
@@ -28,7 +30,7 @@ DIRECTIVE_KEYS = {"name": "job-name"} | {key: key for key in _NAMED_AS_IN_SBATCH
 WHOLE_KEYS = ("script", "args", "setup", "on-success", "python", "snapshot", "template")
 # These are allowed under `launch:` too.
 LAUNCH_KEYS = (
-    "requeue-on", "stall-timeout", "node-timeout", "spare-nodes", "nnodes", "placeholders",
+    "requeue-on", "stall-timeout", "node-timeout", "spare-nodes", "nnodes", "placeholders", "pack",
     *TAKE_WORDS,
 )  # fmt: skip
 KEYS = ("version", *DIRECTIVE_KEYS, *WHOLE_KEYS, *LAUNCH_KEYS, "env", "launch", "sbatch", "sweep")
@@ -164,15 +166,22 @@ def read_flags(arguments: list[str]) -> tuple[dict[str, str], Node]:
             if not equals and _long_name(key) not in directives.WITH_VALUE:
                 value = "true"
             mappings["sbatch"][_long_name(key)] = Node(node.where, value, null=value == "null")
-        elif name in ("env", "sweep"):
-            key, value = _assignment(name, node)
-            items = sweep.split_values(Node(node.where, value)) if name == "sweep" else value
-            mappings[name][key] = Node(node.where, items)
+        elif name == "sweep":
+            mappings[name].update([sweep.read_flag(node)])
+        elif name == "env":
+            key, equals, value = text.partition("=")
+            if not (key and equals):
+                raise node.error(f"{text!r} has no name or no value. Write --env NAME=VALUE.")
+            mappings[name][key] = Node(node.where, value)
+        elif name == "sweep-file":
+            whole["sweep"] = sweep.read_lines(text)
         else:
             mappings["sbatch" if name in directives.KNOWN else "launch"][name] = node
     whole |= {name: Node(f"--{name}", nodes) for name, nodes in lines.items() if nodes}
     if script_arguments := [Node("the command line", word) for word in words]:
         whole["args"] = Node("the command line", script_arguments)
+    if "sweep" in whole and (axes := mappings.pop("sweep")):  # A file has only one such key.
+        whole["sweep"] = from_python(sweep.expand(whole["sweep"], axes), "--sweep")
     whole |= {key: Node(f"--{key}", tuple(entries.items())) for key, entries in mappings.items()}
     return actions, Node("the command line", tuple(whole.items()))
 
@@ -218,12 +227,3 @@ def _takes_value(name: str, flag: str) -> bool:
     other = "See --help; an option that your site adds to sbatch goes in --sbatch NAME=VALUE."
     hint = suggest(f"--{name}", [f"--{option}" for option in known], other, cutoff=0.8)
     raise UsageError(f"unknown option {flag}. {hint}")
-
-
-def _assignment(name: str, node: Node) -> tuple[str, str]:
-    # A sweep's key may end in "=" itself, for a script that takes `lr=0.1`.
-    pattern = "([^=]+=?)=(.+)" if name == "sweep" else "([^=]+)=(.*)"
-    if not (match := re.fullmatch(pattern, node.text(name), re.DOTALL)):
-        example = "lr=0.1,0.3" if name == "sweep" else "NAME=VALUE"
-        raise node.error(f"{node.value!r} has no name or no value. Write --{name} {example}.")
-    return match[1], match[2]

@@ -29,14 +29,21 @@ class Chosen(NamedTuple):
     frozen: set[str]  # those that a job reads from the snapshot, under their own paths
 
 
+def own_folder(working_folder: str, name: str) -> Path:
+    """Make a folder of ours in the project, where git does not see it."""
+    ours = Path(os.path.realpath(working_folder), OUR_FOLDER)
+    (ours / name).mkdir(parents=True, exist_ok=True)
+    if not (ours / ".gitignore").exists():
+        (ours / ".gitignore").write_text("*\n")
+    return ours / name
+
+
 def take(chosen: Chosen, working_folder: str) -> Snapshot | None:
     """Copy the files. If that fails, warn and return None, since the job may well work."""
     ours, snapshot = Path(os.path.realpath(working_folder), OUR_FOLDER), None
     try:
         for name in ("snapshots", "written"):
-            (ours / name).mkdir(parents=True, exist_ok=True)
-        if not (ours / ".gitignore").exists():
-            (ours / ".gitignore").write_text("*\n")
+            own_folder(working_folder, name)
         earlier = max(_snapshots_in(working_folder), key=_taken_at, default=None)
         stamp = time.strftime("%Y%m%d-%H%M%S-")
         snapshot = Snapshot(tempfile.mkdtemp(prefix=stamp, dir=ours / "snapshots"))

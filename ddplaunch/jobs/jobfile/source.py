@@ -1,7 +1,8 @@
 """Read YAML into nodes, within bounds. A node keeps a value as it was typed, with its place."""
 
+import datetime
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import NamedTuple
 
@@ -63,6 +64,18 @@ class Node(NamedTuple):
 
     def _kind(self) -> str:
         return {str: "text", list: "a list", tuple: "a mapping"}[type(self.value)]
+
+
+def from_python(value: object, where: str) -> Node:
+    """Return the node that YAML would give for a Python value."""
+    if isinstance(value, Mapping):
+        return Node(where, tuple((str(k), from_python(v, where)) for k, v in value.items()))
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return Node(where, [from_python(item, where) for item in value])
+    if isinstance(value, datetime.timedelta):
+        return Node(where, f"{round(value.total_seconds())}s")
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return Node(where, "null", null=True) if value is None else Node(where, text)
 
 
 def dashed(key: str) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ddplaunch.base.debug import ignoring
 from ddplaunch.base.errors import LaunchError, say
+from ddplaunch.base.options import TASKS_VARIABLE
 from ddplaunch.jobs.jobfile.directives import rivals_of
 from ddplaunch.jobs.jobfile.job_text import found_in
 from ddplaunch.jobs.jobfile.log_paths import Log, file_stem, logs_of
@@ -55,7 +56,11 @@ def _sbatch_env(directives: Mapping[str, str], env: Mapping[str, str]) -> dict[s
     names = {"wait", "array", "error", "output", "job-name", *directives} | rivals_of(
         directives.keys()
     )
-    env = {name: value for name, value in env.items() if name != FIRST_JOB_VARIABLE}
+    env = {
+        name: value
+        for name, value in env.items()
+        if name not in (FIRST_JOB_VARIABLE, TASKS_VARIABLE)
+    }
     return env_for_sbatch(names, without_snapshot(without_rank_variables(env)))
 
 

@@ -1,14 +1,17 @@
-"""Expand a sweep into one array task for each combination of its values."""
+"""Expand a sweep into one task for each combination of its values."""
 
 import itertools
+import json
 import math
 import re
 
-from ddplaunch.jobs.jobfile.source import Node
+from ddplaunch.base.errors import UsageError
+from ddplaunch.jobs.jobfile import units
+from ddplaunch.jobs.jobfile.source import Node, from_python
 
 Combination = dict[str, str]  # a task's value for each key, as the key was typed
 
-_MAX_TASKS = 10_000
+MAX_TASKS = 10_000
 _MAX_CHARACTERS = 4_000_000  # This is Slurm's default bound on a batch script.
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
 
@@ -21,9 +24,9 @@ def expand(listed: Node | None, axes: dict[str, Node]) -> list[Combination]:
         return []
     tasks = math.prod(map(len, factors))
     longest = sum(max(len("".join(arguments(each))) for each in factor) for factor in factors)
-    if tasks > _MAX_TASKS or tasks * longest > _MAX_CHARACTERS:
+    if tasks > MAX_TASKS or tasks * longest > _MAX_CHARACTERS:
         raise (listed or next(iter(axes.values()))).error(
-            f"this sweep is too large for one job array, which takes {_MAX_TASKS} tasks "
+            f"this sweep is too large for one job, which takes {MAX_TASKS} tasks "
             "and 4 MB of arguments. Split it."
         )
     return [
@@ -75,6 +78,38 @@ def bare_key(key: str) -> str:
     return key.lstrip("-+").removesuffix("=")
 
 
+def read_flag(node: Node) -> tuple[str, Node]:
+    """Return the key and the values of `--sweep KEY=A,B`. The key may end in "=" itself."""
+    if not (match := re.fullmatch("([^=]+=?)=(.+)", node.text("sweep"), re.DOTALL)):
+        raise node.error(f"{node.value!r} has no name or no value. Write --sweep lr=0.1,0.3.")
+    return match[1], Node(node.where, split_values(Node(node.where, match[2])))
+
+
+def as_line(combination: Combination) -> str:
+    return json.dumps(combination, ensure_ascii=False)
+
+
+def read_lines(path: str) -> Node:
+    """Read a list of combinations, with a JSON object on each line. Numbers stay as typed."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            text = file.read(2 * _MAX_CHARACTERS)
+            if file.read(1):
+                raise UsageError(f"{path} is too large for one sweep. Split it.")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    items = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            if line.strip():
+                fields = {**json.loads(line, parse_int=str, parse_float=str)}
+                items.append(from_python(fields, f"{path}, line {number}"))
+        except (ValueError, TypeError, RecursionError):
+            fix = 'Write it like {"lr": 0.1, "model": "small"}.'
+            raise UsageError(f"{path}, line {number}: this is no JSON object. {fix}") from None
+    return Node(path, items)
+
+
 def split_values(node: Node) -> list[Node]:
     """Split the values of `--sweep KEY=A,B` at the commas outside brackets and quotes."""
     text = node.text("sweep")
@@ -98,6 +133,20 @@ def split_values(node: Node) -> list[Node]:
             "Close it, or list the values in a YAML file."
         )
     return [Node(node.where, value) for value in values]
+
+
+def chosen(combinations: list[Combination], numbers: str) -> list[str]:
+    """Return the tasks that `--tasks` leaves. A job's other sweeps may have more of them."""
+    tasks = list(map(str, range(len(combinations))))
+    return sorted({*tasks}.intersection(units.array_tasks(numbers)), key=int) if numbers else tasks
+
+
+def values_of(combinations: list[Combination]) -> dict[str, dict[str, str]]:
+    """Return what `status` shows of each task."""
+    return {
+        str(task): {bare_key(key): value for key, value in combination.items()}
+        for task, combination in enumerate(combinations)
+    }
 
 
 def array(asked: str, tasks: int, node: Node) -> str:

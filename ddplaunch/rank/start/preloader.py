@@ -51,12 +51,20 @@ class _Preloader:
         self._imported = self._import() if self._preload.imports else Imported()
         if self._preload.imports and "torch" not in sys.modules:
             self._preload = self._preload._replace(imports=(), reason="no import has loaded torch")
-        self._channel = socket.socket(fileno=order.descriptors[0])
-        self._wakeup = os.pipe()
-        os.set_blocking(self._wakeup[1], False)
-        signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
+        self._listen(order.descriptors[0])
         self._ranks_handlers = {number: signal.signal(number, self._note) for number in _HANDLED}
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def _listen(self, channel: int) -> None:
+        self._channel, self._wakeup = socket.socket(fileno=channel), os.pipe()
+        os.set_blocking(self._wakeup[1], False)
+        signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
+
+    def _stop_listening(self) -> None:
+        signal.set_wakeup_fd(-1)
+        self._channel.close()
+        for descriptor in self._wakeup:
+            os.close(descriptor)
 
     def _import(self) -> Imported:
         folder, working_folder = self._order.entry.first_path, os.getcwd()
@@ -85,6 +93,8 @@ class _Preloader:
             match order:
                 case preloading.SignalRanks(number, listeners):
                     self._relay(number, listeners)
+                case preloading.ForkPreloader():
+                    self._fork_preloader(*descriptors)
                 case preloading.ForkStore(debug):
                     if self._fork(None, descriptors):
                         self._become_store(descriptors[0], debug)
@@ -135,10 +145,7 @@ class _Preloader:
             os.setpgid(pid, pid)
         if pid == 0:
             processes.die_with_parent()
-            signal.set_wakeup_fd(-1)
-            self._channel.close()
-            for descriptor in self._wakeup:
-                os.close(descriptor)
+            self._stop_listening()
             gc.enable()
             return True
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -148,6 +155,23 @@ class _Preloader:
         self._seen_at.clear()  # The new child has not seen these signals.
         self._answer(preloading.Forked(rank, pid))
         return False
+
+    def _fork_preloader(self, channel: int, output: int) -> None:
+        gc.freeze()
+        if os.fork():
+            os.close(channel)
+        else:
+            self._stop_listening()
+            os.set_inheritable(channel, False)
+            self._listen(channel)
+            self._seen_at.clear()
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            processes.adopt_orphans()
+            with ignoring(OSError):
+                self._channel.sendall(os.getpid().to_bytes(processes.HEADER_BYTES, "big"))
+            self._answer(preloading.Preloaded(self._preload))
+        os.close(output)
 
     def _become_store(self, listener: int, debug: bool) -> None:
         try:
@@ -169,7 +193,7 @@ class _Preloader:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if fork.cpus:
             os.sched_setaffinity(0, fork.cpus)
-        entry = self._order.entry.for_rank(fork.local_rank)
+        entry = self._order.entry._replace(arguments=fork.arguments)
         order = self._order._replace(entry=entry, preload=None, descriptors=descriptors[2:])
         # If an import has set one of the rank's variables, only a fresh one shows which value wins.
         if not self._preload.imports or fork.variables.keys() & self._imported.variables:

@@ -1,32 +1,22 @@
-"""Run the function given to spawn() in one rank, reading it from the launcher's folder."""
+"""Run in one rank the function that was given to spawn() or submit()."""
 
-import linecache
 import os
-import pickle
 import sys
 from pathlib import Path
 
-import cloudpickle
 import torch  # noqa: F401 (a rank that was not forked starts its group on this import)
 
-from ddplaunch.base.errors import LaunchError
+from ddplaunch import schedulers
+from ddplaunch.base import calls
+from ddplaunch.rank.saves import ownership
 
 
-def main(folder: Path) -> None:
-    rank = int(os.environ["RANK"])
-    sys.path[:], cells, call = pickle.loads((folder / "call").read_bytes())
-    linecache.cache.update(cells)
-    function, arguments = pickle.loads(call)
-    result = function(rank, *arguments)
-    try:
-        packed = cloudpickle.dumps(result)
-    except (pickle.PicklingError, TypeError, RuntimeError) as error:
-        raise LaunchError(
-            f"spawn cannot bring back what the function returned: {error}. "
-            "Return tensors, or other values that can be pickled."
-        ) from None
-    (folder / f"result-{rank}").write_bytes(packed)
+def main() -> None:
+    ownership.this_run()  # It tells a sweep's tasks apart by arguments, which the function lacks.
+    folder, is_swept, sys.argv[1:] = Path(sys.argv[1]), len(sys.argv) > 2, []
+    task = schedulers.detect(os.environ).array_task() if is_swept else ""
+    calls.carry_out(folder, task, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv.pop()))
+    main()

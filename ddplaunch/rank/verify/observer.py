@@ -4,6 +4,7 @@ import gc
 import os
 import traceback
 import weakref
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -55,7 +56,9 @@ class Observer:
         self._skipped = skipped
         self._step = 0  # of all optimizers together
         self._optimizers: weakref.WeakKeyDictionary[Any, _Optimizer] = weakref.WeakKeyDictionary()
-        self._optimizer_count = 0
+        self._optimizer_count = self._most_steps = 0
+        self._watchers: dict[int, object] = {}  # for the end of each optimizer
+        self._last_looks: deque[dict[str, Any]] = deque(maxlen=_MOST_NAMED)
         self._idle_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # have yet to step
         self._stepping: Any = None  # the outermost, since one may wrap another
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -81,12 +84,17 @@ class Observer:
 
     def _finish(self) -> None:
         self._finiteness.read(1 << 62, self._names, self._line)
-        known = [(each.number, one, _held(one)) for one, each in self._optimizers.items()]
-        self._replicas.finish(known, self._names())
-        _tell(
-            "end",
-            {"steps": max((each.steps for each in self._optimizers.values()), default=self._step)},
-        )
+        for optimizer, state in list(self._optimizers.items()):
+            self._retire(state, optimizer.param_groups)
+        for facts in self._last_looks:
+            _tell("weights", facts)
+        _tell("end", {"steps": self._most_steps})
+
+    def _retire(self, state: _Optimizer, groups: Sequence[Any]) -> None:
+        """This may run within a garbage collection, so what it sees is told later."""
+        self._watchers.pop(state.number, None)
+        held = [each for group in groups for each in group["params"]]
+        self._last_looks.extend(filter(None, [self._replicas.last_look(state.number, held)]))
 
     def _parameters(self) -> dict[int, tuple[str, Any]]:
         found, covered = dict[int, tuple[str, Any]](), set[int]()
@@ -132,10 +140,14 @@ class Observer:
             self._probes |= {id(state.probes[-1]): state.use} if state.probes else {}
             self._hooks.watch_gradients(state.probes)
             self._finiteness.begin(held)
+            ending = self._retire, state, optimizer.param_groups
+            self._watchers[state.number] = weakref.ref(
+                optimizer, lambda _: self._hooks.safely(*ending)
+            )
         if state.use:
             state.use.before_step(held, has_closure)
         self._replicas.before_step(
-            optimizer, held, self._names, is_due(state.steps + 1) and self._is_looking
+            state.number, held, self._names, is_due(state.steps + 1) and self._is_looking
         )
 
     def _after_step(self, optimizer: Any) -> None:
@@ -143,9 +155,9 @@ class Observer:
             return
         self._stepping, state, held = None, self._optimizers[optimizer], _held(optimizer)
         self._step, state.steps = self._step + 1, state.steps + 1
-        was_due = is_due(state.steps)
+        was_due, self._most_steps = is_due(state.steps), max(self._most_steps, state.steps)
         self._line = _scripts_line() if was_due else self._line
-        self._replicas.after_step(optimizer, held, state.number, state.steps, self._line)
+        self._replicas.after_step(state.number, held, state.steps, self._line)
         self._finiteness.weights(self._step, held if was_due else state.probes)
         if was_due or self._step % _READ_EVERY == 0:
             self._finiteness.read(self._step, self._names, self._line)

@@ -41,7 +41,8 @@ class Replicas:
         self._calls_at_forward: int | None = None
         self._has_talked = False  # within a forward and backward pass, as parts of one model do
         self._has_fsdp = False
-        self._probes: weakref.WeakKeyDictionary[Any, torch.Tensor] = weakref.WeakKeyDictionary()
+        self._names: Mapping[int, str] = {}
+        self._probes: dict[int, torch.Tensor] = {}  # by optimizer's number
         self._was_overwritten: Any = False  # between steps, as by averaging now and then
         self._before: list[tuple[_Wrapped | None, Facts]] = []
 
@@ -106,16 +107,16 @@ class Replicas:
 
     def before_step(
         self,
-        optimizer: Any,
+        number: int,
         held: Sequence[Any],
         names: Callable[[], Mapping[int, str]],
         is_due: bool,
     ) -> None:
         """Weights are taken before a step, as ranks may share out its results only afterwards."""
-        self._before = []
+        self._before, self._wrapped = [], [each for each in self._wrapped if each.ddp()]
         if self._size == 1 or not held:
             return
-        if not self._wrapped and (probe := self._probes.get(optimizer)) is not None:
+        if not self._wrapped and (probe := self._probes.get(number)) is not None:
             self._was_overwritten = self._was_overwritten | (probe != _probe(held)).any()
         if not is_due:
             return
@@ -129,7 +130,8 @@ class Replicas:
             ):
                 self._before.append((each, facts))
         if not self._wrapped:
-            self._before.append((None, self.of_unwrapped(held, names())))
+            self._names = names()
+            self._before.append((None, self.of_unwrapped(held, self._names)))
 
     def of_unwrapped(self, held: Sequence[Any], names: Mapping[int, str]) -> Facts:
         facts: Facts = {"unit": "", "group": list(range(self._size)), "names": [], "sums": []}
@@ -145,9 +147,7 @@ class Replicas:
             }
         return facts | {"how": "sharded"}
 
-    def after_step(
-        self, optimizer: Any, held: Sequence[Any], number: int, step: int, line: str
-    ) -> None:
+    def after_step(self, number: int, held: Sequence[Any], step: int, line: str) -> None:
         """`number` tells this rank's optimizers apart, and `step` counts this one's steps."""
         for wrapped, facts in self._before:
             if wrapped and not wrapped.is_synced:
@@ -160,7 +160,7 @@ class Replicas:
             self._tell("weights", facts | {"data": self._data, "line": line})
         self._before, self._data, self._calls_at_forward = [], [], None
         if self._size > 1 and held and not self._wrapped:
-            self._probes[optimizer] = _probe(held).clone()
+            self._probes[number] = _probe(held).clone()
 
     @property
     def is_apart(self) -> bool:
@@ -168,14 +168,13 @@ class Replicas:
         is_piped = "torch.distributed.pipelining" in sys.modules
         return not (self._has_talked or is_piped or bool(self._was_overwritten))
 
-    def finish(
-        self, optimizers: Sequence[tuple[int, Any, Sequence[Any]]], names: Mapping[int, str]
-    ) -> None:
-        for number, optimizer, held in optimizers if self._size > 1 and not self._wrapped else ():
-            if (probe := self._probes.get(optimizer)) is not None:
-                is_apart = self.is_apart and torch.equal(probe, _probe(held))
-                facts = {"clock": f"optimizer {number}", "step": 0, "is_apart": is_apart}
-                self._tell("weights", self.of_unwrapped(held, names) | facts)
+    def last_look(self, number: int, held: Sequence[Any]) -> Facts | None:
+        """Describe an optimizer's weights when it, or the script, has come to its end."""
+        if (probe := self._probes.pop(number, None)) is None or self._wrapped:
+            return None
+        is_apart = self.is_apart and torch.equal(probe, _probe(held))
+        facts = {"clock": f"optimizer {number}", "step": 0, "is_apart": is_apart}
+        return self.of_unwrapped(held, self._names) | facts
 
 
 def _is_plain(parameter: Any) -> bool:

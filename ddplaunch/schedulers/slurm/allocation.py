@@ -90,6 +90,9 @@ class Slurm(Allocation):
     def array_id(self) -> str | None:
         return self._env.get("SLURM_ARRAY_JOB_ID")
 
+    def array_task(self) -> str:
+        return self._env.get("SLURM_ARRAY_TASK_ID", "")
+
     def run_id(self) -> str:
         cluster = re.sub(r"[^\w.-]", "_", self._env.get("SLURM_CLUSTER_NAME") or "slurm")
         return f"{cluster}-{self._env['SLURM_JOB_ID']}"

@@ -2,11 +2,10 @@
 
 import re
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 
 from ddplaunch.base.debug import ignoring
-from ddplaunch.base.errors import LaunchError, UsageError
+from ddplaunch.base.errors import LaunchError, UsageError, say
 
 Record = dict[str, str]
 
@@ -61,8 +60,8 @@ def call(
     if done.returncode != 0:
         refusal = (done.stderr or done.stdout).strip() or f"{command[0]} failed."
         raise (ControllerAway if _AWAY.search(refusal) else LaunchError)(refusal)
-    if command[0] == "sbatch":  # It prints a site's warnings and --test-only's estimate there.
-        sys.stderr.write(done.stderr)
+    if command[0] == "sbatch" and done.stderr:  # a site's warnings, or --test-only's estimate
+        say(done.stderr.rstrip("\n"), name="")
     return done.stdout
 
 

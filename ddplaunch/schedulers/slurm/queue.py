@@ -148,6 +148,10 @@ def set_dependency(job: str, dependency: str, env: Mapping[str, str]) -> None:
     commands.call(["scontrol", "update", f"JobId={job}", f"Dependency={dependency}"], env)
 
 
+def cancel(job: str, env: Mapping[str, str]) -> None:
+    commands.call(["scancel", job], env)
+
+
 def user_name() -> str:
     """Return what %u stands for, which no variable changes."""
     with ignoring(KeyError):
