@@ -1,4 +1,7 @@
-"""Hydra finds this module by itself, and then offers `hydra/launcher=ddplaunch` for --multirun."""
+"""Hydra finds this module by itself, and then offers `hydra/launcher=ddplaunch` for --multirun.
+
+Every Hydra program imports it, so it imports only names that all releases of Hydra have.
+"""
 
 import dataclasses
 import logging
@@ -6,11 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hydra.core import utils
 from hydra.core.config_store import ConfigStore
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job, setup_globals
+from hydra.core.utils import JobReturn, configure_log, run_job, setup_globals
 from hydra.plugins.launcher import Launcher
-from hydra.types import HydraContext, TaskFunction
+from hydra.types import TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 import ddplaunch
@@ -32,9 +36,7 @@ class DdplaunchLauncher(Launcher):
         plain: Any = OmegaConf.to_container(OmegaConf.create(keys), resolve=True)
         self._keys = {key: value for key, value in plain.items() if value is not None}
 
-    def setup(
-        self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
-    ) -> None:
+    def setup(self, *, hydra_context: Any, task_function: TaskFunction, config: DictConfig) -> None:
         self._context, self._function, self._config = hydra_context, task_function, config
 
     def launch(
@@ -68,7 +70,9 @@ class DdplaunchLauncher(Launcher):
         outcome = run_job(
             self._function, config, "hydra.sweep.dir", "hydra.sweep.subdir", self._context
         )
-        if outcome.status != JobStatus.COMPLETED:  # Hydra has caught it, and the rank must fail.
+        if (
+            outcome.status != utils.JobStatus.COMPLETED
+        ):  # Hydra has caught it, and the rank must fail.
             raise outcome._return_value
         return outcome
 
@@ -83,5 +87,5 @@ def _outcome(task: "ddplaunch.Job", overrides: Sequence[str]) -> JobReturn:
     try:
         outcome: JobReturn = task.result()[0]
     except (ddplaunch.RankError, ddplaunch.LaunchError) as error:
-        outcome = JobReturn(overrides=overrides, status=JobStatus.FAILED, _return_value=error)
+        outcome = JobReturn(overrides=overrides, status=utils.JobStatus.FAILED, _return_value=error)
     return outcome

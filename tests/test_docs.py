@@ -37,7 +37,7 @@ def each_block(language, wanted=lambda text: True):
     found = {
         f"{page.name}-{number}": text
         for page in PAGES
-        if page.name != "recipes.md"  # test_recipes.py runs its blocks
+        if page.name not in ("recipes.md", "python-jobs.md")  # Other files run their blocks.
         for number, text in enumerate(blocks(page, language))
         if wanted(text)
     }
@@ -60,12 +60,12 @@ def test_shell_block_runs(text):
 
 @pytest.mark.full
 @each_block(
-    "bash", lambda text: re.search(r"\nexec ddplaunch .*examples/", text) and "--signal" not in text
+    "bash", lambda text: re.search(r"\nddplaunch .*examples/", text) and "--signal" not in text
 )
 def test_job_file_runs(cluster, text):
     options = text.replace("#SBATCH hetjob", "#SBATCH :")
     options = " ".join(re.findall(r"(?m)^#SBATCH (.*)", options))
-    body = text[text.index("\nexec ddplaunch ") :]
+    body = text[text.index("\nddplaunch ") :]
     assert "ranks on 2 nodes" in succeeded(cluster.submit(options, body, ".", ON_CPU).finish()).out
 
 
@@ -85,7 +85,7 @@ def test_python_block_runs(text):
 
 
 def test_requeue_example_saves_when_it_is_warned_and_resumes():
-    (example,) = blocks(ROOT / "docs/failures.md", "python")
+    example = blocks(ROOT / "docs/api.md", "python")[1]
     warn = "    if state['step'] == 9: __import__('signal').raise_signal(15)\n"
     script = write(
         "t.py",
@@ -142,7 +142,7 @@ def test_readmes_failure_report_is_a_real_one(cluster):
             dist.all_reduce(load(step))
     """
     write("train.py", script)
-    job = cluster.submit("-w gpu08,gpu09 --ntasks-per-node=2", "exec ddplaunch train.py", ".")
+    job = cluster.submit("-w gpu08,gpu09 --ntasks-per-node=2", "ddplaunch train.py", ".")
     (shown,) = blocks(ROOT / "README.md", "text")
 
     def steady(log):

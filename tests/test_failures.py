@@ -124,6 +124,23 @@ def test_out_of_memory_killer_is_named(small_cgroup):
     assert "hint: the node's memory ran out" in report_of(result.err)
 
 
+def test_out_of_memory_report_shows_the_growth_and_what_to_ask_for(cluster, small_cgroup):
+    script = f"""
+        import os, time
+        held = []
+        for _ in range(5):
+            held.append(b"x" * (100 << 20))
+            time.sleep(1)
+        open({str(small_cgroup)!r}, "w").write(str(os.getpid()))
+        b"x" * 2**30
+    """
+    log = cluster.submit("--mem=2G", f"ddplaunch {write('t.py', script)}", ".").finish().out
+    growth = re.search("memory on the fullest node: (.*)", report_of(log))[1]
+    sizes = [float(size) for size in re.findall(r"(\d+) MB at", growth)]
+    assert (len(sizes) >= 3, sizes) == (True, sorted(sizes)), growth
+    assert "try --mem=3100M" in report_of(log)
+
+
 def test_mistake_in_our_own_code_is_not_reported_as_the_scripts():
     hook = """
         import sys

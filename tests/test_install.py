@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from support.cluster import Job
 from support.history import History, commit_all
 from support.processes import EXAMPLES, ROOT, run, write
 
@@ -62,42 +63,56 @@ def test_installed_copy_runs_a_script_and_writes_a_job_file(source, request, tmp
     assert "# One node with several GPUs" in text and f"\nexec {programs}/python" in text
 
 
-def train(cluster, programs, flags):
-    shutil.copy(EXAMPLES / "train.py", ".")
-    line = f"sbatch --follow --device cpu --cpus-per-gpu 1 {flags}"
-    env = {"XDG_CONFIG_HOME": Path.cwd()}
-    result = cluster.run("head", programs / "ddplaunch", *line.split(), env=env)
+def on_login_node(cluster, programs, *command):
+    path = f"{programs}:{cluster.env['PATH']}"
+    env = {"XDG_CONFIG_HOME": Path.cwd(), "PATH": path, "DDPLAUNCH_DEVICE": "cpu"}
+    result = cluster.start("head", *command, env=env).wait()
     assert result.status == 0, result.out + result.err
-    return result
-
-
-def ranks_in(log):
-    return sorted(re.findall(r"rank \d+ of \d+ on \w+", log))
+    return result.out + result.err
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("shape", "hosts"),
-    [
-        ("--nodes 1 --gpus-per-node 4 --nodelist gpu09", ["gpu09"] * 4),
-        ("--nodes 2 --gpus-per-node 1 --nodelist gpu[10-11]", ["gpu10", "gpu11"]),
-        ("--nodes 2 --gpus-per-node 2 --nodelist gpu[08,10]", ["gpu08"] * 2 + ["gpu10"] * 2),
-    ],
-    ids=["one node, many GPUs", "many nodes, one GPU", "2 by 2"],
-)
-def test_installed_wheels_job_trains_on_slurm(cluster, from_wheel, shape, hosts):
-    log = train(cluster, from_wheel, f"{shape} train.py --steps 2").out
-    assert ranks_in(log) == [f"rank {n} of {len(hosts)} on {host}" for n, host in enumerate(hosts)]
+def test_guide_runs_as_it_is_written(cluster, from_wheel):
+    def steady(text):
+        text = re.sub(r" on (?!\d)\S+|-?\d[\d.]*|\b[A-Z][a-z][a-z](?= \d)", "#", text)
+        return {" ".join(line.split()) for line in text.splitlines()} - {"```", ""}
+
+    def real_id(shown):
+        return ids[shown[0]]
+
+    shutil.copy(EXAMPLES / "guide/train.py", ".")
+    history, ids = History(cluster), {}
+    guide = (ROOT / "docs/guide.md").read_text()
+    for command, shown in re.findall(r"(?ms)^\$ (.*?)\n(.*?)(?=^\$ |^```)", guide):
+        command = re.sub(r"\b81\d(?!\d)", real_id, command)
+        if command.startswith("ddplaunch status"):
+            history.wait(ids["813"])
+        elif command.startswith("scancel"):
+            Job(cluster, ids["815"], f"train-{ids['815']}.out").wait_for("2 ranks on 1 node")
+        printed = on_login_node(cluster, from_wheel, "sh", "-c", command)
+        assert steady(shown) <= steady(printed), printed
+        submitted = (re.findall(r"Submitted batch job (\d+)", text) for text in (shown, printed))
+        ids |= dict(zip(*submitted, strict=True))
+    assert len(ids) == 4
 
 
 @pytest.mark.full
-def test_installed_wheels_sweep_trains_on_slurm(cluster, from_wheel):
-    sweep = "--sweep lr=1e-3,3e-4 --sweep steps=1,2"
-    train(cluster, from_wheel, f"{sweep} --gpus-per-node 1 -w gpu11 --output logs/%a.out train.py")
-    logs = [Path(f"logs/{task}.out").read_text() for task in range(4)]
-    assert [ranks_in(log) for log in logs] == [["rank 0 of 1 on gpu11"]] * 4
-    assert [re.search(r"step 1/(\d)", log)[1] for log in logs] == ["1", "2", "1", "2"]
-    assert len({re.search(r"step 2/2 loss (\S+)", log)[1] for log in logs[1::2]}) == 2
+def test_python_jobs_packs_and_hydra_work_from_the_wheel(cluster, from_wheel):
+    shutil.copy(EXAMPLES / "guide/train.py", ".")
+    page = (ROOT / "docs/python-jobs.md").read_text()
+    (example,) = re.findall(r"(?ms)^```python\n(.*?)^```$", page)
+    assert on_login_node(cluster, from_wheel, "python", write("driver.py", example)) == "[True]\n"
+    app = """
+        import hydra, os
+        @hydra.main(version_base=None)
+        def main(config):
+            print("seen", config.lr, os.environ["WORLD_SIZE"])
+        main()
+    """
+    words = "-m hydra/launcher=ddplaunch hydra.launcher.gpus_per_node=4 hydra.launcher.pack=2"
+    on_login_node(cluster, from_wheel, "python", write("app.py", app), *words.split(), "+lr=1,2")
+    log = History(cluster).out("logs", "app")
+    assert sorted(re.findall(".*seen.*", log)) == ["[0] seen 1 2"] * 2 + ["[1] seen 2 2"] * 2
 
 
 TRAIN = """
@@ -140,7 +155,7 @@ def test_a_week_of_experiments(cluster, source, package, request):
     model.write_text("NAME = 'submitted'")
     week = History(cluster, programs / "ddplaunch")
 
-    flags = ["--snapshot", "--placeholders", "--sweep=lr=0.1,0.9", "--hold"]
+    flags = ["--placeholders", "--sweep=lr=0.1,0.9", "--hold"]
     job = week.submit(*flags, "train.py", "--output_dir", "runs/{job}/{lr}")
     model.write_text("NAME = 'edited later'")
     script.write_text("raise SystemExit('edited later')")

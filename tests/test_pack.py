@@ -130,6 +130,7 @@ def test_interrupt_stops_running_tasks_and_starts_no_more():
     wait_until(lambda: len(started()) == 3, "three starts")
     states = ["completed", "running", "running", "pending", "pending"]
     wait_until(lambda: [run["state"] for run in runs()] == states, runs)
+    assert f"job {runs()[2]['id']}:\nrank 0" in ddplaunch("stacks").out
     launch.process.send_signal(signal.SIGINT)
     result = launch.finish()
     assert verdict_of(result.err) == "SIGINT stopped the sweep, with 4 tasks unfinished"
@@ -311,6 +312,23 @@ def test_lost_nodes_tasks_go_to_other_slots(site):
     write("go", "")
     succeeded(job.finish())
     assert (job.field("Restarts"), start_counts()) == ("0", Counter([0, 1, 2, 3, moved]))
+
+
+@pytest.mark.full
+def test_lead_that_is_cut_off_stops_its_tasks(site):
+    line = f"SLOW=0 ddplaunch --node-timeout 5 --pack 1 --sweep n=0,1,3 {write('t.py', TASK)}"
+    job = site.submit("-N2 -w gpu[08-09]", line, ".")
+    wait_until(lambda: len(started()) == 2, "two starts")
+    site.cut("gpu08")
+    wait_until(lambda: "stopped the sweep, with 3 tasks unfinished" in job.log, lambda: job.log)
+    assert len(started()) == 2
+
+
+@pytest.mark.full
+def test_trainer_tasks_that_share_a_folder_are_refused():
+    flags = "--nproc-per-node=2", "--pack=1", "--sweep=n=0,1"
+    result = ddplaunch(*flags, SCRIPTS / "resuming/with_trainer.py")
+    assert re.match(r"1 of 2 tasks .*output.*--placeholders", verdict_of(result.err)), result.err
 
 
 def test_each_sweep_in_an_salloc_shell_has_its_own_record(cluster):

@@ -34,7 +34,7 @@ def test_recipe_ends_with_the_weights_of_an_uninterrupted_run(cluster, framework
     options = " ".join(re.findall(r"(?m)^#SBATCH (.*)", RECIPE))
     line = RECIPE.splitlines()[-1].replace("lightning", framework)
     options = options.replace("B:", "") if prefix else options
-    body = SLOW_AT_FIRST + line.replace("exec ", f"exec {prefix}")
+    body = SLOW_AT_FIRST + prefix + line
     job = cluster.submit(options, body, ".", {"OMP_NUM_THREADS": 1})
     job.wait_for("ranks on 2 nodes")
     shorten(cluster, job, 120)

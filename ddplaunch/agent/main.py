@@ -242,7 +242,11 @@ class _Agent(Participant):
         match request:
             case protocol.DescribeStacks() | protocol.DescribeFullStacks() if self._driver:
                 full = isinstance(request, protocol.DescribeFullStacks)
-                return protocol.StackLines(await self._driver.describe_stacks(full))
+                lines, setup = await self._driver.describe_stacks(full), self._setup
+                task = [f"{setup.launch.allocation.job_name()}:"] * bool(
+                    setup.options.placement.pack
+                )
+                return protocol.StackLines([*task, *lines])
             case protocol.Signalled(number) if self._link:
                 self._signals.take(number)
             case protocol.OutOfTime() if self._link:

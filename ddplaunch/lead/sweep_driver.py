@@ -112,12 +112,23 @@ class SweepDriver:
                 self._say("the job's time is nearly over; stopping the tasks for a requeue")
                 self.queue.note_signal(signal.SIGTERM, is_out_of_time=True)
                 self._pass_on(signal.SIGTERM)
-            case protocol.Lost(_, fence_s):
+            case protocol.Lost(is_silent, fence_s):
                 self._say(f"warning: {member.host} was lost; its tasks go to other slots")
                 self._console.hand_over(NodesLost([member.host], [member.writer], True))
                 for _, slot in self.queue.lose(member.token):
                     loop, delay_s = asyncio.get_running_loop(), fence_s + _KILL_S
                     loop.call_later(delay_s, self._give_up, member, slot)
+                if is_silent and len(self.queue.gone) == len(self._hosts) - 1:
+                    self._checking = asyncio.ensure_future(self._stop_if_cut_off())
+
+    async def _stop_if_cut_off(self) -> None:
+        """The scheduler would start the job elsewhere, beside the part that we had kept."""
+        setup = self._setup
+        if await in_thread(lambda: setup.launch.allocation.job.job_has_node(setup.host)) is False:
+            self._say(f"{setup.host} reaches neither the scheduler nor another node, so it stops")
+            self._gathered.inbox.put_nowait(
+                (self._gathered.members[0], protocol.Signalled(signal.SIGTERM))
+            )
 
     def _give_up(self, member: Member, slot: int) -> None:
         task = self.queue.running[member.token, slot]

@@ -1,4 +1,4 @@
-"""Write a run's result to report.json, in the format that docs/failures.md gives."""
+"""Write a run's result to report.json, in the format that docs/formats.md gives."""
 
 import json
 import os

@@ -3,6 +3,7 @@
 It may import `detect` and `base`.
 """
 
+import os
 from collections.abc import Mapping
 
 from ddplaunch.schedulers import mpi, others, packed
@@ -10,7 +11,11 @@ from ddplaunch.schedulers.interface import Allocation
 from ddplaunch.schedulers.slurm import allocation as slurm
 from ddplaunch.schedulers.slurm.inherited import without_inherited
 
-__all__ = ["detect", "without_inherited"]
+__all__ = ["current", "detect", "without_inherited"]
+
+
+def current() -> Allocation:
+    return detect(without_inherited(os.environ))
 
 
 def detect(env: Mapping[str, str]) -> Allocation:

@@ -123,12 +123,11 @@ def test_waiting_for_many_jobs_asks_slurm_as_seldom_as_for_one(cluster):
     succeeded(python(cluster, driver, PATH=f"{folder}:{cluster.env['PATH']}"))
 
 
-@pytest.mark.parametrize("pack", [[], ["hydra.launcher.pack=2"]], ids=["array", "packed"])
-def test_hydra_runs_its_sweep_through_us(cluster, pack):
+def test_hydra_runs_its_sweep_through_us(cluster):
     app = """
         import hydra, os
 
-        @hydra.main(version_base=None)
+        @hydra.main("conf", "config", version_base=None)
         def main(config):
             import torch.distributed as dist
             dist.init_process_group("gloo")
@@ -138,14 +137,15 @@ def test_hydra_runs_its_sweep_through_us(cluster, pack):
 
         main()
     """
-    ours = "hydra/launcher=ddplaunch", "hydra.launcher.ntasks_per_node=2", *pack
-    words = "-m", *ours, "+hydra.launcher.max_restarts=0", "hydra.sweep.dir=out", "+lr=2,0"
+    ours = "hydra/launcher=ddplaunch", "hydra.launcher.ntasks_per_node=2"
+    words = "-m", *ours, "+hydra.launcher.max_restarts=0", "hydra.sweep.dir=out", "lr=2,0"
+    write("conf/config.yaml", "lr: 1")
     history = History(cluster)
     result = python(cluster, app, *words, name="app.py")
     assert (result.status, "ZeroDivisionError" in result.err) == (1, True), result
     assert [path.read_text() for path in Path("out/0").glob("result-*")] == ["0.5 2\n"] * 2
     tasks = history.tasks("app")
     assert [(task["values"]["overrides"], task["state"]) for task in tasks] == [
-        ("+lr=2", "completed"),
-        ("+lr=0", "failed"),
+        ("lr=2", "completed"),
+        ("lr=0", "failed"),
     ]

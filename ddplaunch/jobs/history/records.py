@@ -1,4 +1,4 @@
-"""Read and write the files that record runs. docs/runs.md gives the format.
+"""Read and write the files that record runs. docs/formats.md describes them.
 
 A job has a folder, and no file in it is changed in place, so hosts need no lock between them.
 """

@@ -65,7 +65,7 @@ def was_led_by_another() -> bool:
     if dist.is_initialized() or world.entered or not torch_private.had_group():
         return False
     if (rank := torch_private.former_rank()) is None:  # The script has set an excepthook since.
-        task = schedulers.detect(schedulers.without_inherited(os.environ)).task
+        task = schedulers.current().task
         rank = int(os.environ.get("RANK") or (task.rank if task else 0))
     return rank > 0
 

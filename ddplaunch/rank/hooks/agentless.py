@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import functools
-import os
 import threading
 from datetime import timedelta
 from typing import NoReturn
@@ -74,7 +73,7 @@ def _ask_for_requeue(world: World) -> None:
     def requeue_last() -> None:
         with ignoring(RuntimeError):  # A rank that died never says that it left.
             world.store.wait(["left"], _SAVING)
-        allocation = schedulers.detect(schedulers.without_inherited(os.environ))
+        allocation = schedulers.current()
         if refusal := requeue.carry_out(allocation, world.config.recovery, progressed, say):
             _exit_with(refusal.status)
         else:

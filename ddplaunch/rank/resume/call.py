@@ -64,7 +64,7 @@ def from_rank_0(decide: Callable[[], Any]) -> Any:
 def signals_to_save_on() -> Sequence[int] | None:
     """Return the signals on which a framework saves, or None if this run can never resume."""
     recovery = world.current().config.recovery
-    job = schedulers.detect(schedulers.without_inherited(os.environ)).job
+    job = schedulers.current().job
     if recovery.requeue_on or recovery.outlives_nodes or from_rank_0(job.may_be_requeued):
         return (*WARNING_SIGNALS, signal.SIGTERM)
     return () if recovery.max_restarts or recovery.save_every else None

@@ -34,7 +34,7 @@ def _arguments() -> str:
 
 
 def this_run() -> Owner:
-    allocation = schedulers.detect(schedulers.without_inherited(os.environ))
+    allocation = schedulers.current()
     config = world.entered.config if world.entered else None
     run = config.run_id if config else allocation.run_id()
     return {
@@ -47,7 +47,8 @@ def this_run() -> Owner:
 
 
 def is_in_job() -> bool:
-    return bool(schedulers.detect(schedulers.without_inherited(os.environ)).job_id)
+    allocation = schedulers.current()
+    return bool(allocation.job_id or allocation.array_id())
 
 
 def _owner(folder: Path) -> Owner:

@@ -14,7 +14,7 @@ from ddplaunch.rank.saves import ownership
 def main() -> None:
     ownership.this_run()  # It tells a sweep's tasks apart by arguments, which the function lacks.
     folder, is_swept, sys.argv[1:] = Path(sys.argv[1]), len(sys.argv) > 2, []
-    task = schedulers.detect(os.environ).array_task() if is_swept else ""
+    task = schedulers.current().array_task() if is_swept else ""
     calls.carry_out(folder, task, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
 
 
