@@ -126,7 +126,7 @@ def test_array_tasks_that_share_a_folder_each_keep_a_report(cluster):
     assert sorted(report["status"] for report in reports) == [0, 3]
 
 
-@pytest.mark.full
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "launcher",
     [

@@ -109,7 +109,8 @@ def test_launch_commands_use_flags_that_exist_and_links_lead_somewhere(page):
     text = page.read_text().replace("\\\n", " ")
     for command in re.findall(r"(?m)(?:^|[` ])ddplaunch (--[^`\n]* \S+\.py)", text):
         read_options(parse(build_parser(), shlex.split(command))[0], {})
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+    prose = re.sub(r"(?ms)^```.*?^```$", "", text)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:

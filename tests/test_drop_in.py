@@ -72,7 +72,7 @@ def outcome(hosts, launcher, script, folder):
     return result.status, result.out, files
 
 
-@pytest.mark.full
+@pytest.mark.soak
 @pytest.mark.parametrize("habit", LIKE_PYTHON)
 def test_same_as_under_python(hosts, habit):
     script = write("src/t.py", LIKE_PYTHON[habit])

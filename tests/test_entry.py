@@ -17,7 +17,7 @@ pytestmark = pytest.mark.local
 TWO = "--nproc-per-node=2"
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_a_rank_observes_the_same_under_fork_spawn_and_torchrun():
     def observe(*launcher):
         limited = ["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh"]

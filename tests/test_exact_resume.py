@@ -12,6 +12,7 @@ from support.processes import SCRIPTS, ddplaunch, succeeded, wait_until
 pytestmark = pytest.mark.full
 
 KINDS = ["own_loop", "with_lightning", "with_trainer"]
+PERSISTENT = {"WORKERS": 2, "PERSISTENT": 1}
 ONE_THREAD = {"OMP_NUM_THREADS": 1, "PYTHONWARNINGS": "ignore"}
 
 
@@ -54,7 +55,10 @@ def assert_all_came(interruptions, log):
     ("kind", "ranks", "loading"),
     [
         *(pytest.param(kind, 1, {}, marks=pytest.mark.soak) for kind in KINDS),
-        *((kind, 3, {"WORKERS": 2, "PERSISTENT": 1}) for kind in KINDS),
+        *(
+            pytest.param(kind, 3, PERSISTENT, marks=[] if kind == "own_loop" else pytest.mark.soak)
+            for kind in KINDS
+        ),
         pytest.param("with_trainer", 2, {"STREAM": 1, "WORKERS": 1}, marks=pytest.mark.soak),
     ],
     ids=str,

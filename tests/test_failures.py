@@ -125,16 +125,22 @@ def test_out_of_memory_killer_is_named(small_cgroup):
 
 
 def test_out_of_memory_report_shows_the_growth_and_what_to_ask_for(cluster, small_cgroup):
-    script = f"""
+    script = """
         import os, time
         held = []
         for _ in range(5):
             held.append(b"x" * (100 << 20))
             time.sleep(1)
-        open({str(small_cgroup)!r}, "w").write(str(os.getpid()))
+        print(os.getpid(), "has grown", flush=True)
+        while not os.path.exists("go"):
+            time.sleep(0.05)
         b"x" * 2**30
     """
-    log = cluster.submit("--mem=2G", f"ddplaunch {write('t.py', script)}", ".").finish().out
+    job = cluster.submit("--mem=2G", f"ddplaunch {write('t.py', script)}", ".")
+    job.wait_for("has grown")
+    small_cgroup.write_text(re.search(r"(\d+) has grown", job.log)[1])
+    write("go", "")
+    log = job.finish().out
     growth = re.search("memory on the fullest node: (.*)", report_of(log))[1]
     sizes = [float(size) for size in re.findall(r"(\d+) MB at", growth)]
     assert (len(sizes) >= 3, sizes) == (True, sorted(sizes)), growth

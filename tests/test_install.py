@@ -101,7 +101,7 @@ def test_python_jobs_packs_and_hydra_work_from_the_wheel(cluster, from_wheel):
     shutil.copy(EXAMPLES / "guide/train.py", ".")
     page = (ROOT / "docs/python-jobs.md").read_text()
     (example,) = re.findall(r"(?ms)^```python\n(.*?)^```$", page)
-    assert on_login_node(cluster, from_wheel, "python", write("driver.py", example)) == "[True]\n"
+    assert on_login_node(cluster, from_wheel, "python", write("driver.py", example)) == "[48]\n"
     app = """
         import hydra, os
         @hydra.main(version_base=None)

@@ -102,7 +102,7 @@ def test_job_is_requeued_without_the_lost_node_and_keeps_its_exclusions(site):
     assert not list(Path().glob("slurm_job*"))
 
 
-@pytest.mark.full
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("options", "why"),
     [("-N4", "needs 4 nodes, and only 3 others"), ("-w gpu[08-09]", "asks for it by name")],
@@ -120,7 +120,7 @@ def test_node_that_the_job_cannot_do_without_is_not_excluded(cluster, options, w
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("options", ["", "--no-kill"])
+@pytest.mark.parametrize("options", ["", pytest.param("--no-kill", marks=pytest.mark.soak)])
 def test_lost_lead_is_recorded_by_another_node_and_the_job_is_requeued(site, options):
     job = submit(site, f"-N3 --requeue {options}", "--spare-nodes=1")
     runs_on(job, 8, 9)

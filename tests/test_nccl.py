@@ -93,7 +93,7 @@ def test_script_that_ends_before_the_announced_abort_is_no_success():
 def test_words_of_another_processs_abort_end_nothing():
     body = """
         dist.all_reduce(value := torch.ones(1).cuda()); value.cpu()
-        for when in (time.strftime("%m%d %H:%M:%S"), "0000 00:00:00"):
+        for when in (time.strftime("%-m%d %H:%M:%S"), "0000 00:00:00"):
             print(f"[E{when} x.cpp:1] Aborting process on rank 0 due to timeout", file=sys.stderr)
         for _ in range(20): dist.all_reduce(value); time.sleep(0.1)
     """

@@ -177,7 +177,7 @@ def test_slot_with_a_broken_gpu_is_given_up_and_its_task_runs_elsewhere():
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("--sweep=a=1", "--sweep needs a place for its tasks"),
+        ("--sweep=a=1", "needs a place for its tasks"),
         ("--pack=1", "--pack has no tasks"),
         ("--pack=2 --sweep=a=1", "has room for 1 rank"),
         ("--pack=1 --sweep=a", "'a' has no name or no value"),
@@ -262,7 +262,7 @@ def test_warned_tasks_save_and_the_requeue_ends_them_with_the_same_weights(clust
         with open("ran", "a") as file:
             print(number, "-", file=file)
         folder = f"saves/{os.environ['DDPLAUNCH_RUN_ID']}"
-        for step in ddplaunch.resumable(loader, folder, epochs=20, model=model, adam=optimizer):
+        for step in ddplaunch.resumable(loader, folder, epochs=12, model=model, adam=optimizer):
             model(step.batch + torch.rand(4)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()

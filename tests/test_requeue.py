@@ -83,7 +83,7 @@ def test_requeue_from_below_a_program_is_reported_as_one(cluster):
     )
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_warning_and_requeue_outlast_a_controller_that_is_away(cluster):
     job = start(cluster, options="-N2")
     job.wait_for("ready ", 2)

@@ -127,7 +127,7 @@ def test_pty_shell_runs_one_node_in_place_and_refuses_several(slurm):
     assert "salloc" in refused.out
 
 
-@pytest.mark.full
+@pytest.mark.soak
 @pytest.mark.parametrize("inner", [LAUNCH, f"srun -n2 {LAUNCH}"], ids=["shell", "srun"])
 def test_job_submitted_from_a_pty_shell_is_not_taken_for_that_shell(slurm, inner):
     write(

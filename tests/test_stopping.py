@@ -120,7 +120,7 @@ def test_scripts_own_term_handler_has_slurms_grace_time_after_a_peer_has_died(cl
     assert "saved" in job.finish().out
 
 
-@pytest.mark.full
+@pytest.mark.soak
 @pytest.mark.parametrize("launcher", ["exec srun ddplaunch", "exec srun python"])
 def test_only_the_warned_array_task_is_requeued(cluster, launcher):
     body = f"[ $SLURM_ARRAY_TASK_ID = 1 ] || exec echo sibling\n{launcher}"
@@ -172,7 +172,7 @@ def test_requeue_that_cannot_happen_fails_the_job_with_the_fix(cluster, options,
     assert result.out.endswith(f"{message}\n")
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_example_resumes_after_a_requeue_with_the_same_weights_to_the_bit(cluster):
     train = [EXAMPLES / "train.py", "--steps=120", "--batch=6", "--checkpoints"]
     job = cluster.submit(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support.cluster import shell
-from support.processes import EXAMPLES, ROOT, ddplaunch, succeeded, wait_until, write
+from support.processes import EXAMPLES, ROOT, UNTIL_GO, ddplaunch, succeeded, wait_until, write
 
 pytestmark = pytest.mark.local
 
@@ -28,16 +28,20 @@ def finished(log):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("framework", "prefix"), [("lightning", ""), ("trainer", "srun ")])
+@pytest.mark.parametrize(
+    ("framework", "prefix"),
+    [("lightning", ""), pytest.param("trainer", "exec srun ", marks=pytest.mark.soak)],
+)
 def test_recipe_ends_with_the_weights_of_an_uninterrupted_run(cluster, framework, prefix):
     Path("examples").symlink_to(EXAMPLES)
     options = " ".join(re.findall(r"(?m)^#SBATCH (.*)", RECIPE))
     line = RECIPE.splitlines()[-1].replace("lightning", framework)
     options = options.replace("B:", "") if prefix else options
-    body = SLOW_AT_FIRST + prefix + line
+    body = f"{UNTIL_GO}\n{SLOW_AT_FIRST}{prefix}{line}"
     job = cluster.submit(options, body, ".", {"OMP_NUM_THREADS": 1})
-    job.wait_for("ranks on 2 nodes")
-    shorten(cluster, job, 120)
+    wait_until(lambda: job.field("JobState") == "RUNNING", "its start")
+    shorten(cluster, job, 160 if prefix else 280)  # Without exec, our clock has to come first.
+    write("go", "")
     await_requeue(cluster, job)
     log = succeeded(job.finish()).out
     (step,) = re.findall(r"saved at step (\d+)", log)

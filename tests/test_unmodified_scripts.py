@@ -120,7 +120,7 @@ SPAWNS = """
 """
 
 
-@pytest.mark.full
+@pytest.mark.soak
 @pytest.mark.parametrize("how", [("fork", "group"), ("spawn", "rpc")], ids="-".join)
 def test_script_that_spawns_its_own_ranks_is_told_flags_that_work(how):
     refused = ddplaunch(TWO, write("t.py", SPAWNS), *how)
@@ -144,7 +144,7 @@ def test_fsdp_with_a_device_mesh():
     assert succeeded(ddplaunch(TWO, write("t.py", script))).out == "(3, 4) 24.0\n" * 2
 
 
-@pytest.mark.full
+@pytest.mark.soak
 @pytest.mark.parametrize("name", ["test_script", "test_ops", "test_sync"])
 def test_accelerates_own_scripts_pass_on_two_nodes(cluster, name):
     body = shell("ddplaunch", "-m", f"accelerate.test_utils.scripts.{name}")

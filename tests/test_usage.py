@@ -42,7 +42,7 @@ PHASES = """
         torch.save(Slow(), "saved")
         train(4)
         print(time.time(), flush=True)
-        raise RuntimeError
+        os._exit(1)
     print(time.time(), flush=True)
     train(3)
     os._exit(0)  # Python's exit would take its time, on a busy machine.
@@ -93,13 +93,18 @@ def test_cpu_and_memory_count_children_and_shared_pages_once_and_agree_with_sacc
     assert found["cpu_seconds"] == pytest.approx(60 * minutes + seconds, rel=0.15)
     ran_s = sum(found["seconds"].values()) - found["seconds"]["queued"]
     assert ran_s == pytest.approx(elapsed, rel=0.15, abs=2)
-    assert "no advice: a run of under 60 s" in history.out("usage", job)
+
+
+def test_short_run_gets_no_advice():
+    succeeded(ddplaunch("--no-python", "true"))
+    assert "no advice: a run of under 60 s" in ddplaunch("usage", last_job()).out
 
 
 @pytest.mark.full
 def test_long_job_ends_with_a_line_and_its_advice_can_be_pasted():
     script = write("t.py", "import time; held = b'x' * (1000 << 20); time.sleep(61)")
-    err = succeeded(ddplaunch(script)).err
+    succeeded((launch := Running(["ddplaunch", script])).finish())
+    err = launch.whole_err
     assert re.search(r"ddplaunch: .*training 0:01:\d\d; at most 1.[0-4] GB on a node.*\n\Z", err), (
         err
     )

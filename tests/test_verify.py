@@ -34,18 +34,26 @@ WRONG = {
 }
 
 
+SLOW_VARIANTS = "compiled closure tensor_parallel_by_hand drawn_alike_under_fsdp2 seeded_apart"
+
+
+def each_of(loops):
+    marks = dict.fromkeys(SLOW_VARIANTS.split(), pytest.mark.soak)
+    return pytest.mark.parametrize("loop", [pytest.param(n, marks=marks.get(n, ())) for n in loops])
+
+
 def verified(*words):
     return ddplaunch("--verify", "--nproc-per-node=2", *words)
 
 
-@pytest.mark.parametrize("loop", HEALTHY)
+@each_of(HEALTHY)
 def test_healthy_loop_raises_no_alarm(loop):
     last_line = succeeded(verified(LOOPS, loop)).err.splitlines()[-1]
     assert re.match(r"ddplaunch: --verify found nothing .* checked: .*not-finite", last_line)
     assert "ended early" not in last_line
 
 
-@pytest.mark.parametrize("loop", WRONG)
+@each_of(WRONG)
 def test_mistake_is_named(loop):
     result = verified(LOOPS, loop)
     assert (result.status, bool(re.match(WRONG[loop], verdict_of(result.err)))) == (1, True), result
@@ -92,9 +100,9 @@ def test_ranks_on_several_nodes_are_compared(cluster):
     ("framework", "check"),
     [
         ("lightning", "none"),
-        ("lightning", "same-data"),
-        ("trainer", "none"),
         ("trainer", "not-finite"),
+        pytest.param("lightning", "same-data", marks=pytest.mark.soak),
+        pytest.param("trainer", "none", marks=pytest.mark.soak),
         pytest.param("lightning", "not-finite", marks=pytest.mark.soak),
         pytest.param("lightning", "untrained", marks=pytest.mark.soak),
         pytest.param("trainer", "untrained", marks=pytest.mark.soak),

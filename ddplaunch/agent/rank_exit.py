@@ -76,7 +76,8 @@ def in_light_of_gpu(exit: RankExit, stderr_tail: str, gpus: GpuUse) -> RankExit:
 
 def announces_abort(text: str) -> bool:
     """Tell whether NCCL has said, in this minute or the last, that it will abort a rank."""
-    minutes = [time.strftime("%m%d %H:%M", time.localtime(time.time() - ago)) for ago in (0, 60)]
+    # torch writes the month with no leading zero.
+    minutes = [time.strftime("%-m%d %H:%M", time.localtime(time.time() - ago)) for ago in (0, 60)]
     return any(minute in minutes for minute in re.findall(WATCHDOG_WILL_ABORT, text))
 
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
 
-from ddplaunch.base.debug import ignoring
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import protocol
 from ddplaunch.schedulers.interface import JobControl, WarningPlan
@@ -50,8 +49,10 @@ class Clock:
             left_s = await in_thread(self._job.seconds_left) or left_s - pause_s
 
     async def _pause(self, seconds: float) -> None:
-        with ignoring(asyncio.TimeoutError):
-            await asyncio.wait_for(self._look_now.wait(), seconds)
+        # Before Python 3.12, wait_for drops a cancellation that comes together with the event.
+        timer = asyncio.get_running_loop().call_later(seconds, self._look_now.set)
+        await self._look_now.wait()
+        timer.cancel()
         self._look_now.clear()
 
 

@@ -378,7 +378,7 @@ def _check_together(options: Options, sources: Mapping[str, str]) -> None:
         )
     for name in () if placement.pack else sources.keys() & {"sweep", "sweep_file"}:
         raise UsageError(
-            f"{sources[name]} needs a place for its tasks. Add --pack 1 to run them here, or "
+            f"{sources[name]}=... needs a place for its tasks. Add --pack 1 to run them here, or "
             "write `ddplaunch sbatch --sweep` for a job array."
         )
     devices, standalone = placement.devices, placement.standalone

@@ -34,7 +34,7 @@ WATCHDOG_TIMEOUT = (
     r"|\] Operation timed out after \d+ ms|Aborting process on rank \d+ due to timeout"
 )
 WATCHDOG_LOST_PEER = r"ncclRemoteError|nccl hit async error"
-WATCHDOG_WILL_ABORT = r"\[E(\d{4} \d\d:\d\d):.*\] Aborting process on rank \d+ due to"
+WATCHDOG_WILL_ABORT = r"\[E0?(\d{3,4} \d\d:\d\d):.*\] Aborting process on rank \d+ due to"
 # With one of these set, the user wants the dumps that torch writes before it aborts.
 DUMP_VARIABLES = (
     "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE",

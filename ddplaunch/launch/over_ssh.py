@@ -103,8 +103,8 @@ class _Host:
 
     def give_up(self) -> None:
         """End the login. Through a master connection, ssh's own keep-alives would not."""
+        self._end(lost=True)  # This comes first, as the reading thread would see only a kill.
         self._ssh.kill()
-        self._end(lost=True)
 
     def _end(self, lost: bool) -> None:
         if not self.ended:

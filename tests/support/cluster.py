@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from support.network import Network
-from support.processes import MARK, Result, assert_none_left, clean_env, wait_until
+from support.processes import MARK, USAGE_LINE, Result, assert_none_left, clean_env, wait_until
 
 NODES = ["gpu08", "gpu09", "gpu10", "gpu11"]
 RELEASES = Path("/var/tmp/ddplaunch-slurm")  # filled by scripts/install-slurm
@@ -46,7 +46,8 @@ class Job:
     @property
     def log(self):
         exists = self.log_path.exists()
-        return self.log_path.read_bytes().decode(errors="surrogateescape") if exists else ""
+        text = self.log_path.read_bytes().decode(errors="surrogateescape") if exists else ""
+        return USAGE_LINE.sub("", text)
 
     def _records(self):
         return self.cluster.slurm("scontrol", "-o", "show", "job", self.id)

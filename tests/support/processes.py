@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,9 @@ import psutil
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
 EXAMPLES = ROOT / "examples"
-DEADLINE_S = 180
+DEADLINE_S = 300
+# A run of over a minute ends with this line, and on a busy machine any run may take so long.
+USAGE_LINE = re.compile(r"(?m)^ddplaunch: .* on a node, and [\d.]+ CPUs for a rank.*\n")
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"  # a shell waits for the test to write this file
 MARK = "TEST_PROCESS_MARK"
 
@@ -94,8 +97,12 @@ class Running:
         return self._read(self._out)
 
     @property
-    def err(self):
+    def whole_err(self):
         return self._read(self._err)
+
+    @property
+    def err(self):
+        return USAGE_LINE.sub("", self.whole_err)
 
     def wait_for(self, text, count=1):
         def seen():

@@ -61,6 +61,7 @@ def _copy_logs(task: Task, tails: dict[str, "Tail"], is_tagged: bool) -> None:
         if task.active:
             tail.ended = False
         tail.copy(is_last=not task.active)
+        tail.ended &= task.status is not None  # One that Slurm has lost sight of may still write.
 
 
 def _have_logs(tasks: Sequence[Task], tails: dict[str, "Tail"]) -> bool:

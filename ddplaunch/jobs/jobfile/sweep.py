@@ -107,6 +107,8 @@ def read_lines(path: str) -> Node:
         except (ValueError, TypeError, RecursionError):
             fix = 'Write it like {"lr": 0.1, "model": "small"}.'
             raise UsageError(f"{path}, line {number}: this is no JSON object. {fix}") from None
+    if not items:
+        raise UsageError(f"{path} lists no task. Write a JSON object for each, one on a line.")
     return Node(path, items)
 
 

@@ -202,7 +202,8 @@ class _Indexed(Place):
         twin = copy.copy(self.loader)
         sampler = "sampler" if twin.batch_sampler is None else "batch_sampler"
         # DataLoader refuses to have its samplers set, and persistent workers keep the first one.
-        vars(twin).update({sampler: _Sampler(self._indices), "_iterator": self._lasting})
+        ours = _Sampler(self._indices, getattr(twin, sampler))
+        vars(twin).update({sampler: ours, "_iterator": self._lasting})
         if not twin.num_workers:
             return cast(Iterator[Any], iter(twin))
         twin.collate_fn = functools.partial(_collate, twin.collate_fn)
@@ -240,8 +241,8 @@ class _Indexed(Place):
 
 
 class _Sampler:
-    def __init__(self, indices: Callable[[], Iterator[Any]]) -> None:
-        self._indices = indices
+    def __init__(self, indices: Callable[[], Iterator[Any]], sampler: Any) -> None:
+        self._indices, self.sampler = indices, sampler  # --verify looks for one that shuffles.
 
     def __iter__(self) -> Iterator[Any]:
         return self._indices()

@@ -52,7 +52,7 @@ def average(tensors):
 
 
 def plain():
-    train(DDP(net), data=batches(num_workers=1))
+    train(DDP(net), data=batches(num_workers=1, multiprocessing_context="fork"))
 
 
 def fsdp2():
