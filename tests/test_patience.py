@@ -1,5 +1,6 @@
 """Work that is under way gets its time, and whatever is cut off is named."""
 
+import re
 import signal
 from pathlib import Path
 
@@ -68,7 +69,8 @@ def test_ranks_that_only_wait_do_not_get_that_time():
         dist.recv(torch.ones(1), 1 - dist.get_rank(), pair)
     """
     result = ddplaunch("--nproc-per-node=3", "--shutdown-timeout=1h", write("t.py", script))
-    assert f"ranks 0-1 on {HOST} were killed: waiting for other ranks" in result.err
+    # Once one of them is killed, the other may fail to receive and so leave by itself.
+    assert re.search(r"ranks? [01]\S* on \S+ (was|were) killed: waiting for other", result.err)
 
 
 @pytest.mark.full
