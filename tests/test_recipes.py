@@ -252,6 +252,7 @@ answer = 100 * torch.distributed.get_rank()
 total = torch.tensor(answer)
 torch.distributed.all_reduce(total)
 print("total", int(total))
+torch.distributed.destroy_process_group()  # Otherwise torch can abort while Python exits.
 """
 
 
@@ -346,6 +347,7 @@ def test_cprofile_records_one_rank():
         def work_of_rank_1(): pass
         [work_of_rank_0, work_of_rank_1][torch.distributed.get_rank()]()
         torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
     """
     write("on-rank.sh", ON_RANK)
     write("train.py", script)
