@@ -1,5 +1,6 @@
 """--run-in, with real runtimes. The image is this machine's files, less Slurm's commands."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.cluster import NODES, shell
 from support.meetings import errors
-from support.processes import ROOT, Running, ddplaunch, succeeded, write
+from support.processes import ROOT, Running, ddplaunch, run, succeeded, write
 from support.reports import verdict_of
 
 pytestmark = pytest.mark.local
@@ -67,6 +68,27 @@ def test_on_one_machine_the_ranks_end_with_the_outer_process(run_in, number):
     launch.process.send_signal(number)
     result = launch.finish()
     assert number == signal.SIGKILL or (result.status, "by SIGINT" in result.err) == (130, True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("nodes", [0, 2], ids=["workstation", "slurm"])
+def test_packed_sweep_runs_in_the_container_and_is_recorded_once(request, run_in, nodes):
+    script = """
+        import shutil, sys
+        print("scontrol", shutil.which("scontrol"))
+        assert sys.argv[-1] != "1", "bad value"
+    """
+    launch = shell("ddplaunch", "--run-in", run_in, "--pack=1", "--sweep-file=/dev/stdin")
+    tasks = shell("printf", r'{"n": %d}\n', 0, 1, 2)
+    line = f"{tasks} | {launch} {write('t.py', script)}"
+    if nodes:
+        result = request.getfixturevalue("cluster").submit(f"-N{nodes}", line, ".").finish()
+    else:
+        result = run("sh", "-c", line)
+    assert verdict_of(result.out + result.err).startswith("1 of 3 tasks (1); ")
+    runs = json.loads(ddplaunch("status", "--json").out)["runs"]
+    assert [each["state"] for each in runs] == ["completed", "failed", "completed"]
+    assert "scontrol None" in ddplaunch("logs", runs[2]["id"]).out
 
 
 def test_ddplaunch_of_the_image_comes_first():

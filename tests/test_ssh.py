@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support.ledger import LEDGER, assert_no_two_copies, await_hosts
 from support.meetings import TELL, errors, told
-from support.processes import assert_none_left, marked, succeeded, wait_until, write
+from support.processes import assert_none_left, ddplaunch, marked, succeeded, wait_until, write
 from support.reports import verdict_of
 from support.ssh import serve_ssh
 
@@ -113,3 +113,23 @@ def test_users_own_settings_of_ssh_and_a_busy_jump_host_do_no_harm(hosts, tmp_pa
     hosts.cut("gpu09")
     assert errors(launch.wait())[0].startswith("gpu09 was lost: ")
     assert master.process.poll() is None
+
+
+@pytest.mark.full
+def test_packed_sweep_from_a_pipe_uses_the_slots_of_every_host(hosts, tmp_path_factory):
+    script = """
+        import glob, os, sys, time
+        open(f"on-{os.uname().nodename}", "w").close()
+        while len(glob.glob("on-*")) < 2:
+            time.sleep(0.05)
+        assert sys.argv[-1] != "2", "bad value"
+    """
+    write("t.py", script)
+    line = r"""printf '{"n": %d}\n' 0 1 2 3 |
+        ddplaunch --hosts=gpu08,gpu09 --pack=1 --sweep-file=/dev/stdin t.py"""
+    env = serve_ssh(hosts, tmp_path_factory.mktemp("ssh"))
+    result = hosts.run("head", "sh", "-c", line, env=env)
+    assert re.match(r"1 of 4 tasks \(2\); in \S+, rank 0 on gpu0[89] ", verdict_of(result.err))
+    runs = json.loads(ddplaunch("status", "--json").out)["runs"]
+    assert [run["state"] for run in runs] == ["completed", "completed", "failed", "completed"]
+    assert "bad value" in ddplaunch("logs", runs[2]["id"]).out

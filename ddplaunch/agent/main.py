@@ -243,10 +243,9 @@ class _Agent(Participant):
             case protocol.DescribeStacks() | protocol.DescribeFullStacks() if self._driver:
                 full = isinstance(request, protocol.DescribeFullStacks)
                 lines, setup = await self._driver.describe_stacks(full), self._setup
-                task = [f"{setup.launch.allocation.job_name()}:"] * bool(
-                    setup.options.placement.pack
-                )
-                return protocol.StackLines([*task, *lines])
+                if setup.options.placement.pack:
+                    lines = [f"{setup.launch.allocation.job_name()}:", *lines]
+                return protocol.StackLines(lines)
             case protocol.Signalled(number) if self._link:
                 self._signals.take(number)
             case protocol.OutOfTime() if self._link:

@@ -51,9 +51,11 @@ def read_sweep(
         arguments={int(task): arguments_of(task) for task in tasks},
         labels={task: printable(label) for task, label in labels.items()},
     )
-    if not listed or not allocation.job_id or OUTER_VARIABLE in env or options.logging.dry_run:
+    if not startup.sweep_file or OUTER_VARIABLE in env or options.logging.dry_run:
         return found, []
-    # The file may be a pipe, which no other node can read.
+    if not allocation.job_id and not _is_lost_to_agents(startup.sweep_file, options):
+        return found, []
+    # The file may be a pipe or on this node's own disk, so the agents get a copy.
     lines = "".join(f"{sweep.as_line(each)}\n" for each in sweep.expand(listed, {}))
     copy = os.path.join(folder, f".sweep-{os.urandom(4).hex()}")
     try:
@@ -63,3 +65,9 @@ def read_sweep(
     except OSError as error:
         raise UsageError(f"cannot write in {folder}: {error.strerror}. Change --log-dir.") from None
     return found, [f"--sweep-file={copy}"]
+
+
+def _is_lost_to_agents(path: str, options: Options) -> bool:
+    """Say whether agents outside Slurm need a copy. A plain file is at its path on each host."""
+    is_stream = path.startswith("/dev/") or not os.path.isfile(path)
+    return is_stream and bool(options.placement.hosts or options.placement.run_in)

@@ -58,7 +58,7 @@ class SweepDriver:
                 LaunchError(f"cannot write in {sweep.folder}: {error.strerror}. {fix}")
             )
         if not setup.options.logging.quiet:
-            done = f", of which {len(self.queue.ended)} ended before," * bool(self.queue.ended)
+            done = f", of which {len(self.queue.ended)} ended before," if self.queue.ended else ""
             self._say(
                 f"{counted(len(sweep.arguments), 'task')}{done} in "
                 f"{counted(sum(slots.values()), 'slot')} on {counted(len(slots), 'node')}; "
@@ -68,7 +68,8 @@ class SweepDriver:
                 self._say(f"warning: {warning}")
         while self._hand_out():
             self._take(*await gathered.inbox.get())
-        self._console.write(2, b"\n" * self._has_bar, self, report_if_lost=False)
+        if self._has_bar:
+            self._console.write(2, b"\n", self, report_if_lost=False)
         return self.queue.result(sweep.name)
 
     def _take_up(self, slots: dict[str, int]) -> tuple[Ledger, TaskQueue]:
@@ -154,7 +155,8 @@ class SweepDriver:
             self._say(f"{count} {name} on {host} {_FATES.get(end.how, fate)}{why}")
 
     def _say(self, text: str) -> None:
-        line = "\r\x1b[K" * self._has_bar + f"ddplaunch: {text}\n"
+        erase_bar = "\r\x1b[K" if self._has_bar else ""
+        line = f"{erase_bar}ddplaunch: {text}\n"
         self._console.write(2, line.encode(errors="backslashreplace"), self, report_if_lost=False)
 
     def _draw(self) -> None:

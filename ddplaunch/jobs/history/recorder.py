@@ -76,10 +76,8 @@ class Recorder(Observer):
     def of_task(self, number: int, starts: int, key: str, log: str) -> Observer:
         if not self._pack:
             return Observer()
-        task, cluster = (
-            copy.copy(self),
-            JobIdentity.of(self._env).cluster * bool(self._launch.own_id),
-        )
+        cluster = JobIdentity.of(self._env).cluster if self._launch.own_id else ""
+        task = copy.copy(self)
         task._place = _Place(JobFolder.of(self.name, cluster), str(number), starts)
         task._env, task._is_outermost, task._pack = {}, True, None
         task._command = f"{zlib.crc32(key.encode()):08x}"

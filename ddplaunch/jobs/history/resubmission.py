@@ -199,10 +199,10 @@ def _typed(job: JobRecord, text: str, env: Mapping[str, str]) -> tuple[dict[str,
     shown = [
         directives.spell(k, v or True) for k, v in options.items() if k not in (*_SPENT, "array")
     ]
-    say(
-        f"job {job.job_id} came from plain sbatch. The new one gets this shell's variables"
-        f"{', and ' * bool(shown or arguments)}{' '.join([*shown, *arguments])}{rest}"
-    )
+    gets = "this shell's variables"
+    if shown or arguments:
+        gets += ", and " + " ".join([*shown, *arguments])
+    say(f"job {job.job_id} came from plain sbatch. The new one gets {gets}{rest}")
     return options, arguments
 
 
