@@ -113,6 +113,38 @@ def test_term_shows_where_the_unfinished_rank_stood():
     assert f"rank 0 on {HOST} is at t.py:5" in report_of(result.err)
 
 
+# faulthandler rarely meets a half-built frame, and crashes. This frame makes it crash every time.
+BAD_FRAME = """
+import threading
+def wait(inside):
+    inside.set()
+    time.sleep(600)
+threading.Thread(target=wait, args=[inside := threading.Event()], daemon=True).start()
+inside.wait()
+fields = ctypes.cast(id(wait.__code__), ctypes.POINTER(ctypes.c_size_t))
+fields[fields[:24].index(id(wait.__code__.co_filename))] = 4096
+"""
+
+
+@pytest.mark.parametrize("own", ["", "import faulthandler; faulthandler.enable()"])
+def test_crash_while_the_stack_is_taken_at_term_is_no_fault_of_the_rank(own):
+    body = f"{own}\n{BAD_FRAME}\nprint('up'); time.sleep(600)"
+    launch = Running(["ddplaunch", "--nproc-per-node=2", script(body)])
+    launch.wait_for("up\n", 2)
+    launch.process.send_signal(signal.SIGTERM)
+    result = launch.finish()
+    assert (result.status, verdict_of(result.err)) == (
+        143,
+        f"the job was stopped by SIGTERM from outside, first seen on {HOST}",
+    )
+
+
+@pytest.mark.full
+def test_crash_while_the_stack_is_taken_by_force_does_not_hide_the_hang():
+    body = f"{BAD_FRAME}\nif rank == 1: ctypes.PyDLL(None).sleep(600)\ndist.barrier()"
+    assert verdict_of(two_ranks(body, "--timeout=4").err) == HELD_UP
+
+
 def test_report_is_out_before_slurms_kill_and_has_no_earlier_stacks(cluster):
     body = """
         import signal

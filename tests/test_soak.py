@@ -77,7 +77,8 @@ def test_jobs_ended_at_random_moments_leave_the_right_status_and_nothing_else(
         story = f"job {job}, {victim} on node {node}, {number!r}: {results}"
         assert [result.status for result in results] == statuses, story
         assert not any("Traceback" in result.err for result in results), story
-        assert not list(scratch.iterdir()), story
+        left = sorted(str(path.relative_to(scratch)) for path in scratch.rglob("*"))
+        assert left == [".config", ".config/ddplaunch", ".config/ddplaunch/key"], story
         for host in nodes:
             assert not succeeded(hosts.run(host, "ss", "-Htln")).out, story
 

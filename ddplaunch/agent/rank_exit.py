@@ -31,6 +31,7 @@ _DUMPED = (
     signal.SIGILL,
     signal.SIGTERM,
 )
+_FATAL = "Fatal Python error"
 _LAST_LINES, _SUMMARY_LENGTH = 12, 500
 
 
@@ -105,10 +106,16 @@ def nccl_victim(stack: RankStack, stderr_tail: str) -> RankExit | None:
     )
 
 
+def crashed_in_dump(dump: str, stderr_tail: str) -> bool:
+    """Tell whether a crash came while faulthandler printed a stack. It then prints no other."""
+    _, fatal, rest = (dump if _FATAL in dump else stderr_tail).rpartition(_FATAL)
+    return bool(dump and fatal) and not dump.startswith(_FATAL) and not parse_dump(rest)
+
+
 def last_frames(code: int, dump: str, stderr_tail: str) -> Frames:
     """Return the stack that faulthandler has printed, if the rank died of such a signal."""
     # A script that enables faulthandler itself sends the dump to standard error.
-    dump = dump or stderr_tail.partition("Fatal Python error")[2]
+    dump = dump or stderr_tail.partition(_FATAL)[2]
     return without_ours(parse_dump(dump)) if -code in _DUMPED else ()
 
 

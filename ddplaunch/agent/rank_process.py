@@ -76,6 +76,7 @@ class Rank:
         self._on_news = on_news
         self._gpus = protocol.GpuUse([planned_gpu] if planned_gpu else [])
         self.in_teardown = False
+        self._was_forced = False  # to give its stack, which can crash it
         self._leaving = False  # the script's exit handlers have run
         self._ended_by_us = self._denies_abort = False
         self._unsent_signals: list[int] = []
@@ -181,6 +182,7 @@ class Rank:
         self._dump = b""
         with ignoring(ProcessLookupError):
             if self.is_busy and self._monitor_thread:
+                self._was_forced = True
                 os.kill(self._monitor_thread, STACK_SIGNAL)
         for _ in range(_DUMP_TICKS):
             seen = self._dump
@@ -248,12 +250,16 @@ class Rank:
             self.output.stderr_tail()
         ):
             code = -signal.SIGABRT
-        if self._ended_by_us:
+        is_bad_address = -code in (signal.SIGSEGV, signal.SIGBUS)
+        if self._ended_by_us or (is_bad_address and self._was_forced):
             if self.exit is None:
                 self._conclude(RankExit(self.number, "stopped"))
         elif self.exit is None or (code and self.exit.kind == "returned"):
             tail, out_of_memory = self.output.stderr_tail(), _oom_kills() > self._oom_kills
-            frames = rank_exit.last_frames(code, self._dump.decode(errors="replace"), tail)
+            dump = self._dump.decode(errors="replace")
+            frames = rank_exit.last_frames(code, dump, tail)
+            if is_bad_address and rank_exit.crashed_in_dump(dump, tail):
+                code, frames = -signal.SIGTERM, ()  # The dump was for a TERM that was to kill it.
             self._conclude(rank_exit.exit_of_code(self.number, code, frames, tail, out_of_memory))
         self._answer_with(RankStack(self.number, ()))
         self.exited.set()

@@ -23,7 +23,9 @@ def dump_stacks_to(descriptor: int) -> None:
 
     faulthandler.enable(descriptor)
     faulthandler.register(STACK_SIGNAL, descriptor)
-    faulthandler.register(signal.SIGTERM, descriptor, chain=True)
+    # A dump can meet a half-built frame and crash, so it is only for a TERM that kills anyway.
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        faulthandler.register(signal.SIGTERM, descriptor, chain=True)
     os.register_at_fork(after_in_child=silence_in_child)
 
 
