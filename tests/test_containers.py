@@ -1,6 +1,5 @@
 """--run-in, with real runtimes. The image is this machine's files, less Slurm's commands."""
 
-import json
 import os
 import shutil
 import signal
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.cluster import NODES, shell
+from support.history import runs
 from support.meetings import errors
 from support.processes import ROOT, Running, ddplaunch, run, succeeded, write
 from support.reports import verdict_of
@@ -86,9 +86,8 @@ def test_packed_sweep_runs_in_the_container_and_is_recorded_once(request, run_in
     else:
         result = run("sh", "-c", line)
     assert verdict_of(result.out + result.err).startswith("1 of 3 tasks (1); ")
-    runs = json.loads(ddplaunch("status", "--json").out)["runs"]
-    assert [each["state"] for each in runs] == ["completed", "failed", "completed"]
-    assert "scontrol None" in ddplaunch("logs", runs[2]["id"]).out
+    assert [each["state"] for each in runs()] == ["completed", "failed", "completed"]
+    assert "scontrol None" in ddplaunch("logs", runs()[2]["id"]).out
 
 
 def test_ddplaunch_of_the_image_comes_first():

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.cluster import Job
 from support.gpus import contexts, standin
-from support.history import History, facts
+from support.history import History, facts, runs
 from support.processes import (
     SCRIPTS,
     UNTIL_GO,
@@ -53,10 +53,6 @@ def started():
 
 def start_counts():
     return Counter(number for number, _ in started())
-
-
-def runs():
-    return json.loads(ddplaunch("status", "--json").out)["runs"]
 
 
 def logs():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.history import runs
 from support.ledger import LEDGER, assert_no_two_copies, await_hosts
 from support.meetings import TELL, errors, told
 from support.processes import assert_none_left, ddplaunch, marked, succeeded, wait_until, write
@@ -130,6 +131,5 @@ def test_packed_sweep_from_a_pipe_uses_the_slots_of_every_host(hosts, tmp_path_f
     env = serve_ssh(hosts, tmp_path_factory.mktemp("ssh"))
     result = hosts.run("head", "sh", "-c", line, env=env)
     assert re.match(r"1 of 4 tasks \(2\); in \S+, rank 0 on gpu0[89] ", verdict_of(result.err))
-    runs = json.loads(ddplaunch("status", "--json").out)["runs"]
-    assert [run["state"] for run in runs] == ["completed", "completed", "failed", "completed"]
-    assert "bad value" in ddplaunch("logs", runs[2]["id"]).out
+    assert [run["state"] for run in runs()] == ["completed", "completed", "failed", "completed"]
+    assert "bad value" in ddplaunch("logs", runs()[2]["id"]).out

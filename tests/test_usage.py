@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.gpus import standin
-from support.history import History
+from support.history import History, runs
 from support.processes import Running, ddplaunch, succeeded, wait_until, write
 
 from ddplaunch.jobs.history import records, usage
@@ -60,7 +60,7 @@ COSTS = """
 
 
 def last_job():
-    return json.loads(ddplaunch("status", "--json").out)["runs"][-1]["job_id"]
+    return runs()[-1]["job_id"]
 
 
 def figures():

@@ -1,10 +1,10 @@
 """--verify finds runs that are wrong and exit 0, and leaves healthy ones alone."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
+from support.history import runs
 from support.processes import SCRIPTS, ddplaunch, succeeded, write
 from support.reports import HOST, verdict_of
 
@@ -74,7 +74,7 @@ def test_finding_is_not_retried_and_reaches_the_report_and_status():
     assert re.search(r"steps at loops.py:\d+\n.*hint: call the DistributedDataParallel", result.err)
     (report,) = Path("logs").rglob("report.json")
     assert f"[replicas] ranks 0-1 on {HOST}" in report.read_text()
-    (run,) = json.loads(ddplaunch("status", "--json").out)["runs"]
+    (run,) = runs()
     assert (run["state"], run["restarts"], "[replicas]" in str(run)) == ("failed", 0, True)
 
 

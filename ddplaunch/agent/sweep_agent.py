@@ -31,6 +31,11 @@ def run_sweep(plan: NodePlan, preloader: Preloader, sweep: Sweep, observer: Obse
     return asyncio.run(_SweepAgent(plan, preloader, sweep, slots, observer).run())
 
 
+def _send_signal(pid: int, number: int) -> None:
+    with ignoring(ProcessLookupError):
+        os.kill(pid, number)
+
+
 class _SweepAgent(Participant):
     def __init__(
         self,
@@ -71,8 +76,7 @@ class _SweepAgent(Participant):
 
     def _kill_all(self) -> None:
         for slot in self._slots:
-            with ignoring(ProcessLookupError):
-                os.kill(slot.pid, signal.SIGKILL)
+            _send_signal(slot.pid, signal.SIGKILL)
         end_descendants(self._preloader.pid)
         self._preloader.kill()
 
@@ -108,8 +112,7 @@ class _SweepAgent(Participant):
                     if number not in WARNING_SIGNALS:  # Tasks need not wait for the imports.
                         self._loaded.set()
                     for pid in self._agents.values():
-                        with ignoring(ProcessLookupError):
-                            os.kill(pid, number)
+                        _send_signal(pid, number)
                 case protocol.OwnWarning():
                     for slot, pid in self._agents.items():
                         self._start(self._warn_listeners(slot, pid))
@@ -124,8 +127,7 @@ class _SweepAgent(Participant):
                 assert isinstance(pid, int)
                 self._agents[order.slot] = pid
                 for number in self._passed:
-                    with ignoring(ProcessLookupError):
-                        os.kill(pid, number)
+                    _send_signal(pid, number)
                 end = await slot.receive()
             except LinkLost:
                 end = protocol.TaskEnded(order.slot, "bad slot", 1, "the slot's process has died")
@@ -134,8 +136,8 @@ class _SweepAgent(Participant):
 
     async def _warn_listeners(self, slot: int, pid: int) -> None:
         def tell() -> bool:
-            names = control.find_agents(self._setup.launch.allocation.job_id, f"/{pid}/")
-            return any(control.ask(name, protocol.OwnWarning(0)) for name in names)
+            job_id = self._setup.launch.allocation.job_id
+            return control.tell_agent(job_id, f"/{pid}/", protocol.OwnWarning(0))
 
         while self._agents.get(slot) == pid and not await in_thread(tell):
             await asyncio.sleep(_RETRY_S)

@@ -60,9 +60,14 @@ def find_agents(job_id: str | None, mark: str = "") -> list[str]:
     return []
 
 
+def tell_agent(job_id: str, mark: str, request: object) -> bool:
+    """Hand a request to an agent on this node. Return whether one took it."""
+    return any(ask(name, request) for name in find_agents(job_id, mark))
+
+
 def signal_agent(job_id: str, mark: str, number: int) -> bool:
     """Pass a signal for all ranks to an agent on this node. Return whether one took it."""
-    return any(ask(name, protocol.Signalled(number)) for name in find_agents(job_id, mark))
+    return tell_agent(job_id, mark, protocol.Signalled(number))
 
 
 def ask(name: str, request: object, patience_s: float = 20) -> object:

@@ -16,6 +16,7 @@ from ddplaunch.report.result import CutOff, RunResult
 from ddplaunch.schedulers.packed import TaskIdentity
 
 VERSION = 9
+PAST_LAST_STEP = 1 << 62  # An Observation gives this step once the script has ended.
 
 Frames = Sequence[Sequence[Any]]  # file, line and function, the outermost first
 ExitKind = Literal[

@@ -203,8 +203,8 @@ class OuterLauncher:
             await asyncio.sleep(_RETRY_S)
 
     async def _tell_of_time(self, request: object) -> bool:
-        names = control.find_agents(self._allocation.job_id, self._mark)
-        return await in_thread(lambda: any(control.ask(name, request) for name in names))
+        job_id = self._allocation.job_id
+        return await in_thread(lambda: control.tell_agent(job_id, self._mark, request))
 
     def _tell_agent(self, number: int) -> bool:
         """Give the signal to an agent on this node, which relays it without the controller."""

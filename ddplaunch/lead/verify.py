@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ddplaunch.base.options import CHECKS
 from ddplaunch.base.ranges import counted
-from ddplaunch.comms.protocol import Observation
+from ddplaunch.comms.protocol import PAST_LAST_STEP, Observation
 
 Facts = Mapping[str, Any]
 _TOLERANCE = 1e-6  # of a tensor's length, for ranks whose hardware rounds differently
@@ -201,7 +201,7 @@ class Judge:
 
     def _take_finite(self, rank: int, facts: Facts) -> None:
         self._reached[rank] = facts["step"]
-        self._checked |= {"not-finite"} if facts["step"] < 1 << 62 else set()
+        self._checked |= {"not-finite"} if facts["step"] < PAST_LAST_STEP else set()
         if "bad_step" in facts:
             self._not_finite[rank] = facts
         if not self._not_finite:
@@ -210,7 +210,7 @@ class Judge:
         is_early = any(self._reached.get(each, 0) < step for each in self._ranks)
         # A rank that has not stepped at all may never do so.
         is_overdue = len(self._reached) < len(self._ranks) and facts["step"] > step + _BEHIND_STEPS
-        if is_early and not (is_overdue and facts["step"] < 1 << 62):
+        if is_early and not (is_overdue and facts["step"] < PAST_LAST_STEP):
             return
         first = {r: each for r, each in self._not_finite.items() if each["bad_step"] == step}
         began = [r for r, each in first.items() if each["began_here"]]

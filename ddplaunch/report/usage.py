@@ -173,8 +173,9 @@ def spans_of(
         kind = "starting" if is_first and not number else "lost"
         is_followed = not is_last or number + 1 < len(usage.attempts)
         rest_s = max(end - start - each.saving_s - each.stalled_s, 0)
-        lost_s = min(each.unsaved_s if each.first_step_at else rest_s, rest_s)
-        lost_s *= is_followed and each.failed
+        lost_s = 0.0
+        if is_followed and each.failed:
+            lost_s = min(each.unsaved_s, rest_s) if each.first_step_at else rest_s
         parts = {"training": rest_s - lost_s, "saving": each.saving_s, "stalled": each.stalled_s}
         spans += [
             Span(since, start, {kind: start - since}),

@@ -7,7 +7,7 @@ import subprocess
 import textwrap
 from pathlib import Path
 
-from support.processes import succeeded, wait_until, write
+from support.processes import ddplaunch, succeeded, wait_until, write
 
 
 def git(*arguments, cwd="."):
@@ -27,6 +27,11 @@ def program(name, shell):
     path = write(name, f"#!/bin/bash\n{shell}\n")
     path.chmod(0o755)
     return path
+
+
+def runs(*arguments, **how):
+    """Return what `status` lists on this machine, outside any cluster."""
+    return json.loads(succeeded(ddplaunch("status", "--json", *arguments, **how)).out)["runs"]
 
 
 def facts(tasks, *names):
@@ -63,8 +68,8 @@ class History:
         return json.loads(self.out("sbatch", "--submit", "--json", *arguments, **how))["job_id"]
 
     def tasks(self, *arguments, **how):
-        runs = json.loads(self.out("status", "--json", *arguments, **how))["runs"]
-        return [run for run in runs if run["job_id"] not in self._others]
+        listed = json.loads(self.out("status", "--json", *arguments, **how))["runs"]
+        return [run for run in listed if run["job_id"] not in self._others]
 
     def by_hand(self, text, *words):
         write("job.sh", f"#!/bin/bash\n{textwrap.dedent(text).strip()}\n")

@@ -72,8 +72,7 @@ class JobIndex:
 
     def may_yet_run(self, job_id: str, cluster: str) -> bool:
         self._ask_queue(cluster)
-        rows = self._queue.get(_key(cluster, job_id), {}).values()
-        return cluster in self.silent or any(row["State"] not in ENDED for row in rows)
+        return cluster in self.silent or self._is_active(job_id, cluster)
 
     def _jobs(self, folders: Iterable[JobFolder]) -> tuple[list[JobRecord], list[JobRecord]]:
         """Return the jobs that are recorded, and those that only the queue knows."""
@@ -94,10 +93,14 @@ class JobIndex:
         jobs = sorted(recorded + list(filter(_launches_us, others)), key=_age)
         newest = [job for job in jobs if job.cluster][-RECENT_JOBS:]
         newest += [job for job in jobs if not job.cluster][-RECENT_OTHER_RUNS:]
-        return [job for job in jobs if everything or job in newest or self._is_active(job)]
+        return [
+            job
+            for job in jobs
+            if everything or job in newest or self._is_active(job.job_id, job.cluster)
+        ]
 
-    def _is_active(self, job: JobRecord) -> bool:
-        rows = self._queue.get(_key(job.cluster, job.job_id), {})
+    def _is_active(self, job_id: str, cluster: str) -> bool:
+        rows = self._queue.get(_key(cluster, job_id), {})
         return any(row["State"] not in ENDED for row in rows.values())
 
     def find(self, word: str) -> tuple[JobRecord, list[Task]]:

@@ -17,7 +17,7 @@ from ddplaunch.base.processes import FRAMES_VARIABLE, LAUNCH_VARIABLE, OUTER_VAR
 from ddplaunch.base.threads import in_background
 from ddplaunch.detect.entry import Entry
 from ddplaunch.jobs.history import by_hand, records, start_warnings
-from ddplaunch.jobs.history.records import JobFolder, JobRecord, LaunchRecord
+from ddplaunch.jobs.history.records import CLOCKS_DIFFER_S, JobFolder, JobRecord, LaunchRecord
 from ddplaunch.jobs.jobfile import placeholders, snapshot_paths
 from ddplaunch.report.result import Observer, RunResult
 from ddplaunch.report.text import describe_run
@@ -27,7 +27,6 @@ from ddplaunch.schedulers.slurm import queue
 from ddplaunch.schedulers.slurm.env import JobIdentity
 
 _WAIT_S = 2
-_CLOCKS_DIFFER_S = 600  # more than Slurm's own authentication allows
 _LONGEST_REPORT, _LONGEST_TRACE = 400, 1 << 14
 _VARYING = re.compile(r"_|SHLVL|OLDPWD|(SLURM|SRUN|PMI|OMPI|HYDRA)\w*")
 _NUMBER = re.compile(r"[-+]?(\d{1,9}\.?\d*|\.\d+)([eE][-+]?\d+)?|[Tt]rue|[Ff]alse")
@@ -222,7 +221,7 @@ class Recorder(Observer):
         folder = JobFolder.of(job_id, cluster)
         # A requeue resets the time of submission, so that alone does not show an id's reuse.
         if row and not requeues and (old := folder.job()) and old.name != row["Name"]:
-            folder.drop_before(by_hand.from_queue(row, cluster).submitted_at - _CLOCKS_DIFFER_S)
+            folder.drop_before(by_hand.from_queue(row, cluster).submitted_at - CLOCKS_DIFFER_S)
         if not folder.job():
             job = job._replace(job_id=job_id, cluster=cluster, name=slurm.name or job.name)
             job = by_hand.from_inside(row, cluster, env) if row else job

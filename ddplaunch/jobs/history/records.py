@@ -17,6 +17,7 @@ from ddplaunch.schedulers.slurm.env import is_federated
 VERSION = 1
 _MAX_BYTES = 64 << 20
 _LAST_SECOND = 1e10  # in the year 2286
+CLOCKS_DIFFER_S = 600  # more than Slurm's own authentication allows
 MAX_JOBS, MAX_OTHER_RUNS, MAX_LAUNCHES = 1000, 100, 200
 
 

@@ -1,6 +1,7 @@
 """Submit a job file with its snapshot, and record the job."""
 
 import concurrent.futures
+import functools
 import glob
 import os
 from collections.abc import Mapping, Sequence
@@ -117,11 +118,10 @@ def _record(job: JobRecord, code: CodeRecord | None, replaced: Sequence[Task]) -
 
 
 def _tidy(newest: Snapshot, env: Mapping[str, str]) -> None:
-    indexes: list[JobIndex] = []  # Slurm is asked only if there is something to remove.
+    index = functools.cache(lambda: JobIndex(env))  # Slurm is asked only if a snapshot may go.
 
     def may_yet_run(name: str) -> bool:
-        indexes[:] = indexes or [JobIndex(env)]
         job_id, _, cluster = name.partition("@")
-        return indexes[0].may_yet_run(job_id, cluster)
+        return index().may_yet_run(job_id, cluster)
 
     snapshot.remove_unused(newest.working_folder, may_yet_run)

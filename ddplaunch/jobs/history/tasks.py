@@ -9,7 +9,7 @@ import psutil
 
 from ddplaunch.base.debug import ignoring
 from ddplaunch.jobs.history import records
-from ddplaunch.jobs.history.records import JobFolder, JobRecord, LaunchRecord
+from ddplaunch.jobs.history.records import CLOCKS_DIFFER_S, JobFolder, JobRecord, LaunchRecord
 from ddplaunch.jobs.jobfile.log_paths import Log
 from ddplaunch.jobs.jobfile.units import array_tasks
 from ddplaunch.schedulers.slurm import queue
@@ -17,7 +17,7 @@ from ddplaunch.schedulers.slurm.file_names import NO_TASK
 from ddplaunch.schedulers.slurm.queue import ENDED, Accounted, Row, TaskState
 
 _TAIL_BYTES, _LONGEST_LINE = 4096, 400
-_CLOCKS_DIFFER_S, _LATE_S = 600, 5
+_LATE_S = 5
 
 
 class Task(NamedTuple):
@@ -256,7 +256,7 @@ class Known:
             # Slurm gives out ids again, so the row may be a later job's, or an earlier one's.
             if (
                 row.name != self.job.name
-                or row.submitted_at < self.job.submitted_at - _CLOCKS_DIFFER_S
+                or row.submitted_at < self.job.submitted_at - CLOCKS_DIFFER_S
             ):
                 continue
             self._has_answer = True

@@ -281,9 +281,13 @@ def _has_directives(head: bytes) -> bool:
     return bool(re.search(rb"(?m)^\s*#\s*SBATCH\s+-", head))
 
 
+def _is_python(head: bytes, suffix: str) -> bool:
+    return suffix == ".py" or bool(re.match(rb"#!.*(python|pypy|uv run)", head))
+
+
 def is_job_file(path: str) -> bool:
     head, suffix = _head(path), os.path.splitext(path)[1].lower()
-    if suffix == ".py" or re.match(rb"#!.*(python|pypy|uv run)", head):
+    if _is_python(head, suffix):
         return False
     launches = head.startswith(b"#!") and b"ddplaunch" in head
     return _has_directives(head) or launches or (bool(head) and suffix in (".sbatch", ".slurm"))
@@ -298,7 +302,7 @@ def _require_python(path: str, script: Node) -> None:
     """Refuse a script that Python could not run, such as a job file or YAML."""
     head, name = _head(path), script.text("script")
     suffix = os.path.splitext(path)[1].lower()
-    if suffix == ".py" or re.match(rb"#!.*(python|pypy|uv run)", head):
+    if _is_python(head, suffix):
         _warn_of_directives(head, name)
     elif is_job_file(path):
         raise script.error(

@@ -26,7 +26,7 @@ def limit_bytes(node: Node | None, by_default: bool) -> int:
     """Return the most that the `snapshot` setting lets a snapshot hold, or 0 for no snapshot."""
     text = node.text("snapshot").strip() if node else str(by_default)
     if (wanted := {**TRUTH, "0": False, "1": True}.get(text.lower())) is not None:
-        return DEFAULT_BYTES * wanted
+        return DEFAULT_BYTES if wanted else 0
     try:
         return units.size_bytes(text)
     except ValueError:

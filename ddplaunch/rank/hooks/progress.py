@@ -49,7 +49,8 @@ class Sampler:
         communicated, self._calls = calls not in (0, self._calls), calls
         if communicated:
             self.communicated_at = now
-        self._saving_s += (now - self._sampled_at) * saving
+        if saving:
+            self._saving_s += now - self._sampled_at
         self._sampled_at = now
         self._untold_step |= stepped
         self._has_optimizer |= stepped

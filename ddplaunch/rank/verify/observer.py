@@ -83,7 +83,7 @@ class Observer:
         self._hooks.end()
 
     def _finish(self) -> None:
-        self._finiteness.read(1 << 62, self._names, self._line)
+        self._finiteness.read(protocol.PAST_LAST_STEP, self._names, self._line)
         for optimizer, state in list(self._optimizers.items()):
             self._retire(state, optimizer.param_groups)
         for facts in self._last_looks:

@@ -3,7 +3,7 @@
 import os
 import pwd
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ddplaunch.base.debug import ignoring
@@ -18,11 +18,10 @@ ENDED = {
 # A job's name and paths may hold any printable character, and a line break.
 _FIELD_END, _ROW_END = "\x1f", "\x1e"
 _NOTHING = ("N/A", "n/a", "(null)", "None")
-_OF_A_TASK = """
+_FIELDS = """
     JobID ArrayJobID ArrayTaskID HetJobOffset State exit_code TimeUsed RestartCnt Reason
-    BatchHost NodeList
-"""
-_OF_A_JOB = "BatchFlag SubmitTime StartTime Dependency Name Command WorkDir STDOUT STDERR"
+    BatchHost NodeList BatchFlag SubmitTime StartTime Dependency Name Command WorkDir STDOUT STDERR
+""".split()
 
 Row = dict[str, str]  # by squeue's names for its fields; empty where it has no value
 
@@ -53,13 +52,13 @@ def _plain(env: Mapping[str, str]) -> dict[str, str]:
     return kept | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 
 
-def _squeue(choice: Sequence[str], fields: Sequence[str], env: Mapping[str, str]) -> list[Row]:
-    layout = ",".join(f"{field}:{_FIELD_END}" for field in fields) + _ROW_END
-    command = ["squeue", "--noheader", "--all", "--states=all", "--federation", *choice]
+def _squeue(choice: str, env: Mapping[str, str]) -> list[Row]:
+    layout = ",".join(f"{field}:{_FIELD_END}" for field in _FIELDS) + _ROW_END
+    command = ["squeue", "--noheader", "--all", "--states=all", "--federation", choice, "--array"]
     command.append(f"--Format={layout}")
     output = re.sub(r"\ACLUSTER: .*\n", "", commands.call(command, _plain(env)))
     lines = (line.split(_FIELD_END)[:-1] for line in output.split(f"{_ROW_END}\n"))
-    rows = (dict(zip(fields, line, strict=True)) for line in lines if len(line) == len(fields))
+    rows = (dict(zip(_FIELDS, line, strict=True)) for line in lines if len(line) == len(_FIELDS))
     # The first part of a heterogeneous job stands for all of them. A federation's job is REVOKED
     # on each cluster that does not run it.
     return [
@@ -73,13 +72,13 @@ def _squeue(choice: Sequence[str], fields: Sequence[str], env: Mapping[str, str]
 
 def my_tasks(env: Mapping[str, str]) -> list[Row]:
     """Return a row for each of the user's tasks. One that has ended stays for MinJobAge."""
-    return _squeue(["--me", "--array"], f"{_OF_A_TASK} {_OF_A_JOB}".split(), env)
+    return _squeue("--me", env)
 
 
 def one_task(own_id: str, env: Mapping[str, str]) -> Row | None:
     """Return the row of the job or task with this id, or None if Slurm does not give one."""
     with ignoring(LaunchError):
-        rows = _squeue([f"--jobs={own_id}", "--array"], f"{_OF_A_TASK} {_OF_A_JOB}".split(), env)
+        rows = _squeue(f"--jobs={own_id}", env)
         return next((row for row in rows if row["JobID"] == own_id), None)
     return None
 
