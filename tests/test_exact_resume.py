@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.cluster import shell
-from support.processes import SCRIPTS, ddplaunch, succeeded, wait_until
+from support.processes import SCRIPTS, Running, ddplaunch, succeeded, wait_until
 
 pytestmark = pytest.mark.full
 
@@ -69,7 +69,9 @@ def test_warnings_at_every_kind_of_place_repeat_nothing_and_lose_nothing(kind, r
     places = [("step", 1), ("step", 3), ("validation", 4), ("step", 6), ("step", 8), ("step", 11)]
     plan(interruptions := [[*each, "warn"] for each in (*places, ("validation", 12))])
     flags = f"--nproc-per-node={ranks}", "--max-restarts=9", "--requeue-on=time-limit"
-    result = succeeded(ddplaunch(*flags, script(kind), env=env))
+    launch = Running(["ddplaunch", *flags, script(kind)], env=env)
+    launch.wait_for("resuming after step", 4)  # All starts outlast one deadline on a busy machine.
+    result = succeeded(launch.finish())
     assert outcome(result.out) == uninterrupted(kind, ranks, env), result.err
     assert_all_came(interruptions, result.err)
     assert result.err.count("resuming after step") >= 6
