@@ -11,6 +11,7 @@ import pytest
 from job_support import CASES, printed, sbatch, write
 from support.cluster import Job
 from support.history import History
+from support.processes import wait_until
 
 pytestmark = pytest.mark.local
 
@@ -206,10 +207,13 @@ def test_task_that_is_cancelled_while_it_waits_ends_its_follower_and_shows_as_ca
 
 def test_log_is_found_by_newer_patterns_and_when_it_shows_late(newer_cluster):
     history = History(newer_cluster)
-    setup = "--setup=mv x-1.out hidden"
-    follower = history.start(
-        "sbatch", "--follow", "--array=11", "--output=x-%b.out", setup, "--no-python", "echo", "ran"
-    )
+    flags = "--hold", "--array=11", "--output=x-%b.out", "--setup=mv x-1.out hidden"
+    follower = history.start("sbatch", "--follow", *flags, "--no-python", "echo", "ran")
+    follower.wait_for("_11: pending")
+    follower.process.send_signal(signal.SIGSTOP)  # It must not see the log before that is hidden.
+    newer_cluster.slurm("scontrol", "release", re.findall(r"job (\d+)_11", follower.err)[0])
+    wait_until(Path("hidden").exists, "the hidden log")
+    follower.process.send_signal(signal.SIGCONT)
     follower.wait_for("completed")
     Path("hidden").rename("x-1.out")
     assert follower.finish().out.endswith("[11] ran\n")
