@@ -86,8 +86,9 @@ def test_packed_sweep_runs_in_the_container_and_is_recorded_once(request, run_in
     else:
         result = run("sh", "-c", line)
     assert verdict_of(result.out + result.err).startswith("1 of 3 tasks (1); ")
-    assert [each["state"] for each in runs()] == ["completed", "failed", "completed"]
-    assert "scontrol None" in ddplaunch("logs", runs()[2]["id"]).out
+    tasks = runs()
+    assert [each["state"] for each in tasks] == ["completed", "failed", "completed"]
+    assert "scontrol None" in ddplaunch("logs", tasks[2]["id"]).out
 
 
 def test_ddplaunch_of_the_image_comes_first():

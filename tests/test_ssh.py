@@ -131,5 +131,6 @@ def test_packed_sweep_from_a_pipe_uses_the_slots_of_every_host(hosts, tmp_path_f
     env = serve_ssh(hosts, tmp_path_factory.mktemp("ssh"))
     result = hosts.run("head", "sh", "-c", line, env=env)
     assert re.match(r"1 of 4 tasks \(2\); in \S+, rank 0 on gpu0[89] ", verdict_of(result.err))
-    assert [run["state"] for run in runs()] == ["completed", "completed", "failed", "completed"]
-    assert "bad value" in ddplaunch("logs", runs()[2]["id"]).out
+    tasks = runs()
+    assert [run["state"] for run in tasks] == ["completed", "completed", "failed", "completed"]
+    assert "bad value" in ddplaunch("logs", tasks[2]["id"]).out

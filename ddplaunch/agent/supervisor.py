@@ -10,7 +10,7 @@ from ddplaunch.agent.node_plan import NodePlan, Preloader
 from ddplaunch.agent.output import Output, Route
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
-from ddplaunch.base.processes import adopt_orphans, end_descendants
+from ddplaunch.base.processes import adopt_orphans, end_descendants, send_signal
 from ddplaunch.comms import preloading, protocol
 from ddplaunch.comms.console import Console
 from ddplaunch.plan.start import Preload
@@ -91,14 +91,12 @@ class Supervisor:
         self._output.close()
 
     def _kill_store(self) -> None:
-        with ignoring(ProcessLookupError):
-            if self._store_pid:
-                os.kill(self._store_pid, signal.SIGKILL)
+        if self._store_pid:
+            send_signal(self._store_pid, signal.SIGKILL)
 
     def _resume_preloader(self) -> None:
         """Continue the preloader in case it was stopped, or no rank's end would be reported."""
-        with ignoring(ProcessLookupError):  # This call may have waited until after `close`.
-            os.kill(self._preloader.pid, signal.SIGCONT)
+        send_signal(self._preloader.pid, signal.SIGCONT)  # `close` may have ended it by now.
 
     def _warn_of(self, done: Preload) -> None:
         """Warn of what goes against the plan or a flag, from one task of a step."""

@@ -1,7 +1,6 @@
 """This module is a node's agent in a packed sweep. It passes the lead's orders to its slots."""
 
 import asyncio
-import os
 import signal
 from collections.abc import Sequence
 
@@ -9,8 +8,7 @@ from ddplaunch.agent.node_plan import NodePlan, Preloader
 from ddplaunch.agent.output import Output, Route
 from ddplaunch.agent.participant import Participant
 from ddplaunch.agent.slot import Slot
-from ddplaunch.base.debug import ignoring
-from ddplaunch.base.processes import WARNING_SIGNALS, allow_many_files, end_descendants
+from ddplaunch.base.processes import WARNING_SIGNALS, allow_many_files, end_descendants, send_signal
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import control, protocol
 from ddplaunch.comms.rendezvous.join import Meeting
@@ -29,11 +27,6 @@ def run_sweep(plan: NodePlan, preloader: Preloader, sweep: Sweep, observer: Obse
     count = len(plan.setup.local.devices) // plan.setup.options.placement.pack
     slots = [Slot(plan, preloader, observer) for _ in range(count)]  # before any thread starts
     return asyncio.run(_SweepAgent(plan, preloader, sweep, slots, observer).run())
-
-
-def _send_signal(pid: int, number: int) -> None:
-    with ignoring(ProcessLookupError):
-        os.kill(pid, number)
 
 
 class _SweepAgent(Participant):
@@ -76,7 +69,7 @@ class _SweepAgent(Participant):
 
     def _kill_all(self) -> None:
         for slot in self._slots:
-            _send_signal(slot.pid, signal.SIGKILL)
+            send_signal(slot.pid, signal.SIGKILL)
         end_descendants(self._preloader.pid)
         self._preloader.kill()
 
@@ -112,7 +105,7 @@ class _SweepAgent(Participant):
                     if number not in WARNING_SIGNALS:  # Tasks need not wait for the imports.
                         self._loaded.set()
                     for pid in self._agents.values():
-                        _send_signal(pid, number)
+                        send_signal(pid, number)
                 case protocol.OwnWarning():
                     for slot, pid in self._agents.items():
                         self._start(self._warn_listeners(slot, pid))
@@ -127,7 +120,7 @@ class _SweepAgent(Participant):
                 assert isinstance(pid, int)
                 self._agents[order.slot] = pid
                 for number in self._passed:
-                    _send_signal(pid, number)
+                    send_signal(pid, number)
                 end = await slot.receive()
             except LinkLost:
                 end = protocol.TaskEnded(order.slot, "bad slot", 1, "the slot's process has died")

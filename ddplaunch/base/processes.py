@@ -115,6 +115,12 @@ def live_descendants(root: int) -> list[Process]:
     return [process for process in found if process.pid not in dead]
 
 
+def send_signal(pid: int, number: int) -> None:
+    """Signal a process that may have ended already."""
+    with ignoring(ProcessLookupError):
+        os.kill(pid, number)
+
+
 def end_descendants(
     root: int,
     spare: Callable[[int], bool] = lambda pid: False,

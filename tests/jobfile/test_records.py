@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import history
 from support.history import state_files
 from support.processes import UNTIL_GO, Running, ddplaunch, succeeded, wait_until, write
 
@@ -24,10 +25,8 @@ PRINTABLE = st.text(st.characters(min_codepoint=32, exclude_categories=["Cs"]), 
 NO_SLURM = {"PATH": Path(sys.executable).parent}
 
 
-def runs(*arguments):
-    return json.loads(succeeded(ddplaunch("status", "--json", *arguments, env=NO_SLURM)).out)[
-        "runs"
-    ]
+def runs():
+    return history.runs(env=NO_SLURM)
 
 
 def test_run_outside_slurm_is_shown_while_it_runs_and_after_and_its_log_is_found():

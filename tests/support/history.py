@@ -29,9 +29,9 @@ def program(name, shell):
     return path
 
 
-def runs(*arguments, **how):
+def runs(**how):
     """Return what `status` lists on this machine, outside any cluster."""
-    return json.loads(succeeded(ddplaunch("status", "--json", *arguments, **how)).out)["runs"]
+    return json.loads(succeeded(ddplaunch("status", "--json", **how)).out)["runs"]
 
 
 def facts(tasks, *names):
