@@ -62,6 +62,34 @@ def test_victim_is_not_blamed_however_it_ends(victim):
     assert "StopIteration, and was" not in result.err
 
 
+RECEIVE = "dist.recv(torch.ones(1), 0)"
+SLOW_EXITS = {
+    "exit handler": f"atexit.register(linger); {RECEIVE}",
+    "thread": f"threading.Thread(target=outlive).start(); {RECEIVE}",
+    "clean-up": f"try: {RECEIVE}\n    except Exception: traceback.print_exc()\n    linger()",
+}
+
+
+@pytest.mark.parametrize("slow_exit", SLOW_EXITS)
+def test_victim_is_not_blamed_for_where_it_stands_while_it_exits(slow_exit):
+    """Rank 0 times out. That cuts off rank 1, whose own error is no timeout."""
+    body = f"""
+import atexit, threading
+def linger(): open("lingers", "w").close(); time.sleep(600)
+def outlive(): threading.main_thread().join(); linger()
+def wait_for(file):
+    while not os.path.exists(file): time.sleep(0.05)
+if rank == 2: time.sleep(600)
+if rank == 1:
+    wait_for("timed-out")
+    {SLOW_EXITS[slow_exit]}
+try: dist.barrier()
+finally: open("timed-out", "w").close(); wait_for("lingers")
+"""
+    result = ddplaunch("--nproc-per-node=3", "--timeout=4", "--shutdown-timeout=1", script(body))
+    assert (result.status, verdict_of(result.err)) == (1, HELD_UP.replace("rank 1", "rank 2"))
+
+
 def test_victim_of_a_crash_is_not_blamed_for_its_exit():
     result = two_ranks(f"if rank == 1: ctypes.string_at(0)\n{VICTIMS['exit']}")
     assert (result.status, verdict_of(result.err)) == (

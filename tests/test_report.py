@@ -37,6 +37,19 @@ def test_under_nccl_the_victims_wait_outside_the_collective():
     assert "ranks 0-2 wait at train.py:41; rank 3 on gpu09 is at data.py:17" in text(report)
 
 
+@pytest.mark.parametrize(
+    ("file", "blamed"), [("/w/data.py", [1, 3]), ("/usr/lib/python3.11/traceback.py", [3])]
+)
+def test_rank_that_was_cut_off_is_blamed_only_if_its_stack_shows_it_elsewhere(file, blamed):
+    waiting = [("/w/train.py", 41, "f")]
+    exits = [
+        RankExit(rank, "communication", 1, "raised", frames=waiting, timed_out=rank != 1)
+        for rank in range(3)
+    ]
+    stacks = of_ranks({1: [(file, 9, "f")], 3: [("/w/data.py", 17, "f")]})
+    assert blame(Evidence(HOSTS, exits, stacks=stacks)).ranks == blamed
+
+
 @given(st.permutations(range(3)), st.booleans())
 def test_blame_does_not_depend_on_the_order_of_arrival(order, node_lost):
     endings = [

@@ -87,7 +87,18 @@ def never_connected(rank: int, frames: Frames) -> RankExit:
     return RankExit(rank, "communication", 1, summary, as_traceback(frames), frames, timed_out=True)
 
 
-def nccl_victim(stack: RankStack, stderr_tail: str) -> RankExit | None:
+def error_behind(stack: RankStack, exit: RankExit | None, stderr_tail: str) -> RankExit | None:
+    """Return the error that a rank had met when its stack was taken, if any.
+
+    A rank that has lost its peers may stand anywhere by then, such as in a slow exit handler.
+    """
+    raised = exit if exit and exit.kind == "communication" else None
+    went_on = in_light_of_output(RankExit(stack.rank, "exit", 1, "went on"), stderr_tail)
+    printed = went_on if went_on.kind == "communication" else None
+    return _nccl_victim(stack, stderr_tail) or raised or stack.handling or printed
+
+
+def _nccl_victim(stack: RankStack, stderr_tail: str) -> RankExit | None:
     """Return a communication error if NCCL's watchdog has reported one for this rank.
 
     The stack cannot show this: NCCL's calls return at once, so a rank may wait at any line.

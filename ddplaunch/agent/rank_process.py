@@ -145,8 +145,8 @@ class Rank:
             # This is a second question, since the driver may block and never answer it.
             if by_force and stack.uses_gpu and (answer := await self._ask(_ANSWER_S, "gpu")).done():
                 stack = stack._replace(gpu_is_idle=answer.result().gpu_is_idle)
-        victim = rank_exit.nccl_victim(stack, self.output.stderr_tail())
-        return stack._replace(handling=victim or stack.handling)
+        handling = rank_exit.error_behind(stack, self.exit, self.output.stderr_tail())
+        return stack._replace(handling=handling)
 
     async def _ask(
         self, patience_s: float, about: Literal["gpu", "nccl"] | None = None

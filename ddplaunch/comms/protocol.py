@@ -148,7 +148,7 @@ class RankExit(NamedTuple):
 class RankStack(NamedTuple):
     rank: int
     frames: Frames
-    handling: RankExit | None = None  # the exception that it is handling now
+    handling: RankExit | None = None  # the error that it is handling, or that cut it off
     waits: bool = False  # it stands in a call that waits for other ranks
     calls: Mapping[str, int] = {}  # by group, the collectives that it has issued
     uses_gpu: bool = False  # its collectives then return at once, and it may wait at any line

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ddplaunch.base.processes import signal_name
 from ddplaunch.base.ranges import compress_hosts, ranks_named
 from ddplaunch.comms.protocol import RankExit, RankStack
-from ddplaunch.comms.stacks import as_traceback
+from ddplaunch.comms.stacks import as_traceback, is_in_standard_library
 from ddplaunch.lead.stack_groups import group_live_stacks, group_stacks, held_up_by
 from ddplaunch.report.result import Failure, FailureKind, Hint, Trace
 
@@ -234,8 +234,10 @@ def _victims(evidence: Evidence) -> list[RankExit]:
     handling = (stack.handling for stack in evidence.stacks.values() if stack.handling)
     victims = {each.rank: each for each in handling if each.kind == "communication"}
     for each in evidence.of_kind("communication"):
-        stack = evidence.stacks.get(each.rank)
-        if each.timed_out or each.rank in victims or not (stack and stack.frames):
+        frames = evidence.stacks[each.rank].frames if each.rank in evidence.stacks else ()
+        # A stack with no line of the script is from a rank that was already reporting its error.
+        was_elsewhere = any(not is_in_standard_library(frame[0]) for frame in frames)
+        if each.timed_out or each.rank in victims or not was_elsewhere:
             victims[each.rank] = each
     return list(victims.values()) or evidence.of_kind("communication")
 
