@@ -13,7 +13,7 @@ from ddplaunch.agent import rank_exit
 from ddplaunch.agent.output import Output
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
-from ddplaunch.base.processes import STACK_SIGNAL, live_descendants
+from ddplaunch.base.processes import STACK_SIGNAL, live_descendants, send_signal
 from ddplaunch.base.threads import in_thread
 from ddplaunch.comms import control, protocol
 from ddplaunch.comms.protocol import RankExit, RankStack
@@ -180,10 +180,9 @@ class Rank:
         A signal to another thread could cut one of the script's calls short.
         """
         self._dump = b""
-        with ignoring(ProcessLookupError):
-            if self.is_busy and self._monitor_thread:
-                self._was_forced = True
-                os.kill(self._monitor_thread, STACK_SIGNAL)
+        if self.is_busy and self._monitor_thread:
+            self._was_forced = True
+            send_signal(self._monitor_thread, STACK_SIGNAL)
         for _ in range(_DUMP_TICKS):
             seen = self._dump
             await asyncio.wait([answer], timeout=_DUMP_TICK_S)

@@ -15,7 +15,7 @@ from typing import Any
 
 from ddplaunch.base import wire
 from ddplaunch.base.debug import ignoring
-from ddplaunch.base.processes import WARNING_SIGNALS
+from ddplaunch.base.processes import WARNING_SIGNALS, send_signal
 from ddplaunch.base.threads import in_hidden_thread, without_collection
 from ddplaunch.comms import control, protocol, stacks
 from ddplaunch.rank.hooks import torch_private
@@ -99,6 +99,5 @@ def _then_survive(torch_setup: Callable[[], None]) -> Callable[[], None]:
 def _dismiss() -> None:
     """End the workers that are left. multiprocessing would send TERM, and wait for ever."""
     for child in multiprocessing.active_children():
-        with ignoring(ProcessLookupError):
-            if child.daemon and child.pid:
-                os.kill(child.pid, _DISMISS)
+        if child.daemon and child.pid:
+            send_signal(child.pid, _DISMISS)
