@@ -43,6 +43,10 @@ def in_light_of_output(exit: RankExit, stderr_tail: str) -> RankExit:
     """Turn a bare exit status into a communication error, if the last exception printed is one."""
     if exit.kind != "exit" or exit.pending:
         return exit
+    return _printed_victim(exit, stderr_tail) or exit
+
+
+def _printed_victim(exit: RankExit, stderr_tail: str) -> RankExit | None:
     last_lines = _last_lines(stderr_tail)
     for line in _EXCEPTION.findall(last_lines)[-1:]:
         if re.search(COMMUNICATION_ERROR, line):
@@ -52,7 +56,7 @@ def in_light_of_output(exit: RankExit, stderr_tail: str) -> RankExit:
                 detail=last_lines,
                 timed_out=bool(re.search(TIMEOUT_ERROR, line)),
             )
-    return exit
+    return None
 
 
 def in_light_of_gpu(exit: RankExit, stderr_tail: str, gpus: GpuUse) -> RankExit:
@@ -93,8 +97,7 @@ def error_behind(stack: RankStack, exit: RankExit | None, stderr_tail: str) -> R
     A rank that has lost its peers may stand anywhere by then, such as in a slow exit handler.
     """
     raised = exit if exit and exit.kind == "communication" else None
-    went_on = in_light_of_output(RankExit(stack.rank, "exit", 1, "went on"), stderr_tail)
-    printed = went_on if went_on.kind == "communication" else None
+    printed = _printed_victim(RankExit(stack.rank, "exit", 1, "went on"), stderr_tail)
     return _nccl_victim(stack, stderr_tail) or raised or stack.handling or printed
 
 
